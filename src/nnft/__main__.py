@@ -1,0 +1,3 @@
+from nnft.cli import main
+
+main()

@@ -1,0 +1,143 @@
+"""Argument checks that the public calls share."""
+
+import math
+import numbers
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import ArrayLike, DTypeLike
+
+from nnft.errors import InputError, TooLargeError
+
+Entries = Sequence[Sequence[int]]
+Memory = str | int
+
+DEFAULT_MEMORY = "4GB"
+_UNITS = ("B", "kB", "MB", "GB", "TB", "PB", "EB")
+
+
+def integer(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    """`value` as an int in [low, high]. Whole floats such as 1e6 count."""
+    if not (_is_real(value) and low <= value <= high and value % 1 == 0):
+        limits = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+        raise InputError(f"`{name}` must be a whole number {limits}, but got {value!r}.")
+    return int(value)
+
+
+def real(name: str, value: Any, low: float = -1e100, high: float = 1e100) -> float:
+    """`value` as a float in [low, high]. The default limits keep its square finite."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if not (_is_real(value) and low <= value <= high):
+        raise InputError(f"`{name}` must be a number from {low:g} to {high:g}, but got {value!r}.")
+    return float(value)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def seed(value: Any) -> int:
+    return integer("seed", value, 0, 2**63 - 1)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise InputError(f"`{name}` must be one of {', '.join(options)}, but got {value!r}.")
+    return value
+
+
+def float_type(dtype: DTypeLike) -> np.dtype:
+    name = getattr(dtype, "__name__", str(dtype))
+    return np.dtype(choice("dtype", name, ("float64", "float32")))
+
+
+def inputs(name: str, x: ArrayLike, dtype: DTypeLike = "float64") -> np.ndarray:
+    """`x` as a finite array of shape (sample, …, channel)."""
+    dtype = float_type(dtype)
+    try:
+        given = np.asarray(x)
+        if given.dtype.kind not in "biufO":
+            raise TypeError(f"its dtype is {given.dtype}")
+        with np.errstate(over="ignore"):
+            array = given.astype(dtype, copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"`{name}` must be an array of real numbers ({error}).") from None
+    if array.ndim < 2 or array.size == 0:
+        raise InputError(
+            f"`{name}` must have shape (inputs, features), with at least one of each, but has "
+            f"shape {array.shape}. Use {name}[None, :] for one input, or {name}[:, None] for "
+            "one feature."
+        )
+    if not np.isfinite(array).all():
+        where = tuple(np.argwhere(~np.isfinite(array))[0])
+        raise InputError(
+            f"`{name}[{', '.join(map(str, where))}]` is {given[where]}, which is not a finite "
+            f"{dtype}. Remove or replace it."
+        )
+    return array
+
+
+def entries(at: Entries, order: int, points: int) -> np.ndarray:
+    """`at` as an array of shape (entries, order) of input indices."""
+    try:
+        array = np.asarray(at)
+    except ValueError:
+        array = np.empty(0)
+    if array.dtype.kind not in "iu" or array.shape[1:] != (order,) or not len(array):
+        raise InputError(
+            f"`at` must be a list of entries, each with {order} whole-number input indices, "
+            f"such as at=[{(0,) * order}]."
+        )
+    outside = array[(array < -points) | (array >= points)]
+    if outside.size:
+        raise InputError(f"`at` names input {outside[0]}, but `x` has rows 0 to {points - 1}.")
+    return array.astype(np.intp) % points
+
+
+def memory_bytes(memory: Memory) -> int:
+    """A budget such as "500MB", "2GiB" or a byte count, in bytes."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(memory).lower())
+    if not match:
+        raise InputError(f"`memory` must be a size such as '500MB' or '2GB', but got {memory!r}.")
+    amount, prefix, binary = match.groups()
+    return int(float(amount) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def format_bytes(size: float) -> str:
+    power = min(int(math.log10(max(size, 1)) // 3), len(_UNITS) - 1)
+    return f"{float(f'{size / 1000**power:.3g}'):g} {_UNITS[power]}"
+
+
+def within_budget(what: str, size: float, memory: Memory, remedy: str) -> None:
+    """Refuse working memory beyond the user's budget."""
+    budget = memory_bytes(memory)
+    if size > budget:
+        raise TooLargeError(
+            f"{what} needs {format_bytes(size)}, but the memory budget is "
+            f"{format_bytes(budget)}. {remedy}, or raise `memory`."
+        )
+    within_ram(what, size, remedy)
+
+
+def within_ram(what: str, size: float, remedy: str) -> None:
+    """Refuse a result that this machine cannot hold."""
+    available = psutil.virtual_memory().available
+    if size > available:
+        raise TooLargeError(
+            f"{what} needs {format_bytes(size)}, but only {format_bytes(available)} of memory "
+            f"is free. {remedy}."
+        )
+
+
+def tensor_fits(order: int, points: int, size: float, memory: Memory) -> None:
+    """Refuse a whole correlation tensor that takes `size` bytes to work out."""
+    what = (
+        f"The order-{order} tensor at {points:,} inputs has {points}^{order} entries "
+        f"({format_bytes(8 * points**order)}), and working it out"
+    )
+    remedy = f"Choose entries with at=[{(0,) * order}, …], use fewer inputs"
+    within_budget(what, size, memory, remedy)

@@ -1,0 +1,191 @@
+"""What an activation is, and its Gaussian averages when no closed form is known."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from nnft.algebra import (
+    Landmarks,
+    correlation,
+    gaussian_product,
+    hermite_rule,
+    hermite_table,
+    line_rule,
+    mehler_sums,
+    safe_sqrt,
+)
+
+_PAIRS_AT_ONCE = 16
+_ROWS_AT_ONCE = 16
+
+
+class _Expansion(NamedTuple):
+    """φ′(std·u) in Hermite polynomials, for each input."""
+
+    std: Array
+    mean: Array
+    squares: Array
+    coefficients: Array
+    truncated: Array
+    """The share of ⟨φ′²⟩ beyond the last coefficient."""
+    unresolved: Array
+    """The relative error of the rule that gave the coefficients."""
+
+
+class Activation(eqx.Module):
+    """An elementwise nonlinearity φ. A subclass needs only `__call__` and, for lookup, `name`."""
+
+    @abc.abstractmethod
+    def __call__(self, z: Array) -> Array:
+        """φ(z), elementwise."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def landmarks(self) -> Landmarks:
+        """Where φ has kinks or bends. The default fits a smooth φ that bends near zero."""
+        return Landmarks()
+
+    @property
+    def continuous(self) -> bool:
+        return True
+
+    @property
+    def settled_std(self) -> float:
+        """The standard deviation of z beyond which the law of φ(z) no longer changes."""
+        return float("inf")
+
+    def with_slope(self, z: Array) -> Array:
+        """φ(z) and φ′(z), stacked. A jump has slope zero, as in backpropagation."""
+        return jnp.stack(jax.jvp(self, (z,), (jnp.ones_like(z),)))
+
+    def rule(self, std: Array, nodes: int, limit: float) -> tuple[Array, Array]:
+        """Nodes u and weights for averaging functions of φ(std·u); `std` may have any shape."""
+        marks = self.landmarks
+        std = jnp.maximum(std, 1e-9)[..., None]
+        centres = jnp.asarray(marks.points, std.dtype) / std
+        widths = jnp.broadcast_to(jnp.maximum(marks.scale / std, 1e-7), centres.shape)
+        return line_rule(
+            centres, widths, nodes * marks.resolution, limit, centred=marks.points == (0.0,)
+        )
+
+    def squares(self, std: Array) -> Array:
+        """⟨φ²⟩ and ⟨φ′²⟩, stacked. NaN where a finer and wider rule gives another answer."""
+        rules = self.rule(std, 40, 8.5), self.rule(std, 64, 10.0)
+        coarse, fine = ((w * self.with_slope(std[..., None] * u) ** 2).sum(-1) for u, w in rules)
+        tolerance = max(1e-6, 1e3 * float(jnp.finfo(std.dtype).eps))
+        agree = jnp.abs(coarse - fine) <= tolerance * (fine + 1e-6 * fine.max(0))
+        return jnp.where(agree.all(0), fine, jnp.nan)
+
+    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+        """⟨φ(z₁)φ(z₂)⟩ and ⟨φ′(z₁)φ′(z₂)⟩ for one centred Gaussian pair."""
+        c = correlation(covariance, std1, std2)
+        root = jnp.array([[std1, 0 * std1], [std2 * c, std2 * safe_sqrt((1 - c) * (1 + c))]])
+        value, slope = gaussian_product([self.with_slope] * 2, root, self.landmarks)
+        return value, slope
+
+    def product(self, root: Float[Array, "m m"], powers: Sequence[int], units: Array) -> Array:
+        """⟨Π (φ(zᵢ)/unitsᵢ)^powersᵢ⟩ for z = root·u, with `root` lower triangular."""
+
+        def factor(i: int) -> Any:
+            def evaluate(z: Array) -> Array:
+                value = self(z) / units[i]
+                return jnp.select([powers[i] == 1, powers[i] == 2], [value, value**2], value**3)
+
+            return evaluate
+
+        return gaussian_product([factor(i) for i in range(len(root))], root, self.landmarks)
+
+    def summarise(self, variance: Float[Array, " P"]) -> tuple[Array, Any]:
+        """⟨φ²⟩ for each input, and whatever `table` needs to know about it (inputs last)."""
+        std = safe_sqrt(variance)
+        squares = square, slope_square = self.squares(std)
+        kinks = jnp.array([point for point in self.landmarks.points if point], std.dtype)
+
+        def basis(kinks: Array) -> tuple[Array, Array, Array]:
+            u, weights = hermite_rule(kinks)
+            return u, weights, hermite_table(u)
+
+        shared = None if len(kinks) else basis(kinks)
+
+        def expand(std: Array) -> tuple[Array, Array, Array]:
+            u, weights, table = shared or basis(kinks / jnp.maximum(std, 1e-9))
+            value, slope = self.with_slope(std * u)
+            coefficients = jnp.matmul(table, weights * slope, precision="highest")
+            return (weights * value).sum(), coefficients, (weights * slope**2).sum()
+
+        mean, coefficients, energy = (
+            jax.vmap(expand)(std) if shared else lax.map(expand, std, batch_size=_ROWS_AT_ONCE)
+        )
+        total = jnp.where(slope_square > 0, slope_square, 1)
+        truncated = jnp.abs(energy - (coefficients**2).sum(1)) / total
+        unresolved = jnp.abs(energy - slope_square) / total
+        return square, _Expansion(std, mean, squares, coefficients.T, truncated, unresolved)
+
+    def table(
+        self, covariance: Float[Array, "P1 P2"], left: Any, right: Any
+    ) -> tuple[Array, Array]:
+        """`pair` for every two inputs, given their summaries.
+
+        The Hermite series of φ′ gives ⟨φ′φ′⟩, and its integral over the covariance gives ⟨φφ⟩.
+        Pairs for which the series is not within 1e-10 are integrated directly.
+        """
+        c = correlation(covariance, left.std[:, None], right.std)
+        slope, integral = mehler_sums(left.coefficients, right.coefficients, c)
+        value = left.mean[:, None] * right.mean + covariance * integral
+        # Equal inputs must reproduce the variances exactly, or chaos amplifies the difference.
+        eps = float(jnp.finfo(c.dtype).eps)
+        equal = (c == 1) & (jnp.abs(left.std[:, None] - right.std) <= 16 * eps * right.std)
+        diagonal = (left.squares[:, :, None] + right.squares[:, None]) / 2
+        tables = jnp.where(equal, diagonal, jnp.stack([value, slope]))
+
+        error = c ** len(left.coefficients) * safe_sqrt(left.truncated[:, None] * right.truncated)
+        error += left.unresolved[:, None] + right.unresolved
+        redo = ~equal & ((error > max(1e-10, 30 * eps)) | (not self.continuous))
+
+        def integrate(tables: Array) -> Array:
+            groups = -(-redo.size // _PAIRS_AT_ONCE)
+            places = jnp.nonzero(redo, size=groups * _PAIRS_AT_ONCE, fill_value=max(redo.shape))
+
+            @jax.checkpoint
+            def group(places: tuple[Array, Array]) -> Array:
+                i, j = (jnp.minimum(p, n - 1) for p, n in zip(places, redo.shape, strict=True))
+                return lax.cond(
+                    places[0][0] < len(redo),
+                    lambda: jnp.stack(
+                        jax.vmap(self.pair)(left.std[i], right.std[j], covariance[i, j])
+                    ),
+                    lambda: jnp.zeros((2, _PAIRS_AT_ONCE), c.dtype),
+                )
+
+            exact = lax.map(group, tuple(p.reshape(groups, -1) for p in places))
+            return tables.at[:, *places].set(exact.swapaxes(0, 1).reshape(2, -1), mode="drop")
+
+        value, slope = lax.cond(redo.any(), integrate, lambda same: same, tables)
+        return value, slope
+
+
+class ClosedForm(Activation):
+    """An activation whose `pair` is a formula that broadcasts over its arguments."""
+
+    @abc.abstractmethod
+    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+        """⟨φ(z₁)φ(z₂)⟩ and ⟨φ′(z₁)φ′(z₂)⟩."""
+
+    def squares(self, std: Array) -> Array:
+        return jnp.stack(self.pair(std, std, std * std))
+
+    def summarise(self, variance: Array) -> tuple[Array, Array]:
+        std = safe_sqrt(variance)
+        return self.squares(std)[0], std
+
+    def table(self, covariance: Array, left: Array, right: Array) -> tuple[Array, Array]:
+        return self.pair(left[:, None], right, covariance)

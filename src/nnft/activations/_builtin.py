@@ -1,0 +1,230 @@
+"""The built-in activations. In the formulas, c is the correlation and K the covariance."""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnft import _checks
+from nnft.activations._base import Activation, ClosedForm
+from nnft.algebra import Landmarks, arcsin, correlation, safe_sqrt
+
+_KINK_AT_ZERO = Landmarks(scale=math.inf, smooth=False)
+
+
+class PiecewiseLinear(ClosedForm):
+    """z for z > 0, and slope·z otherwise. Written as αz + β|z|,
+
+    ⟨φφ⟩ = α²K₁₂ + β²(2/π)σ₁σ₂(√(1−c²) + c·arcsin c).
+    """
+
+    negative_slope: ClassVar[Any]
+
+    def __call__(self, z: Array) -> Array:
+        return jnp.where(z > 0, z, jnp.asarray(self.negative_slope, z.dtype) * z)
+
+    @property
+    def landmarks(self) -> Landmarks:
+        return _KINK_AT_ZERO
+
+    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+        c = correlation(covariance, std1, std2)
+        negative_slope = jnp.asarray(self.negative_slope, c.dtype)
+        odd, even = (1 + negative_slope) ** 2 / 4, (1 - negative_slope) ** 2 / (2 * math.pi)
+        slope = odd + even * arcsin(c)
+        return slope * covariance + even * std1 * std2 * safe_sqrt((1 - c) * (1 + c)), slope
+
+    def squares(self, std: Array) -> Array:
+        gain = (1 + jnp.asarray(self.negative_slope, std.dtype) ** 2) / 2
+        return gain * jnp.stack([std * std, jnp.ones_like(std)])
+
+
+class Relu(PiecewiseLinear):
+    """max(z, 0)."""
+
+    negative_slope: ClassVar[float] = 0.0
+
+
+class Abs(PiecewiseLinear):
+    """|z|."""
+
+    negative_slope: ClassVar[float] = -1.0
+
+
+class Linear(PiecewiseLinear):
+    """z."""
+
+    negative_slope: ClassVar[float] = 1.0
+
+
+class LeakyRelu(PiecewiseLinear):
+    """z for z > 0, and slope·z otherwise."""
+
+    slope: Any
+
+    def __init__(self, slope: float | Array = 0.01) -> None:
+        traced = isinstance(slope, jax.core.Tracer)
+        self.slope = slope if traced else np.float64(_checks.real("slope", slope))
+
+    @property
+    def name(self) -> str:
+        return "leaky_relu"
+
+    @property
+    def negative_slope(self) -> Any:
+        return self.slope
+
+
+class Sign(ClosedForm):
+    """sign z, with ⟨φφ⟩ = (2/π)·arcsin c."""
+
+    def __call__(self, z: Array) -> Array:
+        return jnp.sign(z)
+
+    @property
+    def landmarks(self) -> Landmarks:
+        return _KINK_AT_ZERO
+
+    @property
+    def continuous(self) -> bool:
+        return False
+
+    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+        value = 2 / math.pi * arcsin(correlation(covariance, std1, std2))
+        return value, jnp.zeros_like(value)
+
+
+def _snapped(std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+    """The covariance and the determinant, exact for parallel inputs.
+
+    The chaotic phase would otherwise amplify rounding on the diagonal, layer after layer.
+    """
+    c = correlation(covariance, std1, std2)
+    covariance = jnp.where(jnp.abs(c) == 1, c * std1 * std2, covariance)
+    return covariance, (std1 * std2) ** 2 * (1 - c) * (1 + c)
+
+
+class Erf(ClosedForm):
+    """erf z, with ⟨φφ⟩ = (2/π)·arcsin(K₁₂/√((½+K₁₁)(½+K₂₂)))."""
+
+    def __call__(self, z: Array) -> Array:
+        return lax.erf(z)
+
+    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+        covariance, determinant = _snapped(std1, std2, covariance)
+        c = covariance * lax.rsqrt(0.5 + std1**2) * lax.rsqrt(0.5 + std2**2)
+        determinant += 0.25 + (std1**2 + std2**2) / 2
+        return 2 / math.pi * arcsin(c), 2 / math.pi / jnp.sqrt(determinant)
+
+
+class Gelu(ClosedForm):
+    """z·Φ(z), with the exact normal distribution function Φ."""
+
+    def __call__(self, z: Array) -> Array:
+        return jax.nn.gelu(z, approximate=False)
+
+    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+        covariance, determinant = _snapped(std1, std2, covariance)
+        inverse1, inverse2 = 1 / (1 + std1**2), 1 / (1 + std2**2)
+        shrink = jnp.sqrt(inverse1) * jnp.sqrt(inverse2)
+        determinant += 1 + std1**2 + std2**2
+        orthant = 0.25 + arcsin(covariance * shrink) / (2 * math.pi)
+        density = 1 / (2 * math.pi * jnp.sqrt(determinant))
+        rest = (covariance * shrink) ** 2 + (std1 * std2 * shrink) ** 2 * determinant
+        slope = orthant + density * covariance * (inverse1 + inverse2 + 1 / determinant)
+        return covariance * orthant + density * rest, slope
+
+
+class _Sinusoid(ClosedForm):
+    """cos(z − phase). Products of cosines are sums of cosines, whose averages are Gaussian."""
+
+    quarter_turns: ClassVar[int]
+
+    @property
+    def landmarks(self) -> Landmarks:
+        return Landmarks(scale=math.inf, resolution=3)
+
+    @property
+    def settled_std(self) -> float:
+        return 5.0
+
+    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+        sign = jnp.where(covariance < 0, -1, 1)
+        parallel = jnp.abs(correlation(covariance, std1, std2)) == 1
+        size = jnp.where(parallel, std1 * std2, sign * covariance)
+        # The exponent is written so that it vanishes exactly for equal inputs of any size.
+        distance = (std1 - std2) ** 2 / 2 + jnp.where(parallel, 0, std1 * std2 - size)
+        larger = jnp.exp(-distance) / 2
+        gap = larger * jnp.expm1(-2 * size)
+        sines, cosines = -sign * gap, 2 * larger + gap
+        return (sines, cosines) if self.quarter_turns else (cosines, sines)
+
+    def product(self, root: Array, powers: Sequence[int], units: Array) -> Array:
+        owner = (jnp.arange(4)[:, None] >= jnp.cumsum(jnp.asarray(powers))).sum(1)
+        signs = np.array(list(product((1, -1), repeat=4)))
+        phases = np.cos(signs.sum(1) * self.quarter_turns * math.pi / 2)
+        waves = jnp.exp(-((signs @ root[owner]) ** 2).sum(1) / 2)
+        exact = (phases * waves).mean() / units[owner].prod()
+        # For small variances the sum cancels, while the integrand is all but a polynomial.
+        gentle = jnp.abs(root).max() < 0.3
+        return lax.cond(gentle, lambda: _Gentle(self).product(root, powers, units), lambda: exact)
+
+
+class _Gentle(Activation):
+    """A sinusoid within a fraction of its period, where the default rule is enough."""
+
+    wave: _Sinusoid
+
+    def __call__(self, z: Array) -> Array:
+        return self.wave(z)
+
+
+class Sin(_Sinusoid):
+    """sin z, with ⟨φφ⟩ = exp(−(K₁₁+K₂₂)/2)·sinh K₁₂."""
+
+    quarter_turns: ClassVar[int] = 1
+
+    def __call__(self, z: Array) -> Array:
+        return jnp.sin(z)
+
+
+class Cos(_Sinusoid):
+    """cos z, with ⟨φφ⟩ = exp(−(K₁₁+K₂₂)/2)·cosh K₁₂."""
+
+    quarter_turns: ClassVar[int] = 0
+
+    def __call__(self, z: Array) -> Array:
+        return jnp.cos(z)
+
+
+class Tanh(Activation):
+    """tanh z."""
+
+    def __call__(self, z: Array) -> Array:
+        return jnp.tanh(z)
+
+
+class Sigmoid(Activation):
+    """1/(1 + e⁻ᶻ)."""
+
+    def __call__(self, z: Array) -> Array:
+        return jax.nn.sigmoid(z)
+
+
+class Softplus(Activation):
+    """ln(1 + eᶻ)."""
+
+    def __call__(self, z: Array) -> Array:
+        return jax.nn.softplus(z)
+
+
+class Silu(Activation):
+    """z/(1 + e⁻ᶻ)."""
+
+    def __call__(self, z: Array) -> Array:
+        return jax.nn.silu(z)

@@ -1,0 +1,168 @@
+"""Critical initialisations: the line χ⊥ = 1, and the points on it where χ∥ = 1 too."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import brentq
+
+from nnft import _checks
+from nnft.activations._base import Activation
+from nnft.activations._lookup import ActivationLike, get
+from nnft.activations._moments import moments
+from nnft.errors import NoCriticalPointError
+
+_VARIANCES = np.geomspace(1e-6, 1e6, 128)
+_VANISHING_VARIANCE = 1e-40
+_TOLERANCE = 1e-9
+
+
+class CriticalInit(NamedTuple):
+    """Standard deviations for which χ⊥ = 1, and the fixed point that they have."""
+
+    sigma_w: float
+    sigma_b: float
+    variance: float
+    """K*. Infinite if K grows linearly; 1 for a scale-invariant φ, which keeps any K."""
+    chi_parallel: float
+    curvature: float
+    """a₁ in δK⁺ = χ∥·δK + a₁·δK²."""
+
+    @property
+    def repulsive(self) -> bool:
+        """Whether every nearby variance flows away."""
+        return self.chi_parallel > 1 + 1e-6 or (self.variance == 0 and self.curvature > _TOLERANCE)
+
+
+def critical_line(activation: ActivationLike, variance: ArrayLike) -> tuple[np.ndarray, ...]:
+    """σw², σb² and χ∥ of the initialisation that has χ⊥ = 1 at each fixed point `variance`.
+
+    Only the parts with σb² ≥ 0 and χ∥ ≤ 1 can be reached.
+    """
+    variance = np.asarray(variance, float)
+    averages = moments(get(activation), variance)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        weight = 1 / averages.slope_square
+        signal = weight * averages.square
+        return weight, variance - signal, signal * averages.growth / variance
+
+
+def critical_points(activation: ActivationLike) -> list[CriticalInit]:
+    """Every initialisation with χ∥ = χ⊥ = 1 and K* up to 10⁶, repulsive ones included."""
+    activation = get(activation)
+    if not activation.continuous:
+        return []
+    if scale_invariant(activation):
+        return [CriticalInit(math.sqrt(critical_line(activation, 1.0)[0]), 0.0, 1.0, 1.0, 0.0)]
+    points = []
+    weight, bias, _ = critical_line(activation, _VANISHING_VARIANCE)
+    if abs(bias) < _TOLERANCE * _VANISHING_VARIANCE:
+        sigma_w = float(f"{math.sqrt(weight):.14g}")  # drops the rounding of the quadrature
+        points.append(CriticalInit(sigma_w, 0.0, 0.0, 1.0, curvature_at_zero(activation)))
+    for variance in _roots(lambda k: critical_line(activation, k)[2] - 1):
+        if critical_line(activation, variance)[1] >= 0:
+            points.append(_on_line(activation, variance))
+    return points
+
+
+def critical_init(activation: ActivationLike, sigma_b: float | None = None) -> CriticalInit:
+    """The critical point of an activation or, given `sigma_b`, the σw on its critical line.
+
+    Raises `NoCriticalPointError`, which says what to use instead, if there is none.
+    """
+    activation = get(activation)
+    if sigma_b is not None:
+        sigma_b = _checks.real("sigma_b", sigma_b, 0)
+    points = [point for point in critical_points(activation) if not point.repulsive]
+    for point in points:
+        if sigma_b is None or math.isclose(sigma_b, point.sigma_b, rel_tol=1e-5):
+            return point
+    on_line = _line_at(activation, sigma_b or 0.0)
+    if on_line and sigma_b is not None:
+        return on_line
+    raise NoCriticalPointError(_explanation(activation, sigma_b, points, on_line))
+
+
+def default_sigma_b(activation: Activation) -> float:
+    """σb at the critical point, or zero if there is none."""
+    return next((p.sigma_b for p in critical_points(activation) if not p.repulsive), 0.0)
+
+
+def _line_at(activation: Activation, sigma_b: float) -> CriticalInit | None:
+    if not activation.continuous:
+        return None
+    if scale_invariant(activation):
+        return critical_points(activation)[0]._replace(sigma_b=sigma_b, variance=math.inf)
+    for variance in _roots(lambda k: (critical_line(activation, k)[1] - sigma_b**2) / k):
+        if not (point := _on_line(activation, variance)).repulsive:
+            return point._replace(sigma_b=sigma_b)
+    # So small a bias puts K* below the range searched, next to the point at K* = 0.
+    if sigma_b**2 < _VARIANCES[0] * _TOLERANCE * 10:
+        for point in critical_points(activation):
+            if point.variance == 0 and not point.repulsive:
+                return point._replace(sigma_b=sigma_b)
+    return None
+
+
+def _on_line(activation: Activation, variance: float) -> CriticalInit:
+    weight, bias, chi = map(float, critical_line(activation, variance))
+    second = float(moments(activation, variance).response[0, 2])
+    curvature = (variance - bias) * second / (2 * variance**2)
+    return CriticalInit(math.sqrt(weight), math.sqrt(max(bias, 0)), variance, chi, curvature)
+
+
+def scale_invariant(activation: Activation) -> bool:
+    """Whether φ(λz) = λφ(z) for λ > 0, judged by its Gaussian averages."""
+    _, bias, chi = critical_line(activation, _VARIANCES)
+    return bool(np.all(np.abs(bias / _VARIANCES) + np.abs(chi - 1) < _TOLERANCE))
+
+
+def curvature_at_zero(activation: Activation) -> float:
+    """a₁ from ⟨φ²⟩/K = φ′(0)²(1 + a₁K + …), extrapolated to K = 0."""
+    variances = 1e-4 * np.arange(1, 6)
+    gains = moments(activation, variances).square / variances
+    gains /= moments(activation, _VANISHING_VARIANCE).slope_square
+    return float(np.polynomial.Polynomial.fit(variances, (gains - 1) / variances, 3)(0))
+
+
+def _roots(function: Callable[[np.ndarray], np.ndarray]) -> list[float]:
+    """The variances where `function` changes sign by more than rounding."""
+    values = function(_VARIANCES)
+    clear = np.abs(values) > 1e-13
+    variances, signs = _VARIANCES[clear], np.sign(values[clear])
+    return [
+        brentq(function, variances[i], variances[i + 1], xtol=1e-300, rtol=1e-14)
+        for i in np.flatnonzero(signs[:-1] != signs[1:])
+    ]
+
+
+def _explanation(
+    activation: Activation,
+    sigma_b: float | None,
+    points: list[CriticalInit],
+    on_line: CriticalInit | None,
+) -> str:
+    name = activation.name
+    if not activation.continuous:
+        return (
+            f"{name} has no critical point: it jumps, so nearby inputs are driven apart at every "
+            "sigma_w. Choose sigma_w and sigma_b yourself, or use tanh or erf."
+        )
+    if points:
+        return (
+            f"{name} has no stable critical sigma_w at sigma_b={sigma_b:g}. Its critical point is "
+            f"sigma_w={points[0].sigma_w:.6g}, sigma_b={points[0].sigma_b:.6g}."
+        )
+    if on_line:
+        return (
+            f"{name} has no critical point: the variance and the correlations cannot both be "
+            "marginal. It has a critical line, where correlations are: give sigma_b to choose a "
+            f"place on it (sigma_b=0 has sigma_w={on_line.sigma_w:.6g})."
+        )
+    where = "and no critical line" if sigma_b is None else f"or line at sigma_b={sigma_b:g}"
+    return (
+        f"{name} has no critical point {where}: no stable variance keeps gradients from vanishing "
+        "or exploding. Choose sigma_w and sigma_b yourself, or use relu, gelu or tanh."
+    )

@@ -1,0 +1,46 @@
+"""Activations from names and functions."""
+
+import inspect
+from collections.abc import Callable, Iterator
+
+from jax import Array
+
+from nnft.activations._base import Activation
+from nnft.activations._custom import Custom
+from nnft.errors import InputError
+
+ActivationLike = str | Activation | Callable[[Array], Array]
+
+
+def by_name() -> dict[str, type[Activation]]:
+    """Every subclass that can be built without arguments, a user's own included."""
+    kinds = {kind().name: kind for kind in _descendants(Activation) if _is_ready_made(kind)}
+    return dict(sorted(kinds.items()))
+
+
+def _descendants(base: type[Activation]) -> Iterator[type[Activation]]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _descendants(kind)
+
+
+def _is_ready_made(kind: type[Activation]) -> bool:
+    _, *parameters = inspect.signature(kind.__init__).parameters.values()
+    return not inspect.isabstract(kind) and all(p.default is not p.empty for p in parameters)
+
+
+def get(activation: ActivationLike) -> Activation:
+    """The activation with this name, or the one that wraps this function."""
+    if isinstance(activation, Activation):
+        return activation
+    if isinstance(activation, type):
+        raise InputError(f"Got the class {activation.__name__}; write {activation.__name__}(…).")
+    if callable(activation):
+        return Custom(activation)
+    known = by_name()
+    if not isinstance(activation, str) or activation.lower() not in known:
+        raise InputError(
+            f"Unknown activation {activation!r}. Choose one of {', '.join(known)}, or in Python "
+            "pass a function."
+        )
+    return known[activation.lower()]()

@@ -1,0 +1,68 @@
+"""The law of φ(z)² at one input, and how it moves with the variance of z."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from nnft.activations._base import Activation
+from nnft.errors import NumericalError
+
+_BATCH = 128
+
+
+class Moments(NamedTuple):
+    """Averages over z ~ N(0, K). They are NaN where the quadrature cannot be trusted."""
+
+    square: np.ndarray
+    """⟨φ²⟩."""
+    slope_square: np.ndarray
+    """⟨φ′²⟩, infinite if φ jumps."""
+    response: np.ndarray
+    """[…, p − 1, j] is Kʲ ∂ʲ⟨yᵖ⟩/∂Kʲ for p ≤ 4 and j ≤ 3, with y = φ²/square − 1 at fixed square."""
+
+    @property
+    def growth(self) -> np.ndarray:
+        """d ln⟨φ²⟩/d ln K."""
+        return self.response[..., 0, 1]
+
+
+def moments(activation: Activation, variance: ArrayLike) -> Moments:
+    """`Moments` at each variance."""
+    variance = np.asarray(variance, float)
+    size = 1 if variance.size == 1 else _BATCH
+    padded = np.resize(variance, (-(-variance.size // size), size))
+    with jax.enable_x64():
+        parts = [jax.device_get(_moments(activation, batch)) for batch in padded]
+    square, slope_square, response = (
+        np.concatenate(field)[: variance.size].reshape(variance.shape + field[0].shape[1:])[()]
+        for field in zip(*parts, strict=True)
+    )
+    return Moments(square, slope_square + (0 if activation.continuous else np.inf), response)
+
+
+def unresolved(activation: Activation, variance: float, where: str = "") -> NumericalError:
+    """The error to raise where an average came out as NaN."""
+    return NumericalError(
+        f"{where and where + ': '}{activation.name} grows, bends or oscillates too fast to be "
+        f"averaged accurately at variance {variance:.3g}. Scale the inputs or sigma_w down or, for "
+        "your own function, use nn.Custom(function, resolution=4). Sampling still works."
+    )
+
+
+@eqx.filter_jit
+def _moments(activation: Activation, variance: Array) -> tuple[Array, Array, Array]:
+    square, slope_square = activation.squares(jnp.sqrt(variance))
+    std = jnp.minimum(jnp.sqrt(variance), activation.settled_std)
+    u, weights = activation.rule(std, 80, 11.0)
+    y = activation(std[:, None] * u) ** 2 / jnp.where(square > 0, square, 1)[:, None] - 1
+    # Differentiating the Gaussian, not φ, keeps the delta functions that kinks contribute.
+    t = u * u
+    derivatives = [t**0, (t - 1) / 2, ((t - 6) * t + 3) / 4, (((t - 15) * t + 45) * t - 15) / 8]
+    powers = jnp.stack([y, y**2, y**3, y**4], 1) * weights[:, None]
+    response = jnp.where(square[:, None, None] == 0, 0, powers @ jnp.stack(derivatives, -1))
+    return square, slope_square, response + 0 * square[:, None, None]

@@ -1,0 +1,44 @@
+"""Combinatorics, cumulants, symmetric tensors and Gaussian integrals. No networks here."""
+
+from nnft.algebra._cumulants import (
+    cumulants_from_moments,
+    k_statistic_weight,
+    moments_from_cumulants,
+)
+from nnft.algebra._elementary import arcsin, correlation, polynomial, safe_sqrt
+from nnft.algebra._hermite import hermite_rule, hermite_table, mehler_sums
+from nnft.algebra._partitions import pairings, set_partitions
+from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
+from nnft.algebra._roots import gram_root, pivoted_cholesky
+from nnft.algebra._symmetric import (
+    packed_entries,
+    packed_layout,
+    packed_position,
+    packed_size,
+    unique_rows,
+)
+
+__all__ = [
+    "Landmarks",
+    "arcsin",
+    "correlation",
+    "cumulants_from_moments",
+    "gaussian_product",
+    "gram_root",
+    "hermite_rule",
+    "hermite_table",
+    "k_statistic_weight",
+    "line_rule",
+    "mehler_sums",
+    "moments_from_cumulants",
+    "packed_entries",
+    "packed_layout",
+    "packed_position",
+    "packed_size",
+    "pairings",
+    "pivoted_cholesky",
+    "polynomial",
+    "safe_sqrt",
+    "set_partitions",
+    "unique_rows",
+]

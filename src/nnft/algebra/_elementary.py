@@ -1,0 +1,51 @@
+"""Elementary functions that vectorise on CPU and keep finite gradients at their edges."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# arcsin(s)/s as a polynomial in s² on [0, 1/4], to float64 rounding.
+_ARCSIN = (
+    np.polynomial.Chebyshev.interpolate(lambda z: np.arcsin(z**0.5) / z**0.5, 13, (0, 0.25))
+    .convert(kind=np.polynomial.Polynomial)
+    .coef.tolist()
+)
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """Σ coefficients[n]·xⁿ, unrolled so that it fuses with its neighbours."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def safe_sqrt(x: Array) -> Array:
+    """√x, with value and gradient zero for x ≤ 0. NaN stays NaN."""
+    vanishes = x <= 0
+    return jnp.where(vanishes, 0, jnp.sqrt(jnp.where(vanishes, 1, x)))
+
+
+def arcsin(x: Array) -> Array:
+    """arcsin on [−1, 1]. XLA's own calls a scalar routine for every float64 element."""
+    size = jnp.abs(x)
+    small = size <= 0.5
+    half_gap = (1 - size) / 2
+    ratio = polynomial(_ARCSIN, jnp.where(small, x * x, half_gap))
+    reflected = math.pi / 2 - 2 * safe_sqrt(half_gap) * ratio
+    return jnp.where(small, x * ratio, jnp.where(x < 0, -reflected, reflected))
+
+
+def correlation(covariance: Array, std1: Array, std2: Array) -> Array:
+    """The correlation, zero where a variance is, and exactly ±1 within rounding of ±1.
+
+    Kinked activations have a square-root singularity at ±1, which would turn rounding on the
+    diagonal and at duplicate inputs into an error in the eighth digit.
+    """
+    inverse1, inverse2 = (1 / jnp.where(std > 0, std, 1) for std in (std1, std2))
+    c = covariance * inverse1 * inverse2
+    edge = 1 - 16 * float(jnp.finfo(c.dtype).eps)
+    return jnp.where(c > edge, 1, jnp.where(c < -edge, -1, c))

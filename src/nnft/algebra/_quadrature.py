@@ -1,0 +1,141 @@
+"""Gaussian averages of functions with kinks or sharp features.
+
+Gauss–Hermite rules converge slowly for both. Here each standard normal variable is integrated by
+Gauss–Legendre panels that end at the kinks and crowd towards the features.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+_TABLE_SIZE = 384
+
+
+class Landmarks(NamedTuple):
+    """Where a function of one variable is hard to integrate."""
+
+    points: tuple[float, ...] = (0.0,)
+    """Its kinks, and the centres of its smooth features."""
+    scale: float = 1.0
+    """The length over which it bends near those points; infinite if it is straight."""
+    smooth: bool = True
+    resolution: int = 1
+    """A multiplier on the number of nodes."""
+
+
+def legendre_panels(edges: Array, nodes: int) -> tuple[Array, Array]:
+    """Gauss–Legendre nodes and weights, shape (…, nodes), between edges of shape (…, 2)."""
+    x, w = (jnp.asarray(a, edges.dtype) for a in np.polynomial.legendre.leggauss(nodes))
+    half = (edges[..., 1:] - edges[..., :1]) / 2
+    return edges[..., :1] + half * (1 + x), half * w
+
+
+def normal_density(u: Array) -> Array:
+    return jnp.exp(-u * u / 2) / math.sqrt(2 * math.pi)
+
+
+def line_rule(
+    centres: Float[Array, "*batch features"],
+    widths: Float[Array, "*batch features"],
+    nodes: int,
+    limit: float,
+    *,
+    centred: bool = False,
+) -> tuple[Array, Array]:
+    """Nodes and weights, shape (*batch, Q), for a standard normal variable within ±limit.
+
+    Panels end at zero and at each centre. Each is uniform in asinh((u − centre)/width) for the
+    feature nearest to it. `centred` promises that all centres are zero, which saves panels.
+    """
+    centres = jnp.clip(centres, -2 * limit, 2 * limit)
+    ends = jnp.broadcast_to(jnp.array([-limit, 0, limit], centres.dtype), (*centres.shape[:-1], 3))
+    if not centred:
+        ends = jnp.sort(jnp.concatenate([ends, jnp.clip(centres, -limit, limit)], -1), axis=-1)
+    edges = jnp.stack([ends[..., :-1], ends[..., 1:]], -1)
+
+    centres, widths = centres[..., None, :], jnp.minimum(widths, 1e2)[..., None, :]
+    gap = jnp.maximum(0, jnp.maximum(edges[..., :1] - centres, centres - edges[..., 1:]))
+    nearest = jnp.argmin(gap + widths, axis=-1, keepdims=True)
+    centre, width = (
+        lax.stop_gradient(jnp.take_along_axis(jnp.broadcast_to(a, gap.shape), nearest, -1))
+        for a in (centres, widths)
+    )
+    t, weights = legendre_panels(jnp.arcsinh((edges - centre) / width), nodes)
+    rising, falling = jnp.exp(t) / 2, jnp.exp(-t) / 2
+    u = centre + width * (rising - falling)
+    weights = weights * width * (rising + falling) * normal_density(u)
+    return u.reshape(*u.shape[:-2], -1), weights.reshape(*u.shape[:-2], -1)
+
+
+def gaussian_product(
+    factors: Sequence[Callable[[Array], Array]], root: Float[Array, "m m"], marks: Landmarks
+) -> Array:
+    """⟨Π factors[i](zᵢ)⟩ for z = root·u, with `root` lower triangular and u standard normal.
+
+    The variables u are integrated in turn. A factor may return extra leading axes, which the
+    result keeps. In three and four dimensions the last integral is read from a table.
+    """
+    size = len(factors)
+    tabulate = size > 2
+    means = [jnp.zeros(1, root.dtype)] * size
+    product = jnp.ones(1, root.dtype)
+    for level in range(size - tabulate):
+        u, weights = _level_rule(means[level:], root[level:, level:], marks, level, tabulate)
+        means[level:] = [
+            (means[i][:, None] + root[i, level] * u).ravel() for i in range(level, size)
+        ]
+        product = (product[..., None] * weights).reshape(*product.shape[:-1], -1)
+        product = product * factors[level](means[level])
+    if tabulate:
+        product = product * _smoothed(factors[-1], means[-1], root[-1], marks)
+    return product.sum(-1)
+
+
+def _level_rule(
+    means: Sequence[Array], root: Array, marks: Landmarks, level: int, coarse: bool
+) -> tuple[Array, Array]:
+    """The rule for one variable, given the means and the root of the components still open."""
+    slopes = root[:, 0]
+    slopes = jnp.where(jnp.abs(slopes) > jnp.finfo(root.dtype).tiny ** 0.5, slopes, jnp.inf)
+    blur = jnp.linalg.norm(lax.stop_gradient(root[:, 1:]), axis=1)
+    if marks.smooth or coarse:
+        lengths = jnp.hypot(marks.scale, blur)
+    else:
+        # The later variables round a kink off over the length `blur`.
+        lengths = jnp.where(blur > 0, jnp.minimum(marks.scale, blur), marks.scale)
+    widths = jnp.maximum(lengths / jnp.abs(root[:, 0]), 0.03 if coarse else 1e-7)
+    points = jnp.asarray(marks.points, root.dtype)
+    centres = (points - jnp.stack(list(means), -1)[..., None]) / slopes[:, None]
+    centres = centres.reshape(len(centres), -1)
+    widths = jnp.broadcast_to(jnp.repeat(widths, len(points)), centres.shape)
+    centred = level == 0 and marks.points == (0.0,)
+    nodes = (16 + 8 * centred) if coarse else 40
+    limit = 7.0 if coarse else 8.5
+    return line_rule(centres, widths, nodes * marks.resolution, limit, centred=centred)
+
+
+def _smoothed(
+    factor: Callable[[Array], Array], means: Array, row: Array, marks: Landmarks
+) -> Array:
+    """⟨factor(mean + s·u)⟩ at many means, by cubic interpolation. `row` ends with s."""
+    spread, total = row[-1], jnp.linalg.norm(row)
+    bend = jnp.hypot(marks.scale, spread) if marks.smooth else spread
+    bend = jnp.clip(bend, 1e-3 * total, total) + jnp.finfo(row.dtype).tiny
+    size = _TABLE_SIZE * marks.resolution
+    reach = jnp.arcsinh(9 * total / bend + 1)
+    grid = bend * jnp.sinh(jnp.linspace(-1, 1, size, dtype=row.dtype) * reach)
+    u, weights = _level_rule([grid], spread.reshape(1, 1), marks, 1, coarse=False)
+    table = (weights * factor(grid[:, None] + spread * u)).sum(-1)
+
+    place = jnp.clip((jnp.arcsinh(means / bend) / reach + 1) * (size - 1) / 2, 0, size - 1)
+    cell = jnp.clip(place.astype(jnp.int32), 1, size - 3)
+    t = place - cell
+    below, left, right, above = (table[cell + shift] for shift in (-1, 0, 1, 2))
+    cubic = (t * (t - 1) * (above * (t + 1) - below * (t - 2))) / 6
+    cubic += (t + 1) * (t - 2) * (left * (t - 1) - right * t) / 2
+    return jnp.where(spread > 0, cubic, factor(means))

@@ -1,0 +1,58 @@
+"""Square roots of covariance matrices that may be singular.
+
+LAPACK is avoided on purpose. It is slow on batches of tiny matrices, and JAX's batched calls can
+deadlock when several threads make them at once.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from nnft.algebra._elementary import safe_sqrt
+
+_MOST_UNROLLED_ROWS = 8
+
+
+def gram_root(rows: Float[Array, "P n"], offset: Array) -> Float[Array, "P P"]:
+    """A matrix L with L Lᵀ = rows rowsᵀ + offset².
+
+    A few rows are orthogonalised directly, which resolves rows that differ in their last digits.
+    For more, factoring the Gram matrix is much faster, and resolves half the digits.
+    """
+    if len(rows) > _MOST_UNROLLED_ROWS:
+        return pivoted_cholesky(jnp.matmul(rows, rows.T, precision="highest") + offset**2)[0]
+    offsets = jnp.full(len(rows), offset)
+    columns = []
+    for done in range(len(rows)):
+        overlaps = jnp.matmul(rows, rows[0], precision="highest") + offsets * offsets[0]
+        norm = jnp.where(overlaps[0] > 0, overlaps[0], 1)
+        columns.append(jnp.pad(overlaps * lax.rsqrt(norm), (done, 0)))
+        shares = overlaps[1:] / norm
+        rows = rows[1:] - shares[:, None] * rows[0]
+        offsets = offsets[1:] - shares * offsets[0]
+    return jnp.stack(columns, axis=1)
+
+
+def pivoted_cholesky(matrix: Float[Array, "P P"]) -> tuple[Float[Array, "P P"], Int[Array, " P"]]:
+    """L with L Lᵀ = matrix, and the row order that makes L lower triangular.
+
+    Columns past the numerical rank are zero, so no jitter is needed. Pivots are compared after
+    scaling the diagonal to one, so small rows are as accurate as large ones.
+    """
+    size = len(matrix)
+    std = safe_sqrt(jnp.diagonal(matrix))
+    inverse = 1 / jnp.where(std > 0, std, 1)
+    scaled = matrix * inverse[:, None] * inverse
+    floor = 4 * size**0.5 * float(jnp.finfo(matrix.dtype).eps)
+
+    def eliminate(state: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], Array]:
+        columns, residual = state
+        pivot = jnp.argmax(residual)
+        column = scaled[pivot] - jnp.matmul(columns[:, pivot], columns, precision="highest")
+        column = jnp.where(column[pivot] > floor, column * lax.rsqrt(column[pivot]), 0)
+        residual = jnp.where(jnp.arange(size) == pivot, -jnp.inf, residual - column**2)
+        return (columns.at[step].set(column), residual), pivot
+
+    start = jnp.zeros_like(matrix), jnp.diagonal(scaled)
+    (columns, _), order = lax.scan(eliminate, start, jnp.arange(size))
+    return std[:, None] * columns.T, order

@@ -1,0 +1,43 @@
+"""The command line. Commands import JAX only once they run, so that `--help` is instant."""
+
+import sys
+
+import typer
+
+from nnft.cli._report import report
+from nnft.errors import NnftError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(report)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from nnft import __version__
+
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, help="Show the version."
+    ),
+) -> None:
+    """Neural networks as field theories: criticality, kernels and finite-width corrections."""
+
+
+def main() -> None:
+    """Run the command line. A user's mistake gives one message and exit status 2."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="nnft")
+    except NnftError as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(2)

@@ -1,0 +1,151 @@
+"""The network, data and output options that commands share, and what they resolve to."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nnft.errors import InputError, NoCriticalPointError
+
+if TYPE_CHECKING:
+    from nnft import nn
+
+DEFAULT_ACTIVATION, DEFAULT_DEPTH, DEFAULT_WIDTH = "tanh", 20, 256
+_LARGEST_SPEC = 10_000_000
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number.")
+    return value
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 1e-6 <= value <= 1e6:
+        raise typer.BadParameter(f"{value} is not a standard deviation between 1e-06 and 1e+06.")
+    return value
+
+
+Activation = Annotated[
+    str | None,
+    typer.Option(
+        help="relu, leaky_relu, abs, sign, erf, gelu, sin, cos, tanh, sigmoid, softplus, silu or "
+        f"linear.  [default: {DEFAULT_ACTIVATION}]"
+    ),
+]
+Slope = Annotated[
+    float | None,
+    typer.Option(callback=_finite, help="The negative slope of leaky_relu.  [default: 0.01]"),
+]
+Depth = Annotated[
+    int | None, typer.Option(min=1, max=10_000, help=f"Hidden layers.  [default: {DEFAULT_DEPTH}]")
+]
+Width = Annotated[
+    int | None, typer.Option(min=1, max=10**9, help=f"Units in each.  [default: {DEFAULT_WIDTH}]")
+]
+SigmaW = Annotated[
+    float | None,
+    typer.Option(
+        callback=_positive, help="Weight standard deviation × √fan_in.  [default: critical]"
+    ),
+]
+SigmaB = Annotated[
+    float | None,
+    typer.Option(
+        min=0, max=1e6, callback=_finite, help="Bias standard deviation.  [default: critical]"
+    ),
+]
+Net = Annotated[
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="A JSON spec, in place of the options above."),
+]
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        exists=True, dir_okay=False, help="Inputs, one per row: .csv, .tsv, .npy or .npz."
+    ),
+]
+Drop = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN",
+        help="Leave out a column, by name or by number (1 is the first, -1 the last). Repeat the "
+        "option, or separate columns by commas.",
+    ),
+]
+Header = Annotated[
+    bool | None,
+    typer.Option(
+        "--header/--no-header", help="Whether the first row holds names.  [default: detect]"
+    ),
+]
+Key = Annotated[str | None, typer.Option(help="The array to read from an .npz file.")]
+Standardize = Annotated[
+    bool, typer.Option("--standardize", help="Give every column mean 0 and variance 1.")
+]
+Seed = Annotated[int, typer.Option(min=0, max=2**62, help="The seed of everything random.")]
+Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Write a self-contained HTML page.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+
+
+def network(
+    spec: Path | None,
+    activation: str | None,
+    slope: float | None,
+    depth: int | None,
+    width: int | None,
+    sigma_w: float | None,
+    sigma_b: float | None,
+) -> "nn.Sequential":
+    from nnft import nn
+
+    if spec is not None:
+        if any(value is not None for value in (activation, slope, depth, width, sigma_w, sigma_b)):
+            raise InputError(
+                "--net describes the whole network. Leave out --activation, --slope, --depth, "
+                "--width, --sigma-w and --sigma-b."
+            )
+        return nn.from_spec(_read_spec(spec))
+    if slope is not None and activation != "leaky_relu":
+        raise InputError("--slope needs --activation leaky_relu.")
+    phi = nn.LeakyRelu(slope) if slope is not None else activation or DEFAULT_ACTIVATION
+    try:
+        return nn.mlp([width or DEFAULT_WIDTH] * (depth or DEFAULT_DEPTH), phi, sigma_w, sigma_b)
+    except NoCriticalPointError as error:
+        raise InputError(f"{error} The options are --sigma-w and --sigma-b.") from None
+
+
+def _read_spec(path: Path) -> object:
+    if path.stat().st_size > _LARGEST_SPEC:
+        raise InputError(f"{path} is larger than 10 MB, which no network spec needs.")
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read as JSON: {error}.") from None
+
+
+def check_output(out: Path, *inputs: Path | None) -> None:
+    """Refuse a bad destination before any work is done."""
+    if any(path and out.exists() and out.samefile(path) for path in inputs):
+        raise InputError(f"--out {out} is also an input, and would be overwritten.")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(
+            f"--out writes a web page, so its name must end in .html, not {out.name!r}."
+        )
+    if not out.parent.is_dir():
+        raise InputError(f"--out {out} cannot be written: the folder {out.parent} does not exist.")
+
+
+def write_output(out: Path, text: str) -> None:
+    """Write the whole file or, on failure, leave what was there."""
+    partial = out.with_name(f".nnft-{os.getpid()}.part")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        partial.replace(out)
+    except OSError as error:
+        raise InputError(f"--out {out} cannot be written: {error.strerror}.") from None
+    finally:
+        partial.unlink(missing_ok=True)

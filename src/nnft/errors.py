@@ -1,0 +1,41 @@
+"""The errors and warnings that nnft raises. Each message names a cause and a remedy."""
+
+
+class NnftError(ValueError):
+    """A request that cannot be answered as it stands."""
+
+
+class InputError(NnftError):
+    """An argument or a file is malformed."""
+
+
+class TooLargeError(NnftError):
+    """A job would not fit in memory. Nothing has been allocated."""
+
+
+class NoTheoryError(NnftError):
+    """No formula covers this network or order. It can still be measured."""
+
+
+class NoCriticalPointError(NnftError):
+    """The activation cannot be tuned to criticality as asked."""
+
+
+class NumericalError(NnftError):
+    """A result left the floating-point range, or an integral could not be resolved."""
+
+
+class NnftWarning(UserWarning):
+    """A result was returned, but needs care."""
+
+
+class HeavyTailWarning(NnftWarning):
+    """A few draws dominate an estimate, so its error bar was widened or is infinite."""
+
+
+class PrecisionWarning(NnftWarning):
+    """A run reached `max_samples` before the requested precision."""
+
+
+class ExpansionWarning(NnftWarning):
+    """The leading order in 1/width describes this network poorly."""

@@ -1,0 +1,108 @@
+"""The look that all figures share: theory as lines, measurements as points with error bars."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, NullLocator
+from numpy.typing import ArrayLike
+
+from nnft.errors import InputError
+from nnft.sampling import Estimate
+
+Panels = Sequence[Axes] | None
+
+# The Okabe–Ito palette, which stays distinct under colour blindness.
+BLUE, GREEN, RED, ORANGE, PURPLE = "#0072B2", "#009E73", "#D55E00", "#E69F00", "#CC79A7"
+GREY, INK = "#8A8F98", "#1F2328"
+SIZE = (10.0, 3.9)
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def new_axes(figure: Figure | None = None) -> Sequence[Axes]:
+    """Two axes side by side, on `figure` or on a new pyplot figure."""
+    if figure is None:
+        from matplotlib import pyplot
+
+        figure = pyplot.figure()
+    figure.set_size_inches(SIZE)
+    return figure.subplots(
+        1, 2, gridspec_kw={"left": 0.08, "right": 0.97, "bottom": 0.14, "top": 0.91, "wspace": 0.27}
+    )
+
+
+def two_panels(axes: Panels) -> tuple[Any, Axes, Axes]:
+    axes = new_axes() if axes is None else axes
+    if np.shape(np.asarray(axes, object)) != (2,):
+        raise InputError("`axes` must be two matplotlib axes, as from plt.subplots(1, 2).")
+    return axes[0].figure, axes[0], axes[1]
+
+
+def label(ax: Axes, title: str, x: str, y: str, **legend: Any) -> None:
+    ax.set_title(title, loc="left", fontsize=11, fontweight="bold", color=INK, y=1.01)
+    ax.set(xlabel=x, ylabel=y)
+    ax.spines[["top", "right"]].set_visible(False)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize=8.5, edgecolor="none", framealpha=0.85, **legend)
+
+
+def measured(ax: Axes, x: ArrayLike, y: Estimate, colour: str, name: str | None = None) -> None:
+    """Points with one-σ bars. They are hollow where heavy tails make the bar unreliable."""
+    x, bounded = np.asarray(x), np.isfinite(y.error)
+    for chosen, face in (y.reliable, colour), (~y.reliable, "white"):
+        if chosen.any():
+            ax.errorbar(
+                *(x[chosen], y.value[chosen], np.where(bounded, y.error, np.nan)[chosen]),
+                **{"fmt": "o", "ms": 4.5, "color": colour, "mfc": face, "capsize": 2, "lw": 1},  # type: ignore[arg-type]
+                label=name,
+                zorder=3,
+            )
+            name = None
+
+
+def mark(ax: Axes, x: float, name: str = "this network") -> None:
+    ax.axvline(x, color=GREY, lw=1, ls=":", label=name)
+
+
+def log_axis(ax: Axes, which: str, ticks: ArrayLike | None = None) -> None:
+    """A logarithmic axis with plain-text labels, at `ticks` or at round numbers in view."""
+    ax.set(**{f"{which}scale": "log"})
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    axis.set_major_formatter(FuncFormatter(_tick))
+    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
+    if ticks is not None:
+        axis.set_ticks(ticks)
+
+
+def log_range(ax: Axes, values: ArrayLike, margin: float = 1.5) -> None:
+    """A logarithmic y axis that shows the positive ones among `values`."""
+    values = np.asarray(values, float)
+    values = values[np.isfinite(values) & (values > 0)]
+    if not len(values):
+        return
+    low, high = values.min() / margin, values.max() * margin
+    ax.set_ylim(low, high)
+    ticks = None
+    if high / low < 300:
+        decades = 10.0 ** np.arange(np.floor(np.log10(low)), np.log10(high))
+        ticks = np.outer(decades, [1, 2, 5] if high / low > 5 else range(1, 10)).ravel()
+        ticks = ticks[(ticks >= low) & (ticks <= high)]
+    log_axis(ax, "y", ticks)
+
+
+def whole_numbers(ax: Axes) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+
+
+def _tick(value: float, _: Any = None) -> str:
+    if 1e-3 <= value < 1e5:
+        return f"{value:g}"
+    mantissa, exponent = f"{value:.0e}".split("e")
+    return (
+        ("" if mantissa == "1" else f"{mantissa}×")
+        + "10"
+        + str(int(exponent)).translate(_SUPERSCRIPTS)
+    )

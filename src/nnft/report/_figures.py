@@ -1,0 +1,106 @@
+"""The report's figures: what each shows, and how to read it."""
+
+import base64
+import io
+from collections.abc import Callable
+from typing import NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from nnft import plot
+
+
+class Entry(NamedTuple):
+    title: str
+    draw: Callable[..., Figure]
+    needs: tuple[str, ...]
+    """The attributes of a `Report` that `draw` takes."""
+    reading: str
+
+
+OVERVIEW = Entry(
+    "Where the network stands",
+    plot.overview,
+    ("diagnosis", "weights"),
+    "Left: move the star to the edge of the ordered region to reach criticality. Right: u measures "
+    "how far each layer is from a Gaussian process. It levels off at a stable variance, and keeps "
+    "growing at a critical point.",
+)
+
+FIGURES = (
+    Entry(
+        "The kernel converges with width",
+        plot.kernel_convergence,
+        ("widths",),
+        "A finite network's kernel G scatters about the infinite-width kernel K, and four times "
+        "the width halves the error. The map shows which entries one network gets too high (red) "
+        "or too low (blue).",
+    ),
+    Entry(
+        "The kernel, calculated and sampled",
+        plot.kernel_matrices,
+        ("widths",),
+        "Each cell is the covariance of the outputs at two inputs. The more alike the panels are, "
+        "the better infinite-width theory holds. If all cells are nearly equal, the network can "
+        "hardly tell the inputs apart.",
+    ),
+    Entry(
+        "The four-point function falls as 1/width",
+        plot.fourth_cumulant,
+        ("widths",),
+        "A Gaussian process has no connected four-point function, so this is the leading "
+        "interaction. Points that leave the line at small width show the next order in 1/width.",
+    ),
+    Entry(
+        "Outputs become Gaussian",
+        plot.output_distribution,
+        ("widths",),
+        "Narrow networks have a sharper peak and heavier tails than the dashed Gaussian, which "
+        "bends their quantiles away from the diagonal. Curves add the calculated kurtosis to the "
+        "Gaussian, where it is small enough for that.",
+    ),
+    Entry(
+        "Depth scales diverge at criticality",
+        plot.criticality,
+        ("weights",),
+        "Signals reach a depth of a few ξc, which diverges where χ⊥ crosses 1. Below 1 gradients "
+        "vanish, and above 1 they explode. Points come from one finite layer, fed at the fixed "
+        "point.",
+    ),
+    Entry(
+        "How correlations propagate",
+        plot.propagation,
+        ("weights", "flows"),
+        "Left: correlations rise where the curve lies above the diagonal and fall where it lies "
+        "below, until they reach a crossing. Right: the distance between two almost equal inputs "
+        "dies, survives or explodes, depending on σw.",
+    ),
+    Entry(
+        "Couplings flow with depth",
+        plot.coupling_flows,
+        ("flows",),
+        "Depth acts as renormalisation-group time. A small departure from the fixed point dies "
+        "exponentially if the slope y of β is negative (irrelevant), grows if it is positive "
+        "(relevant), and follows a power law if it is zero (marginal).",
+    ),
+    Entry(
+        "Width suppresses the interactions",
+        plot.width_suppression,
+        ("widths",),
+        "Each higher connected correlator costs one more power of 1/width, so wide networks need "
+        "only the first. The map shows the width that keeps a given depth weakly coupled; its "
+        "borders are conventions, not phase transitions.",
+    ),
+)
+
+
+def as_image(entry: Entry, results: list[object]) -> str:
+    """The figure as a data URL."""
+    figure, svg = Figure(), io.BytesIO()
+    entry.draw(*results, axes=plot.new_axes(figure))
+    with matplotlib.rc_context({"svg.hashsalt": "nnft"}):  # equal runs give equal pages
+        figure.savefig(
+            svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

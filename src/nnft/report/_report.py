@@ -1,0 +1,177 @@
+"""A report: the results behind it, and its three forms."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jinja2
+from numpy.typing import ArrayLike
+
+from nnft import nn, sampling, theory
+from nnft.errors import NnftError, NoTheoryError, NumericalError, TooLargeError
+from nnft.report import _words
+
+RESULT_VERSION = 1
+
+
+@dataclass
+class Report:
+    """The diagnosis of one network. The scans behind the figures run on first use."""
+
+    diagnosis: theory.Diagnosis
+    source: str = "given"
+    notes: Sequence[str] = field(default_factory=list)
+    effort: float = 1.0
+
+    @cached_property
+    def widths(self) -> theory.WidthScan:
+        return theory.scan_widths(self.diagnosis, effort=self.effort)
+
+    @cached_property
+    def weights(self) -> theory.WeightScan:
+        return theory.scan_weights(self.diagnosis, effort=self.effort)
+
+    @cached_property
+    def flows(self) -> theory.FlowScan:
+        return theory.scan_flows(self.diagnosis, effort=self.effort)
+
+    def __str__(self) -> str:
+        found = self.diagnosis
+        table = [*self._subject(), *_words.key_numbers(found)]
+        return "\n\n".join(
+            [
+                _words.headline(found),
+                "\n".join(_wrap(text, f"  {name:<17}") for name, text in table),
+                *(_wrap(paragraph) for paragraph in _words.verdict(found)),
+                "What to change\n"
+                + "\n".join(_wrap(step, "  - ") for step in _words.advice(found)),
+                *(_wrap(note, "Note: ") for note in self.notes),
+            ]
+        )
+
+    def _subject(self) -> list[tuple[str, str]]:
+        found = self.diagnosis
+        return [
+            ("Network", _words.network(found)),
+            ("Inputs", f"{self.source}: {_words.inputs(found)}"),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as strict JSON data, in which None stands for infinite or undefined."""
+        found = self.diagnosis
+        point, critical, measured = found.fixed_point, found.critical, found.measured_u
+        return _strict(
+            {
+                "version": RESULT_VERSION,
+                "phase": point.phase,
+                "chi_perp": point.chi_perp,
+                "chi_parallel": point.chi_parallel,
+                "variance": point.variance,
+                "correlation": point.correlation,
+                "depth_scale": point.depth_scale,
+                "depth": found.depth,
+                "log10_gradient_gain": found.log10_gradient_gain,
+                "u": found.u,
+                "u_measured": None if measured is None else _record(measured[-1], found.seed),
+                "regime": found.regime,
+                "critical": critical and {"sigma_w": critical.sigma_w, "sigma_b": critical.sigma_b},
+                "network": {
+                    "activation": found.bulk.activation.name,
+                    "width": found.bulk.width,
+                    "sigma_w": found.bulk.sigma_w,
+                    "sigma_b": found.bulk.sigma_b,
+                    "uniform": found.uniform,
+                },
+                "data": {
+                    "source": self.source,
+                    "rows": found.data_shape[0],
+                    "features": found.data_shape[1],
+                    "mean_square": found.data_mean_square,
+                    "rows_used": found.rows.tolist(),
+                },
+                "verdict": [_words.headline(found), *_words.verdict(found)],
+                "advice": _words.advice(found),
+                "notes": list(self.notes),
+            }
+        )
+
+    def html(self) -> str:
+        """One self-contained page. A figure that cannot be calculated gives way to the reason."""
+        from nnft.report import _figures  # matplotlib loads only for a page
+
+        found, entries = self.diagnosis, (_figures.OVERVIEW, *_figures.FIGURES)
+        scans = ("widths", "weights", "flows")
+        results: dict[str, Any] = {"diagnosis": found}
+        figures = []
+        with sampling.progress_bar("Report", len(scans) + len(entries)) as advance:
+            for name in scans:
+                results[name] = _attempt(self, name)
+                advance()
+            for entry in entries:
+                needed = [results[name] for name in entry.needs]
+                failure = next((str(r) for r in needed if isinstance(r, NnftError)), None)
+                image = None if failure else _figures.as_image(entry, needed)
+                figures.append({"entry": entry, "image": image, "failure": failure})
+                advance()
+        pages = jinja2.Environment(loader=jinja2.PackageLoader("nnft.report", "."), autoescape=True)
+        return pages.get_template("page.html").render(
+            phase=found.fixed_point.phase,
+            headline=_words.headline(found),
+            verdict=_words.verdict(found),
+            advice=_words.advice(found),
+            subject=self._subject(),
+            numbers=_words.key_numbers(found),
+            notes=self.notes,
+            overview=figures[0],
+            figures=figures[1:],
+            uniform=found.uniform,
+            rows=", ".join(str(row + 1) for row in found.rows),
+            seed=found.seed,
+        )
+
+
+def make(
+    net: nn.Sequential,
+    x: ArrayLike,
+    *,
+    rows: int = 12,
+    seed: int = 0,
+    effort: float = 1.0,
+    source: str = "given",
+    notes: Sequence[str] = (),
+) -> Report:
+    """Diagnose `net` on `rows` rows of `x`. Print the result, or save its `.html()`.
+
+    `effort` scales the number of networks behind the figures. `source` names the data.
+    """
+    return Report(theory.diagnose(net, x, rows=rows, seed=seed), source, notes, effort)
+
+
+def _attempt(report: Report, scan: str) -> Any:
+    try:
+        return getattr(report, scan)
+    except (NumericalError, NoTheoryError, TooLargeError) as error:
+        return error
+
+
+def _wrap(text: str, lead: str = "") -> str:
+    return textwrap.fill(text, 96, initial_indent=lead, subsequent_indent=" " * len(lead))
+
+
+def _record(estimate: sampling.Estimate, seed: int) -> dict[str, Any]:
+    return {
+        "value": float(estimate.value),
+        "error": float(estimate.error),
+        "reliable": bool(estimate.reliable),
+        "samples": estimate.samples,
+        "seed": seed,
+    }
+
+
+def _strict(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _strict(value) for key, value in data.items()}
+    return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -1,0 +1,140 @@
+"""A diagnosis in plain words."""
+
+import math
+
+from nnft.theory import TARGET_COUPLING, Diagnosis
+
+_PHASES = {
+    "ordered": (
+        "Each layer pulls different inputs together and shrinks the gradients that pass through it."
+    ),
+    "critical": (
+        "Differences between inputs and gradients neither shrink nor grow exponentially with depth."
+    ),
+    "chaotic": (
+        "Each layer drives similar inputs apart and amplifies the gradients that pass through it."
+    ),
+    "unstable": "The size of the signal, and of the gradients, grows exponentially with depth.",
+}
+_REGIMES = {
+    "near-Gaussian": "so infinite-width theory describes it well",
+    "perturbative": "so infinite-width theory needs corrections of about that relative size",
+    "strongly coupled": "so infinite-width theory fails, and single networks differ widely",
+}
+_TOLERATED_DECADES = 2
+_USUAL_MEAN_SQUARE = (0.01, 10)
+
+
+def number(value: float, digits: int = 3) -> str:
+    return "infinite" if math.isinf(value) else f"{value:.{digits}g}"
+
+
+def power_of_ten(exponent: float) -> str:
+    if abs(exponent) < 4 or math.isinf(exponent):
+        return number(10**exponent)
+    return f"1e{exponent:+.0f}"
+
+
+def network(found: Diagnosis) -> str:
+    widths = {stage.width for stage in found.hidden}
+    width = (
+        f"width {min(widths):,}"
+        if len(widths) == 1
+        else f"widths {min(widths):,} to {max(widths):,}"
+    )
+    bulk, layers = found.bulk, f"{found.depth:,} hidden layer{'s' * (found.depth > 1)}"
+    settings = f"{bulk.activation.name}, σw = {bulk.sigma_w:.6g}, σb = {bulk.sigma_b:.6g}"
+    return f"{layers} of {width}; {settings if found.uniform else f'mixed, most often {settings}'}"
+
+
+def inputs(found: Diagnosis) -> str:
+    rows, features = found.data_shape
+    size = f"{rows:,} row{'s' * (rows > 1)} of {features:,} feature{'s' * (features > 1)}"
+    if rows == len(found.x):
+        return f"{size}, all used"
+    return f"{size}; a subset of {len(found.x)} rows, chosen with seed {found.seed}, is used"
+
+
+def headline(found: Diagnosis) -> str:
+    return f"This network is {found.fixed_point.phase} and {found.regime}."
+
+
+def verdict(found: Diagnosis) -> list[str]:
+    point, gain = found.fixed_point, found.log10_gradient_gain
+    phase = _PHASES[point.phase]
+    if not found.uniform:
+        phase = f"The layers differ, so this is their average effect. {phase}"
+    if math.isinf(gain):
+        depth = "The activation jumps, so no useful gradient passes through it."
+    else:
+        effect = "which training tolerates"
+        if abs(gain) > _TOLERATED_DECADES:
+            effect = f"so expect gradients to {'explode' if gain > 0 else 'vanish'}"
+        depth = (
+            f"Between the output and the first layer, squared gradients are multiplied by "
+            f"{power_of_ten(gain)}, {effect}."
+        )
+    if math.isfinite(point.depth_scale) and point.phase != "critical":
+        depth += (
+            f" Correlations between inputs fade over about {number(point.depth_scale)} layers, "
+            f"and the network has {found.depth:,}."
+        )
+    coupling = f"The interaction strength at the output is u = {number(found.u)}, {_REGIMES[found.regime]}."
+    return [f"{phase} {depth}", coupling]
+
+
+def advice(found: Diagnosis) -> list[str]:
+    steps = []
+    mean_square = found.data_mean_square
+    if not _USUAL_MEAN_SQUARE[0] <= mean_square <= _USUAL_MEAN_SQUARE[1]:
+        steps.append(
+            f"Standardise the inputs (--standardize). Their mean square is {number(mean_square)}, "
+            "while the usual initialisations assume about 1."
+        )
+    if found.fixed_point.phase != "critical":
+        steps.append(_towards_criticality(found))
+    if found.u > TARGET_COUPLING:
+        steps.append(
+            f"To bring u down to {TARGET_COUPLING:g}, make the layers {found.width_factor:.2g} times "
+            f"as wide (about {math.ceil(found.width_factor * found.bulk.width):,} units)."
+        )
+    return steps or ["Nothing. The initialisation suits this depth and width."]
+
+
+def _towards_criticality(found: Diagnosis) -> str:
+    if found.critical is None:
+        return found.critical_note
+    step = f"Use {critical_values(found)} to make it critical."
+    if found.critical_note:
+        step += f" No σw is critical at σb = {found.bulk.sigma_b:g}."
+    if math.isinf(found.critical.variance):
+        step += " The variance then grows linearly with depth; σb = 0 keeps it constant."
+    if abs(found.log10_gradient_gain) <= _TOLERATED_DECADES:
+        step += " At this depth that is optional; it matters more as you add layers."
+    return step
+
+
+def critical_values(found: Diagnosis) -> str:
+    if found.critical is None:
+        return f"none for {found.bulk.activation.name}"
+    return f"σw = {found.critical.sigma_w:.6g}, σb = {found.critical.sigma_b:.6g}"
+
+
+def key_numbers(found: Diagnosis) -> list[tuple[str, str]]:
+    point = found.fixed_point
+    scale = f"{number(point.depth_scale)} layers"
+    if math.isinf(point.depth_scale):
+        scale = "infinite (a power law)"
+    coupling = f"{number(found.u)} at leading order"
+    if found.measured_u is not None:
+        measured = found.measured_u[-1]
+        coupling += (
+            f", {measured} measured" if measured.reliable else "; too heavy-tailed to measure"
+        )
+    return [
+        ("Phase", point.phase),
+        ("χ⊥", f"{number(point.chi_perp, 4)} per layer"),
+        ("Depth scale", f"{scale}, against a depth of {found.depth:,}"),
+        ("u = V/K²", coupling),
+        ("Critical values", critical_values(found)),
+    ]

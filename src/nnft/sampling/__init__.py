@@ -1,0 +1,30 @@
+"""Monte Carlo over ensembles of random functions, with honest error bars."""
+
+from nnft.sampling._draws import collect
+from nnft.sampling._ensemble import Cost, Ensemble, with_method
+from nnft.sampling._estimate import Estimate, derive, jackknife, stack
+from nnft.sampling._fit import PowerLaw, fit_power_law
+from nnft.sampling._measure import cumulants, mean, measure, sample
+from nnft.sampling._normal import normal
+from nnft.sampling._runner import device_kind, progress_bar, run
+
+__all__ = [
+    "Cost",
+    "Ensemble",
+    "Estimate",
+    "PowerLaw",
+    "collect",
+    "cumulants",
+    "derive",
+    "device_kind",
+    "fit_power_law",
+    "jackknife",
+    "mean",
+    "measure",
+    "normal",
+    "progress_bar",
+    "run",
+    "sample",
+    "stack",
+    "with_method",
+]

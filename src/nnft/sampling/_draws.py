@@ -1,0 +1,100 @@
+"""Numbered draws from an ensemble. Draw i depends on the seed and on i, and on nothing else."""
+
+import math
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnft import _checks
+from nnft._checks import Memory
+from nnft.errors import NumericalError
+from nnft.sampling._ensemble import Cost
+from nnft.sampling._runner import device_kind, run, workers
+
+Draw = Callable[[Array, Array], Array]
+
+# Numbers in a batch's largest array: within the cache on CPU, enough to fill an accelerator.
+_BATCH_NUMBERS = {"cpu": 2**15, "accelerator": 2**24}
+_BATCHES_WORTH_A_CALL = 128
+_LIVE_ARRAYS = 8
+
+
+class Drawer:
+    """Evaluates `draw(key, x)` for any draw numbers, with one compiled program."""
+
+    def __init__(self, draw: Draw, x: np.ndarray, cost: Cost, seed: int, memory: Memory) -> None:
+        draw_bytes = _LIVE_ARRAYS * cost.peak * x.itemsize
+        _checks.within_budget("One draw", draw_bytes, memory, "Use fewer inputs or less width")
+        at_once = _checks.memory_bytes(memory) // draw_bytes
+        self.workers = min(workers(), at_once)
+        numbers = _BATCH_NUMBERS[device_kind()]
+        self.batch = max(1, min(numbers // cost.peak, numbers // 32, at_once // self.workers))
+        batches = _BATCHES_WORTH_A_CALL * numbers // (self.batch * (cost.total + cost.peak))
+        self.per_call = self.batch * max(1, min(batches, 64))
+        self.dtype = x.dtype
+        with jax.enable_x64():
+            key = jax.random.key(_checks.seed(seed), impl="threefry2x32")
+            arrays, rest = eqx.partition((draw, x), eqx.is_array)
+            self._arguments = (*eqx.combine(jax.device_put(arrays), rest), key)
+
+    def __call__(self, numbers: np.ndarray) -> np.ndarray:
+        parts = []
+        for start in range(0, len(numbers), self.per_call):
+            wanted = numbers[start : start + self.per_call]
+            padded = np.resize(wanted, (self.per_call // self.batch, self.batch))
+            batches = np.asarray(math.ceil(len(wanted) / self.batch))
+            with jax.enable_x64():
+                drawn = np.asarray(_draw_batches(*self._arguments, padded, batches))
+            parts.append(drawn.reshape(self.per_call, *drawn.shape[2:])[: len(wanted)])
+        draws = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if not np.isfinite(draws).all():
+            raise NumericalError(
+                f"A draw is infinite or NaN in {self.dtype}: the signal overflows on its way "
+                "through the network. Lower sigma_w, the depth or the size of the inputs."
+            )
+        return draws
+
+
+@eqx.filter_jit
+def _draw_batches(draw: Draw, x: Array, key: Array, numbers: Array, batches: Array) -> Array:
+    """The draws for the first `batches` rows of `numbers`; the other rows are left zero."""
+
+    @jax.jit  # traced once for both the shape and the loop
+    @jax.vmap
+    def draw_batch(number: Array) -> Array:
+        high, low = (number >> 32).astype(jnp.uint32), number.astype(jnp.uint32)
+        return draw(jax.random.fold_in(jax.random.fold_in(key, high), low), x)
+
+    def fill(row: Array, draws: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(draws, draw_batch(numbers[row]), row, 0)
+
+    one = jax.eval_shape(draw_batch, numbers[0])
+    return lax.fori_loop(0, batches, fill, jnp.zeros((len(numbers), *one.shape), one.dtype))
+
+
+def collect(
+    draw: Draw, x: np.ndarray, cost: Cost, *, samples: int, seed: int, memory: Memory
+) -> np.ndarray:
+    """Draws 0 … samples − 1 of `draw(key, x)`, stacked. `draw` should be a pytree."""
+    samples = _checks.integer("samples", samples)
+    drawer = Drawer(draw, x, cost, seed, memory)
+    first = drawer(np.arange(min(samples, drawer.batch)))
+    _checks.within_ram(
+        f"Keeping {samples:,} draws of shape {first.shape[1:]}",
+        samples * first[0].nbytes,
+        "Ask for fewer `samples`, or use nnft.measure, which keeps none",
+    )
+    draws = np.empty((samples, *first.shape[1:]), first.dtype)
+    draws[: len(first)] = first
+    starts = range(len(first), samples, drawer.per_call)
+
+    def job(chunk: int) -> np.ndarray:
+        return drawer(np.arange(starts[chunk], min(starts[chunk] + drawer.per_call, samples)))
+
+    for chunk, part in enumerate(run(job, len(starts), "Sampling", most_workers=drawer.workers)):
+        draws[starts[chunk] :][: len(part)] = part
+    return draws

@@ -1,0 +1,77 @@
+"""What a random function must offer in order to be sampled and measured."""
+
+import abc
+import math
+from typing import NamedTuple, Self, TypeVar
+
+import equinox as eqx
+from jax import Array
+from jaxtyping import Float, PRNGKeyArray
+
+from nnft.errors import InputError
+
+
+class Cost(NamedTuple):
+    """The size of one draw, in floating-point numbers. It sets batch sizes, never results."""
+
+    peak: int
+    """The largest array that is alive at one time."""
+    total: int
+    """All the arrays that are computed."""
+
+    def keeping(self, numbers: int) -> "Cost":
+        """The cost if each draw returns this many numbers."""
+        return Cost(max(self.peak, numbers), self.total + numbers)
+
+
+class Ensemble(eqx.Module):
+    """A random function. Subclass it and write `draw`; the rest is optional."""
+
+    @abc.abstractmethod
+    def draw(self, key: PRNGKeyArray, x: Float[Array, "P ..."]) -> Float[Array, "P *outputs"]:
+        """One function from the ensemble, evaluated at every row of `x`. Written in JAX."""
+
+    @property
+    def conditionally_gaussian(self) -> bool:
+        """Whether a draw is a centred Gaussian given the covariance from `draw_kernel`."""
+        return False
+
+    def draw_kernel(self, key: PRNGKeyArray, x: Float[Array, "P ..."]) -> Float[Array, "P P"]:
+        """The covariance of a draw given everything but its Gaussian read-out."""
+        raise InputError(
+            f"This {type(self).__name__} does not end in a Gaussian read-out, so it has no "
+            "sampled kernel. End the network with a Dense layer, or use estimator='plain'."
+        )
+
+    @property
+    def pointwise(self) -> bool:
+        """Whether the law at some inputs is unaffected by which others are evaluated."""
+        return True
+
+    @property
+    def method(self) -> str:
+        """How `draw` works, for the record in an `Estimate`."""
+        return "weights"
+
+    def explicit(self) -> Self:
+        """The same ensemble, drawn with all of its parameters and no shortcut."""
+        return self
+
+    def cost(self, shape: tuple[int, ...]) -> Cost:
+        """The cost of one draw at inputs of this shape. Raise here if the shape is wrong."""
+        return Cost(256 * math.prod(shape), 256 * math.prod(shape))
+
+
+E = TypeVar("E", bound=Ensemble)
+
+
+def with_method(ensemble: E, method: str) -> E:
+    """The ensemble that draws by `method`: "auto" (the fastest exact way) or "weights"."""
+    if not isinstance(ensemble, Ensemble):
+        raise InputError(
+            f"Expected a network or another Ensemble, but got {type(ensemble).__name__}. "
+            "Build one with nn.mlp or nn.Sequential, or subclass sampling.Ensemble."
+        )
+    if method not in ("auto", "weights"):
+        raise InputError(f"`method` must be 'auto' or 'weights', but got {method!r}.")
+    return ensemble.explicit() if method == "weights" else ensemble

@@ -1,0 +1,210 @@
+"""A sampled number with its error, and functions of such numbers."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnft import _checks
+
+BLOCKS = 64
+"""Draw i belongs to jackknife block i mod BLOCKS, in every estimate."""
+
+_REPLICA_STEP = (BLOCKS - 1) ** -0.5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """A sampled value with its standard error; it prints as `0.973(45)`.
+
+    Indexing, arithmetic and `derive` give new estimates. They keep the correlations between
+    entries, and between estimates that share a seed.
+    """
+
+    value: np.ndarray
+    error: np.ndarray
+    """One standard error. Widened where the draws have heavy tails, up to infinity."""
+    samples: int
+    estimator: str
+    method: str
+    seed: int | None
+    reliable: np.ndarray
+    """False where a few draws dominate, so that even the widened error may be too small."""
+    _packed_deviations: np.ndarray = field(kw_only=True)
+    _layout: np.ndarray = field(kw_only=True)
+
+    __array_ufunc__ = None  # makes `array * estimate` come here, and keep its error
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self.value)
+
+    @property
+    def deviations(self) -> np.ndarray:
+        """Each block's share of the error, shape (64, *shape); the squares sum to error²."""
+        return self._packed_deviations[:, self._layout]
+
+    def covariance(self) -> np.ndarray:
+        """The covariance of the errors, of shape `shape + shape`."""
+        deviations = self.deviations
+        return np.tensordot(deviations, deviations, (0, 0))
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __getitem__(self, index: Any) -> "Estimate":
+        return replace(
+            self,
+            value=self.value[index],
+            error=self.error[index],
+            reliable=self.reliable[index],
+            _layout=self._layout[index],
+        )
+
+    def __add__(self, other: "Operand") -> "Estimate":
+        return derive(operator.add, self, other)
+
+    def __sub__(self, other: "Operand") -> "Estimate":
+        return derive(operator.sub, self, other)
+
+    def __mul__(self, other: "Operand") -> "Estimate":
+        return derive(operator.mul, self, other)
+
+    def __truediv__(self, other: "Operand") -> "Estimate":
+        return derive(operator.truediv, self, other)
+
+    def __pow__(self, other: "Operand") -> "Estimate":
+        return derive(operator.pow, self, other)
+
+    def __rsub__(self, other: ArrayLike) -> "Estimate":
+        return derive(operator.sub, other, self)
+
+    def __rtruediv__(self, other: ArrayLike) -> "Estimate":
+        return derive(operator.truediv, other, self)
+
+    def __neg__(self) -> "Estimate":
+        return derive(operator.neg, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __str__(self) -> str:
+        value, error = np.ravel(self.value), np.ravel(self.error)
+        places = np.arange(value.size).reshape(self.shape)
+        return np.array2string(places, formatter={"int": lambda i: _format(value[i], error[i])})
+
+    def __repr__(self) -> str:
+        doubt = "" if np.all(self.reliable) else ", heavy tails"
+        return (
+            f"Estimate({self}, samples={self.samples}, estimator={self.estimator!r}, "
+            f"method={self.method!r}, seed={self.seed}{doubt})"
+        )
+
+
+Operand = Estimate | ArrayLike
+
+
+def root_sum_square(deviations: np.ndarray) -> np.ndarray:
+    """The error from its blocks' shares, safe from underflow, and infinite if any is not finite."""
+    largest = np.abs(deviations).max(axis=0)
+    with np.errstate(invalid="ignore"):
+        scaled = deviations / np.where(largest > 0, largest, 1)
+        error = largest * np.sqrt(np.einsum("b...,b...->...", scaled, scaled))
+    return np.where(np.isfinite(error), error, np.inf)[()]
+
+
+def derive(function: Callable[..., Any], *operands: Operand) -> Estimate:
+    """`function` of the operands' values, with the error from the jackknife replicas.
+
+    At least one operand must be an estimate; the others are exact.
+    """
+    estimates = [operand for operand in operands if isinstance(operand, Estimate)]
+    values = [o.value if isinstance(o, Estimate) else np.asarray(o) for o in operands]
+    value = np.asarray(function(*values), float)
+    with np.errstate(all="ignore"):
+        moved = [
+            v + _REPLICA_STEP * o.deviations if isinstance(o, Estimate) else [v] * BLOCKS
+            for o, v in zip(operands, values, strict=True)
+        ]
+        replicas = np.array([function(*replica) for replica in zip(*moved, strict=True)], float)
+        deviations = (replicas - value) / _REPLICA_STEP
+        reliable = np.ones(value.shape, bool)
+        if not all(np.all(estimate.reliable) for estimate in estimates):
+            # NaN marks every result that an unreliable entry feeds.
+            marked = [
+                np.where(o.reliable, v, np.nan) if isinstance(o, Estimate) else v
+                for o, v in zip(operands, values, strict=True)
+            ]
+            reliable = ~np.isnan(np.asarray(function(*marked), float))
+    seeds = {estimate.seed for estimate in estimates}
+    return _from_deviations(
+        value,
+        deviations,
+        reliable,
+        min(estimate.samples for estimate in estimates),
+        " and ".join(dict.fromkeys(estimate.estimator for estimate in estimates)),
+        " and ".join(dict.fromkeys(estimate.method for estimate in estimates)),
+        seeds.pop() if len(seeds) == 1 else None,
+    )
+
+
+def jackknife(draws: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) -> Estimate:
+    """Any statistic of independent draws, with the error from leaving out one block at a time.
+
+    Unlike `mean` and `cumulants`, this does not look for heavy tails.
+    """
+    draws = np.asarray(draws)
+    _checks.integer("len(draws)", len(draws), BLOCKS)
+    blocks = np.arange(len(draws)) % BLOCKS
+    value = np.asarray(statistic(draws), float)
+    replicas = np.array([statistic(draws[blocks != block]) for block in range(BLOCKS)])
+    deviations = (replicas.mean(0) - replicas) * (1 - 1 / BLOCKS) ** 0.5
+    return _from_deviations(value, deviations, np.True_, len(draws), "jackknife", "given", None)
+
+
+def _from_deviations(
+    value: np.ndarray,
+    deviations: np.ndarray,
+    reliable: np.ndarray | np.bool_,
+    samples: int,
+    estimator: str,
+    method: str,
+    seed: int | None,
+) -> Estimate:
+    error = root_sum_square(deviations)
+    return Estimate(
+        value[()],
+        error,
+        samples,
+        estimator,
+        method,
+        seed,
+        np.isfinite(error) & reliable,
+        _packed_deviations=deviations.reshape(BLOCKS, -1),
+        _layout=np.arange(value.size).reshape(value.shape),
+    )
+
+
+def stack(estimates: Sequence[Estimate]) -> Estimate:
+    """Join estimates of one shape along a new first axis."""
+    return derive(lambda *values: np.stack(values), *estimates)
+
+
+def _format(value: float, error: float) -> str:
+    """The value, rounded to the two digits of its error that follow in brackets."""
+    if error == 0:
+        return f"{value:.6g}(0)"
+    if not (math.isfinite(error) and math.isfinite(value)):
+        return f"{value:.2g}(∞)"
+    last_digit = int(f"{error:.1e}".split("e")[1]) - 1
+    exponent = math.floor(math.log10(max(abs(value), error)))
+    if -4 <= exponent < 6 and last_digit <= 0:
+        exponent = 0
+    decimals = max(exponent - last_digit, 0)
+    value, error = value / 10.0**exponent, error / 10.0**exponent
+    shown = f"{error:.1f}" if decimals == 1 else f"{error * 10**decimals:.0f}"
+    return f"{value:.{decimals}f}({shown})" + (f"e{exponent:+03d}" if exponent else "")

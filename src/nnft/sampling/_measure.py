@@ -1,0 +1,248 @@
+"""Sampling an ensemble and measuring its connected correlators."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from nnft import _checks
+from nnft._checks import DEFAULT_MEMORY, Entries, Memory
+from nnft.algebra import packed_entries, packed_layout, packed_size
+from nnft.errors import HeavyTailWarning, InputError, PrecisionWarning
+from nnft.sampling._draws import Drawer, collect
+from nnft.sampling._ensemble import Ensemble, with_method
+from nnft.sampling._estimate import BLOCKS, Estimate
+from nnft.sampling._runner import run
+from nnft.sampling._tally import Part, Tally
+
+MAX_ORDER = 8
+MIN_SAMPLES = 32
+_DEFAULT_SAMPLES = 10_000
+_FIRST_ROUND = 32 * BLOCKS
+_CHUNK_NUMBERS = 2**22
+
+
+def sample(
+    ensemble: Ensemble,
+    x: ArrayLike,
+    samples: int = 1000,
+    seed: int = 0,
+    *,
+    method: str = "auto",
+    dtype: DTypeLike = "float64",
+    memory: Memory = DEFAULT_MEMORY,
+) -> np.ndarray:
+    """Function values of independent draws: shape (samples, P), or (samples, P, outputs).
+
+    A longer run with the same seed starts with the same draws. `method="weights"` draws every
+    weight instead of sampling in function space; the law is the same.
+    """
+    ensemble, x = with_method(ensemble, method), _checks.inputs("x", x, dtype)
+    cost = ensemble.cost(x.shape)
+    draws = collect(ensemble.draw, x, cost, samples=samples, seed=seed, memory=memory)
+    return draws[..., 0] if draws.shape[2:] == (1,) else draws
+
+
+def measure(
+    ensemble: Ensemble,
+    x: ArrayLike,
+    order: int = 2,
+    *,
+    samples: int | None = None,
+    seed: int = 0,
+    at: Entries | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_samples: int = 10**7,
+    normalize: bool = False,
+    estimator: str = "auto",
+    method: str = "auto",
+    dtype: DTypeLike = "float64",
+    memory: Memory = DEFAULT_MEMORY,
+) -> Estimate:
+    """Measure the connected correlator of the first output, without bias and with its error.
+
+    Args:
+        ensemble: A network or another `Ensemble`.
+        x: The P inputs, of shape (P, features).
+        order: From 1 to 8. The result has shape (P,)*order.
+        samples: The number of draws; 10,000 unless a precision is given instead.
+        seed: Equal seeds give equal draws.
+        at: Chosen entries, as tuples of row numbers. The result then has shape (len(at),).
+        rtol: Sample until every error is at most `atol + rtol * abs(value)`.
+        atol: See `rtol`. Needed when some entries are zero.
+        max_samples: Where a run to a precision gives up, with a `PrecisionWarning`.
+        normalize: Divide by the measured standard deviation at each index. At order 4 and one
+            input that is the excess kurtosis. Such a ratio has a bias of order 1/samples.
+        estimator: "conditional" integrates a Gaussian read-out exactly, and "plain" uses function
+            values. "auto" takes the first wherever it is valid.
+        method: "auto" for the fastest exact sampler, or "weights" for explicit weights.
+        dtype: The precision of the draws. Statistics are always kept in float64.
+        memory: The budget for working memory, which does not grow with `samples`.
+    """
+    ensemble, x = with_method(ensemble, method), _checks.inputs("x", x, dtype)
+    order = _checks.integer("order", order, 1, MAX_ORDER)
+    estimator = _checks.choice("estimator", estimator, ("auto", "conditional", "plain"))
+    if estimator == "conditional" and order % 2:
+        raise InputError(
+            f"The conditional estimator covers even orders, but `order` is {order}. Odd orders "
+            "vanish for a Gaussian read-out; use estimator='plain' to see that in the draws."
+        )
+    conditional = estimator == "conditional" or (
+        estimator == "auto" and ensemble.conditionally_gaussian and order % 2 == 0
+    )
+    to_precision = rtol is not None or atol is not None
+    if to_precision and samples is not None:
+        raise InputError("Give `samples` or a precision, not both. `max_samples` caps the latter.")
+    rtol, atol = _checks.real("rtol", rtol or 0, 0), _checks.real("atol", atol or 0, 0)
+    if to_precision and rtol + atol == 0:
+        raise InputError("`rtol` or `atol` must be positive: no run reaches an error of zero.")
+    max_samples = _checks.integer("max_samples", max_samples, MIN_SAMPLES)
+    target = min(_FIRST_ROUND, max_samples) if to_precision else _DEFAULT_SAMPLES
+    if samples is not None:
+        target = _checks.integer("samples", samples, MIN_SAMPLES)
+
+    entries, layout = _choose_entries(len(x), order, at, conditional, memory)
+    if ensemble.pointwise:
+        used, places = np.unique(entries, return_inverse=True)
+        x, entries = x[used], places.reshape(entries.shape)
+    draw = ensemble.draw_kernel if conditional else ensemble.draw
+    cost = ensemble.cost(x.shape).keeping(len(x) ** (1 + conditional))
+    drawer = Drawer(draw, x, cost, seed, memory)
+
+    def first_output(numbers: np.ndarray) -> np.ndarray:
+        draws = drawer(numbers)
+        return draws if conditional else draws.reshape(len(draws), len(x), -1)[..., 0]
+
+    tally = Tally(entries, conditional)
+    tally.calibrate(first_output(np.arange(min(max(drawer.batch, 4), MIN_SAMPLES))))
+    zero_input = ~x.reshape(len(x), -1).any(axis=1)[: tally.points]
+    while True:
+        _extend(tally, first_output, target, drawer.per_call, drawer.workers)
+        result = tally.estimate(layout, normalize, zero_input, method=ensemble.method, seed=seed)
+        shortfall = _shortfall(result, rtol, atol) if to_precision else 0
+        if shortfall <= 1 or target == max_samples:
+            break
+        growth = min(1.1 * min(shortfall, 10) ** 2, 16)
+        target = min(BLOCKS * math.ceil(target * growth / BLOCKS), max_samples)
+    if shortfall > 1:
+        _warn_imprecise(result, shortfall)
+    if not np.all(result.reliable):
+        _warn_heavy_tails(result)
+    return result
+
+
+def cumulants(
+    draws: ArrayLike,
+    order: int,
+    *,
+    at: Entries | None = None,
+    conditional: bool = False,
+    normalize: bool = False,
+    memory: Memory = DEFAULT_MEMORY,
+) -> Estimate:
+    """As `measure`, from independent draws that you already have. Check `.reliable` yourself.
+
+    `draws` holds function values of shape (samples, P) or, if `conditional`, sampled kernels of
+    shape (samples, P, P).
+    """
+    draws = _checks.inputs("draws", draws)
+    order = _checks.integer("order", order, 1, MAX_ORDER)
+    points = draws.shape[1]
+    if draws.shape[1:] != (points,) * (1 + conditional) or (conditional and order % 2):
+        raise InputError(
+            f"Got draws of shape {draws.shape} for order {order}. Pass shape (samples, P), or "
+            "shape (samples, P, P) with conditional=True and an even order."
+        )
+    _checks.integer("len(draws)", len(draws), MIN_SAMPLES)
+    entries, layout = _choose_entries(points, order, at, conditional, memory)
+    tally = Tally(entries, conditional)
+    tally.calibrate(draws[:_FIRST_ROUND])
+    _extend(tally, draws.__getitem__, len(draws), len(draws), 1)
+    return tally.estimate(layout, normalize, np.ones(tally.points, bool), method="given", seed=None)
+
+
+def mean(draws: ArrayLike) -> Estimate:
+    """The mean over the first axis of independent draws, of any shape."""
+    draws = np.asarray(draws)
+    flat = cumulants(draws.reshape(len(draws), -1), 1)
+    return replace(flat[np.arange(len(flat)).reshape(draws.shape[1:])], estimator="mean")
+
+
+def _choose_entries(
+    points: int, order: int, at: Entries | None, conditional: bool, memory: Memory
+) -> tuple[np.ndarray, np.ndarray]:
+    """The entries to estimate, and the layout that arranges them into the result."""
+    degree = order // 2 if conditional else order
+    terms = math.prod(range(1, order, 2)) if conditional else 1
+    bytes_per_entry = 8 * (BLOCKS + 4 * terms * (order + 2**degree))
+    variables = packed_size(points, 2) if conditional else points
+    all_sums = packed_size(variables + 1, degree)
+    if at is None:
+        size = 8 * BLOCKS * all_sums + bytes_per_entry * packed_size(points, order)
+        _checks.tensor_fits(order, points, size + 25 * points**order, memory)
+        return packed_entries(points, order), packed_layout(points, order)
+    entries = _checks.entries(at, order, points)
+    sums = min(all_sums, len(entries) * terms * 2**degree)
+    size = 8 * BLOCKS * sums + bytes_per_entry * len(entries)
+    _checks.within_budget(f"Measuring {len(entries):,} entries", size, memory, "Shorten `at`")
+    return entries, np.arange(len(entries))
+
+
+def _extend(
+    tally: Tally, draw: Callable[[np.ndarray], np.ndarray], stop: int, per_call: int, workers: int
+) -> None:
+    """Add the draws numbered up to `stop`. The tally must hold a multiple of BLOCKS so far.
+
+    Picture the numbers in rows of BLOCKS. A chunk is a rectangle: all blocks if the power sums are
+    few, and otherwise fewer blocks and more rows, so that drawing outweighs merging.
+    """
+    width = 2 ** int(np.log2(np.clip(_CHUNK_NUMBERS / 16 / tally.powers.size, 1, BLOCKS)))
+    width = min(width, 2 ** int(np.log2(per_call)))
+    rows = max(per_call // width, min(tally.powers.size // 256, 512), 1)
+    rows = min(rows, max(_CHUNK_NUMBERS // (width * tally.numbers_per_draw), 1))
+    starts = range(tally.samples, stop, rows * BLOCKS)
+    across = BLOCKS // width
+
+    def job(chunk: int) -> Part | None:
+        start, block = starts[chunk // across], chunk % across * width
+        numbers = start + block + BLOCKS * np.arange(rows)[:, None] + np.arange(width)
+        numbers = numbers[numbers < stop]
+        return tally.summarise(draw(numbers), slice(block, block + width)) if len(numbers) else None
+
+    for part in run(job, len(starts) * across, "Measuring", most_workers=workers):
+        if part is not None:
+            tally.add(part)
+
+
+def _shortfall(result: Estimate, rtol: float, atol: float) -> float:
+    """The largest ratio of an error to the error wanted. An unreliable error never suffices."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = np.where(result.error > 0, result.error / (atol + rtol * abs(result.value)), 0)
+    return float(np.maximum(ratios, np.where(result.reliable, 0, 2)).max())
+
+
+def _warn_imprecise(result: Estimate, shortfall: float) -> None:
+    state = "the draws have heavy tails"
+    if np.all(result.reliable):
+        state = f"the worst error is still {shortfall:.3g} times the one requested"
+    warnings.warn(
+        f"Gave up at max_samples={result.samples:,}: {state}. Raise `max_samples` or `rtol`. "
+        "For entries near zero, set `atol` or leave them out with `at`.",
+        PrecisionWarning,
+        stacklevel=3,
+    )
+
+
+def _warn_heavy_tails(result: Estimate) -> None:
+    warnings.warn(
+        f"Heavy tails: a few of the {result.samples:,} draws dominate "
+        f"{np.count_nonzero(~result.reliable)} of {result.reliable.size} entries, so their errors "
+        "are widened, to infinity where the draws give no bound (see `.reliable`). This happens "
+        "at high orders and when depth nears width. Use more samples, a lower order or more width.",
+        HeavyTailWarning,
+        stacklevel=3,
+    )

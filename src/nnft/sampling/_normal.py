@@ -1,0 +1,51 @@
+"""Standard normal numbers, several times faster on CPU than `jax.random.normal`."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+
+from nnft.algebra import polynomial
+
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(10)]
+_COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(10)]
+_ARTANH = [1 / (2 * n + 1) for n in range(9)]
+
+
+def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Box–Muller on 32-bit words, so the tails end at 6.8σ. Needs `jax.enable_x64`.
+
+    The logarithm, sine and cosine are polynomials, because XLA does not vectorise its float64
+    versions on CPU.
+    """
+    *leading, last = shape
+    words = jax.random.bits(key, (*leading, (last + 1) // 2), jnp.uint64)
+    radius = jnp.sqrt(-2 * _log(_uniform(words >> 12).astype(dtype)))
+    half_angle = math.pi * (_uniform(words << 20) - 0.5).astype(dtype)
+    sine = half_angle * polynomial(_SINE, half_angle**2)
+    cosine = polynomial(_COSINE, half_angle**2)
+    pair = [2 * radius * sine * cosine, radius * (cosine - sine) * (cosine + sine)]
+    return jnp.concatenate(pair, axis=-1)[..., :last]
+
+
+def _uniform(words: Array) -> Array:
+    """(k + ½)/2³², where k is bits 20 to 51, by writing k into the mantissa of 1.0."""
+    bits = (words & np.uint64(0x000F_FFFF_FFF0_0000)) | np.uint64(0x3FF0_0000_0008_0000)
+    return lax.bitcast_convert_type(bits, jnp.float64) - 1
+
+
+def _log(x: Array) -> Array:
+    """ln x for positive normal numbers, from x = m·2ᵉ with m between √½ and √2."""
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    root_half = np.float64(0.5**0.5).view(np.uint64)
+    bits = lax.bitcast_convert_type(x, jnp.uint64) + (np.float64(1).view(np.uint64) - root_half)
+    # Writing the exponent into the mantissa of 2⁵² converts it without a scalar instruction.
+    exponent = lax.bitcast_convert_type((bits >> 52) | np.float64(2**52).view(np.uint64), x.dtype)
+    m = lax.bitcast_convert_type((bits & np.uint64(2**52 - 1)) + root_half, x.dtype)
+    s = (m - 1) / (m + 1)
+    return (exponent - (2.0**52 + 1023)) * math.log(2) + 2 * s * polynomial(_ARTANH, s * s)

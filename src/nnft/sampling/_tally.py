@@ -1,0 +1,175 @@
+"""The running state of a measurement: block power sums and extremes, of constant size."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnft.algebra import pairings, unique_rows
+from nnft.errors import NumericalError
+from nnft.sampling import _tails
+from nnft.sampling._estimate import BLOCKS, Estimate, root_sum_square
+from nnft.sampling._power_sums import PowerSums
+
+_NUMBERS_AT_ONCE = 2**21
+
+
+class Part(NamedTuple):
+    """What one chunk of draws adds to a tally."""
+
+    blocks: slice
+    counts: np.ndarray
+    sums: np.ndarray
+    extremes: np.ndarray
+
+
+class Tally:
+    """Estimates connected correlators from draws that arrive in chunks.
+
+    The plain estimator takes k-statistics of the function values. The conditional one takes them
+    of the sampled kernel G, and sums over the pairings of each entry's indices.
+    """
+
+    def __init__(self, entries: np.ndarray, conditional: bool) -> None:
+        """`entries` has shape (count, order); the order is even if `conditional`."""
+        self.entries, self.conditional = np.sort(entries, axis=1), conditional
+        self.points = points = int(entries.max()) + 1
+        order = entries.shape[1]
+        if conditional:
+            slots = np.array(pairings(order))
+            pairs = self.entries[:, slots[..., 0]] * points + self.entries[:, slots[..., 1]]
+            terms, diagonal = np.sort(pairs, axis=-1), np.arange(points) * (points + 1)
+        else:
+            terms, diagonal = self.entries[:, None], np.arange(points)
+        self._variables = np.union1d(terms, diagonal)
+        self._diagonal = np.searchsorted(self._variables, diagonal)
+        cumulants, places = unique_rows(terms.reshape(-1, terms.shape[-1]))
+        self._terms = places.reshape(terms.shape[:2])
+        self.powers = PowerSums(np.searchsorted(self._variables, cumulants))
+        self.numbers_per_draw = 3 * self.powers.numbers_per_draw + points ** (1 + conditional)
+
+        self._counts = np.zeros(BLOCKS, np.int64)
+        # The last columns hold the first and second powers of each point's own variable.
+        self._sums = np.zeros((BLOCKS, self.powers.size + 2 * points))
+        self._extremes = np.empty((points, 0))
+
+    @property
+    def samples(self) -> int:
+        return int(self._counts.sum())
+
+    def calibrate(self, pilot: np.ndarray) -> None:
+        """Choose an origin and units from a few draws. They affect nothing but rounding."""
+        values = self._select(pilot)
+        size = np.abs(values[:, self._diagonal]).max(axis=0) ** (0.5 if self.conditional else 1)
+        self._unit = np.where(size > 0, size, size.max() or 1)
+        self._origin = np.median(values, axis=0)
+        if self.conditional:
+            self._scale = np.prod(self._unit[np.array(divmod(self._variables, self.points))], 0)
+        else:
+            self._scale = self._unit
+
+    def _select(self, draws: np.ndarray) -> np.ndarray:
+        own = draws[:, : self.points, : self.points] if self.conditional else draws
+        return own.reshape(len(draws), -1)[:, self._variables].astype(float, copy=False)
+
+    def summarise(self, draws: np.ndarray, blocks: slice) -> Part:
+        """Reduce draws that cycle through `blocks`. Safe to call from any thread."""
+        width = blocks.stop - blocks.start
+        values = np.zeros((-(-len(draws) // width) * width, len(self._variables)))
+        values[: len(draws)] = (self._select(draws) - self._origin) / self._scale
+        extremes = _tails.extremes(values[: len(draws), self._diagonal].T)
+        values = np.ascontiguousarray(values.reshape(-1, width, values.shape[1]).transpose(1, 2, 0))
+        own = values[:, self._diagonal]
+        with np.errstate(over="ignore", invalid="ignore"):
+            sums = np.hstack([self.powers.of(values), own.sum(-1), np.vecdot(own, own)])
+        counts = (len(draws) - np.arange(width) + width - 1) // width
+        return Part(blocks, counts, sums, extremes)
+
+    def add(self, part: Part) -> None:
+        self._counts[part.blocks] += part.counts
+        self._sums[part.blocks] += part.sums
+        self._extremes = _tails.extremes(np.hstack([self._extremes, part.extremes]))
+
+    def estimate(
+        self, layout: np.ndarray, normalize: bool, may_vanish: np.ndarray, **record: Any
+    ) -> Estimate:
+        """The entries, arranged by `layout`. `may_vanish` marks points where zero is expected."""
+        sums = _LeaveOneOut(self._sums)
+        counts = self.samples - np.append(0, self._counts)
+        mean, variance = self._own_moments(sums, counts)
+        index = self._tail_index(mean[0], may_vanish)
+
+        filled = np.count_nonzero(self._counts)
+        value, error = np.empty((2, len(self.entries)))
+        deviations = np.empty((BLOCKS, len(self.entries)))
+        step = _NUMBERS_AT_ONCE // (BLOCKS * self._terms.shape[1] * 2**self.powers.order) + 1
+        for start in range(0, len(self.entries), step):
+            rows = slice(start, start + step)
+            terms, entries = self._terms[rows], self.entries[rows]
+            with np.errstate(all="ignore"):
+                replicas = self.powers.cumulants(sums, counts, terms.ravel())
+                replicas = replicas.reshape(-1, *terms.shape).sum(-1)
+                if self.powers.order == 1:
+                    replicas += self._mean_offset(entries)
+                if normalize:
+                    units = np.where(variance > 0, variance**-0.5, 0)[:, entries].prod(-1)
+                else:
+                    units = self._unit[entries].prod(-1)
+                    _check_range(replicas[0], units)
+                replicas *= units
+                shares = (replicas[0] - replicas[1:]) * (1 - 1 / filled) ** 0.5
+                factor = _tails.widening(index[rows])
+                deviations[:, rows] = np.where(np.isinf(factor), np.inf, shares * factor)
+            value[rows], error[rows] = replicas[0], root_sum_square(deviations[:, rows])
+        return Estimate(
+            value[layout],
+            error[layout],
+            self.samples,
+            "conditional" if self.conditional else "plain",
+            reliable=(index <= _tails.TRUSTED_INDEX)[layout],
+            _packed_deviations=deviations,
+            _layout=layout,
+            **record,
+        )
+
+    def _own_moments(self, sums: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's mean variable, and the variance of the function there, in our units."""
+        columns = self.powers.size + np.arange(self.points)
+        n = counts[:, None]
+        shifted, squares = sums[:, columns] / n, sums[:, columns + self.points] / n
+        mean = shifted + (self._origin / self._scale)[self._diagonal]
+        return mean, mean if self.conditional else (squares - shifted**2) * n / np.maximum(n - 1, 1)
+
+    def _mean_offset(self, entries: np.ndarray) -> np.ndarray:
+        """The first cumulant is the only one that moves with the origin."""
+        variable = (
+            entries[:, 0] * self.points + entries[:, 1] if self.conditional else entries[:, 0]
+        )
+        return (self._origin / self._scale)[np.searchsorted(self._variables, variable)]
+
+    def _tail_index(self, mean: np.ndarray, may_vanish: np.ndarray) -> np.ndarray:
+        """For each entry, a bound on the tail index of the product that it averages."""
+        extremes = self._extremes + (self._origin / self._scale)[self._diagonal, None]
+        index = _tails.tail_index(extremes, mean, self.samples)
+        # A narrow, deep ReLU network is dead in every draw, yet its mean is not zero.
+        index[~extremes.any(axis=1) & ~may_vanish] = np.inf
+        return index[self.entries].mean(axis=1) * self.powers.order
+
+
+class _LeaveOneOut:
+    """Reads like an array of sums whose row 0 has every block and whose row b + 1 lacks block b."""
+
+    def __init__(self, sums: np.ndarray) -> None:
+        self._sums = sums
+
+    def __getitem__(self, index: tuple[slice, np.ndarray]) -> np.ndarray:
+        blocks = self._sums[index]
+        total = blocks.sum(axis=0, keepdims=True)
+        return np.concatenate([total, total - blocks])
+
+
+def _check_range(scaled: np.ndarray, units: np.ndarray) -> None:
+    if not np.isfinite(scaled * units).all() or np.any(units < np.finfo(float).tiny):
+        raise NumericalError(
+            "The correlator is outside the range of float64, because the signal grows or shrinks "
+            "so much with depth. Pass normalize=True, or move sigma_w towards criticality."
+        )

@@ -1,0 +1,122 @@
+"""Beta functions, with depth as renormalisation-group time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnft import _checks, activations
+from nnft.activations import Activation, ActivationLike, moments
+from nnft.errors import NoTheoryError
+from nnft.theory._fixed_point import (
+    CRITICAL_BAND,
+    VANISHING,
+    FixedPoint,
+    correlation_map,
+    fixed_point,
+)
+
+
+@dataclass(frozen=True)
+class BetaFunction:
+    """dg/dl ≈ source + y·δ − a·δ^power, with δ = g − centre. Calling it evaluates that form.
+
+    The form holds near criticality and near the centre. `step` is the exact map of one layer.
+    """
+
+    coupling: str
+    y: float
+    a: float
+    step: Callable[[np.ndarray], np.ndarray] = field(repr=False)
+    power: float = 2.0
+    centre: float = 0.0
+    source: float = 0.0
+
+    def __call__(self, g: ArrayLike) -> np.ndarray:
+        offset = np.asarray(g, float) - self.centre
+        return self.source + self.y * offset - self.a * np.abs(offset) ** self.power
+
+    @property
+    def kind(self) -> Literal["relevant", "marginal", "irrelevant"]:
+        if abs(self.y) <= CRITICAL_BAND:
+            return "marginal"
+        return "relevant" if self.y > 0 else "irrelevant"
+
+    def flow(self, start: ArrayLike, layers: int) -> np.ndarray:
+        """The coupling at the start and after each of `layers` exact steps."""
+        values = [np.asarray(start, float)]
+        for _ in range(_checks.integer("layers", layers, 0)):
+            values.append(self.step(values[-1]))
+        return np.array(values)
+
+
+def beta_function(
+    activation: ActivationLike,
+    sigma_w: float,
+    sigma_b: float = 0.0,
+    *,
+    coupling: str = "decorrelation",
+    width: int | None = None,
+) -> BetaFunction:
+    """The flow of one coupling with depth.
+
+    `coupling` is "variance" (K), "decorrelation" (1 − c, at the fixed variance) or "quartic"
+    (u = V/K², at the fixed variance, which needs `width`).
+    """
+    coupling = _checks.choice("coupling", coupling, ("variance", "decorrelation", "quartic"))
+    phi = activations.get(activation)
+    point = fixed_point(phi, sigma_w, sigma_b)
+    if coupling == "variance":
+        return _variance(phi, sigma_w**2, sigma_b**2, point)
+    if coupling == "quartic":
+        return _quartic(phi, sigma_w**2, sigma_b**2, point, _checks.integer("width", width))
+    return _decorrelation(phi, sigma_w, sigma_b, point)
+
+
+def _variance(phi: Activation, weight: float, bias: float, point: FixedPoint) -> BetaFunction:
+    def step(variance: np.ndarray) -> np.ndarray:
+        return bias + weight * moments(phi, variance).square
+
+    if step(np.zeros(())) == 0 and phi.continuous:
+        chi = weight * float(moments(phi, VANISHING).slope_square)
+        return BetaFunction("variance", chi - 1, -chi * activations.curvature_at_zero(phi), step)
+    if point.variance == math.inf:
+        return BetaFunction("variance", point.chi_parallel - 1, 0.0, step, source=bias)
+    second = float(moments(phi, point.variance).response[0, 2])
+    a = -(point.variance - bias) * second / (2 * point.variance**2)
+    return BetaFunction("variance", point.chi_parallel - 1, a, step, centre=point.variance)
+
+
+def _quartic(
+    phi: Activation, weight: float, bias: float, point: FixedPoint, width: int
+) -> BetaFunction:
+    averages = moments(phi, point.finite_variance)
+    share = float(weight * averages.square / (bias + weight * averages.square))
+    memory = (share * float(averages.growth)) ** 2
+    source = share**2 * float(averages.response[1, 0]) / width
+    return BetaFunction("quartic", memory - 1, 0.0, lambda u: memory * u + source, source=source)
+
+
+def _decorrelation(
+    phi: Activation, sigma_w: float, sigma_b: float, point: FixedPoint
+) -> BetaFunction:
+    variance = point.finite_variance
+    if not phi.continuous or (point.variance == 0 and not activations.scale_invariant(phi)):
+        cause = "the variance flows to zero" if phi.continuous else f"{phi.name} jumps"
+        raise NoTheoryError(
+            f"The decorrelation has no beta function here, because {cause}. "
+            "Use coupling='variance'."
+        )
+
+    def step(gap: np.ndarray) -> np.ndarray:
+        return 1 - correlation_map(phi, sigma_w, sigma_b, variance, 1 - gap)[0]
+
+    # The slope leaves its value at c = 1 as a·power·ε^(power − 1): a root for a kink, else linear.
+    gap = 1e-6 / min(max(variance, 1), 100)
+    chi, near, far = correlation_map(phi, sigma_w, sigma_b, variance, 1 - gap * np.r_[0, 1, 4])[1]
+    power = 1.5 if chi - far < 3 * (chi - near) else 2.0
+    a = float(chi - near) / (power * gap ** (power - 1))
+    return BetaFunction("decorrelation", float(chi) - 1, a, step, power)

@@ -1,0 +1,177 @@
+"""One network on one data set: its phase, its distance from Gaussian, and the remedies."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnft import _checks, activations, kernels, nn, sampling
+from nnft.activations import CriticalInit
+from nnft.errors import InputError, NoCriticalPointError, NoTheoryError
+from nnft.sampling import Estimate
+from nnft.theory._fixed_point import CRITICAL_BAND, FixedPoint, classify, fixed_point
+from nnft.theory._flow import Flow, flow
+from nnft.theory._probes import affordable, build
+from nnft.theory._stages import Stage, embedded, stages
+
+NEAR_GAUSSIAN, STRONGLY_COUPLED = 0.01, 1.0
+"""Crossovers in u, chosen by convention."""
+TARGET_COUPLING = 0.1
+
+_MOST_UNITS_MEASURED = 2**21
+_LOG_VARIANCE_MEASURED = 130.0
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What `diagnose` found."""
+
+    first: nn.Dense
+    hidden: list[Stage]
+    bulk: Stage
+    """The commonest hidden layer, which the scans over σw vary."""
+    uniform: bool
+    """Whether all layers before the read-out repeat `bulk`, widths aside."""
+    x: np.ndarray
+    """The rows used. The first has the median length of all the data's non-zero rows."""
+    rows: np.ndarray
+    """Their numbers in the data."""
+    data_shape: tuple[int, int]
+    data_mean_square: float
+    fixed_point: FixedPoint
+    """Of `bulk` if `uniform`; otherwise the geometric means over the actual layers."""
+    flow: Flow
+    critical: CriticalInit | None
+    """The critical σw at this σb, or else the critical point, if there is one."""
+    critical_note: str
+    """Why there is no critical σw at this σb; empty if there is."""
+    measured_u: Estimate | None
+    """u at each Dense layer for the first row; None for a network too large or out of range."""
+    seed: int
+
+    @property
+    def depth(self) -> int:
+        return len(self.hidden)
+
+    @property
+    def u(self) -> float:
+        """V/K² at the output for the first row, to leading order."""
+        return float(self.flow.u[-1, 0])
+
+    @property
+    def regime(self) -> str:
+        if self.u < NEAR_GAUSSIAN:
+            return "near-Gaussian"
+        return "perturbative" if self.u <= STRONGLY_COUPLED else "strongly coupled"
+
+    @property
+    def log10_gradient_gain(self) -> float:
+        """log₁₀ of the factor on squared gradients between the output and the first layer."""
+        with np.errstate(divide="ignore"):
+            return float(np.log10(self.flow.chi_perp[:, 0]).sum())
+
+    @property
+    def width_factor(self) -> float:
+        """The factor on every width that would bring u to `TARGET_COUPLING`."""
+        return self.u / TARGET_COUPLING
+
+    @property
+    def in_range(self) -> bool:
+        """Whether the variances stay where their fourth powers are float64 numbers."""
+        log_variance = self.flow.log_variance
+        return bool(np.abs(log_variance[np.isfinite(log_variance)]).max() < _LOG_VARIANCE_MEASURED)
+
+
+def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0) -> Diagnosis:
+    """Calculate the phase and the interaction strength, and measure the latter.
+
+    Only `rows` rows of `x` are used: a typical one, and a seeded choice of the others.
+    """
+    first, hidden = stages(net)
+    x, seed = _checks.inputs("x", x), _checks.seed(seed)
+    if not hidden:
+        raise NoTheoryError(
+            "The network has no hidden layer, so it is exactly Gaussian and has no phase. "
+            "Add an activation and a second Dense layer."
+        )
+    if first.sigma_w == 0 or not all(stage.sigma_w for stage in hidden):
+        raise InputError("A layer has sigma_w = 0, so the output ignores the input. Raise it.")
+    chosen = _choose_rows(x, _checks.integer("rows", rows, 2, 64), seed)
+    used = x[chosen]
+    layers = flow(net, used)
+    bulk, uniform = _commonest(hidden)
+    if uniform:
+        start = float((embedded(first, used[:1]) ** 2).sum())
+        point = _settled(bulk, start)
+    else:
+        point = _average(layers, hidden)
+    critical, note = _critical_values(bulk)
+    shape, mean_square = (x.shape[0], x.shape[1]), float(np.vdot(x, x) / x.size)
+    found = Diagnosis(
+        *(first, hidden, bulk, uniform, used, chosen, shape, mean_square),
+        *(point, layers, critical, note, None, seed),
+    )
+    units = sum(stage.width for stage in hidden)
+    if units > _MOST_UNITS_MEASURED or not found.in_range:
+        return found
+    samples = affordable(6e7, units, 1, most=20_000)
+    draws = kernels.sample(build(first, hidden), used[:1], samples, seed, every_layer=True).nngp
+    variances = draws[:, :, 0, 0]
+    at = [(layer, layer) for layer in range(len(hidden) + 1)]
+    spread = sampling.cumulants(variances, 2, at=at)
+    mean = sampling.mean(variances)
+    u = sampling.derive(lambda v, m: v / np.where(m > 0, m, np.nan) ** 2, spread, mean)
+    return replace(found, measured_u=u)
+
+
+def _choose_rows(x: np.ndarray, count: int, seed: int) -> np.ndarray:
+    lengths = np.einsum("ij,ij->i", x, x)
+    alive = np.flatnonzero(lengths)
+    if not len(alive):
+        raise InputError("Every input is zero, so there is no signal to follow.")
+    typical = alive[np.argsort(lengths[alive], kind="stable")[len(alive) // 2]]
+    others = np.delete(np.arange(len(x)), typical)
+    others = np.random.default_rng(seed).choice(others, min(count, len(x)) - 1, replace=False)
+    return np.append(typical, np.sort(others))
+
+
+def _commonest(hidden: list[Stage]) -> tuple[Stage, bool]:
+    """The read-out's sigmas only scale the output, so they do not count unless they are alone."""
+    inner = hidden[:-1] or hidden
+    kinds = [(_identity(stage), stage.sigma_w, stage.sigma_b) for stage in inner]
+    counts = Counter(kinds)
+    bulk = inner[kinds.index(counts.most_common(1)[0][0])]
+    width = int(np.median([stage.width for stage in hidden]))
+    return bulk._replace(width=width), len(counts) == 1 and _identity(hidden[-1]) == _identity(bulk)
+
+
+def _identity(stage: Stage) -> tuple:
+    leaves, tree = jax.tree.flatten(stage.activation)
+    return tree, *(np.asarray(leaf).tobytes() for leaf in leaves)
+
+
+def _settled(bulk: Stage, start: float) -> FixedPoint:
+    return fixed_point(bulk.activation, bulk.sigma_w, bulk.sigma_b, start=max(start, 1e-60))
+
+
+def _average(layers: Flow, hidden: list[Stage]) -> FixedPoint:
+    """Unequal layers have no fixed point, so judge them by their mean effect."""
+    inner = max(len(hidden) - 1, 1)
+    with np.errstate(divide="ignore"):
+        chi = float(np.exp(np.log(layers.chi_perp[1 : inner + 1, 0]).mean()))
+    late = layers.log_variance[inner // 2 : inner + 1, 0]
+    growth = float(np.diff(late).mean())
+    # Chaos stretches distances at a steady variance; instability stretches both alike.
+    exploding = growth > max(CRITICAL_BAND, math.log(chi) / 2) if chi > 1 else False
+    return FixedPoint(classify(chi, exploding), math.nan, math.nan, math.nan, chi, chi)
+
+
+def _critical_values(bulk: Stage) -> tuple[CriticalInit | None, str]:
+    try:
+        return activations.critical_init(bulk.activation, bulk.sigma_b), ""
+    except NoCriticalPointError as error:
+        points = activations.critical_points(bulk.activation)
+        return next((point for point in points if not point.repulsive), None), str(error)

@@ -1,0 +1,166 @@
+"""Where variances and correlations settle with depth, and how fast."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import brentq
+
+from nnft import _checks, activations
+from nnft.activations import Activation, ActivationLike, moments, pair_means
+
+Phase = Literal["ordered", "critical", "chaotic", "unstable"]
+
+CRITICAL_BAND = 1e-3
+# Stand-ins for a variance that flows to zero or to infinity.
+VANISHING, UNBOUNDED = 1e-60, 1e12
+_ROUNDING = 1e-13
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    """The deep limit of an infinitely wide network."""
+
+    phase: Phase
+    """"critical" if χ⊥ is within 1e-3 of 1; "unstable" if the variance grows exponentially."""
+    variance: float
+    """K*, which may be zero or infinite."""
+    correlation: float
+    """c*, the correlation between different inputs."""
+    chi_parallel: float
+    """The factor by which one layer scales a change in the variance."""
+    chi_perp: float
+    """The same for the squared distance between nearby inputs, and for squared gradients."""
+    chi_correlation: float
+    """The slope of the correlation map at c*."""
+
+    @property
+    def depth_scale(self) -> float:
+        """The layers in which c − c* shrinks e-fold; infinite if it follows a power law."""
+        return depth_scale(self.chi_correlation)
+
+    @property
+    def variance_depth_scale(self) -> float:
+        return depth_scale(self.chi_parallel)
+
+    @property
+    def gradient_depth_scale(self) -> float:
+        """The layers in which squared gradients shrink or grow e-fold."""
+        return depth_scale(self.chi_perp)
+
+    @property
+    def finite_variance(self) -> float:
+        """K*, or a variance that stands in for zero or infinity."""
+        return {0: VANISHING, math.inf: UNBOUNDED}.get(self.variance, self.variance)
+
+
+def depth_scale(chi: float) -> float:
+    rate = abs(math.log(abs(chi))) if chi else math.inf
+    return 1 / rate if rate > 1e-9 else math.inf
+
+
+def classify(chi_perp: float, exploding: bool) -> Phase:
+    if abs(chi_perp - 1) <= CRITICAL_BAND:
+        return "critical"
+    return "ordered" if chi_perp < 1 else "unstable" if exploding else "chaotic"
+
+
+def fixed_point(
+    activation: ActivationLike, sigma_w: float, sigma_b: float = 0.0, *, start: float | None = None
+) -> FixedPoint:
+    """The phase of an initialisation, with its fixed point and susceptibilities.
+
+    `start` is the first layer's variance. It matters where there are several fixed points, as for
+    gelu and silu. Left out, it is 1, or K* if the sigmas are those of a critical point.
+    """
+    phi = activations.get(activation)
+    sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
+    weight, bias = sigma_w**2, sigma_b**2
+    if start is None:
+        variance, at = _critical_variance(phi, sigma_w, sigma_b) or _settle(phi, weight, bias, 1.0)
+    else:
+        variance, at = _settle(phi, weight, bias, _checks.real("start", start, VANISHING))
+
+    averages = moments(phi, at)
+    signal = weight * float(averages.square)
+    chi_perp = weight * float(averages.slope_square)
+    chi_parallel = signal * float(averages.growth) / at
+    if variance == 0:
+        chi_parallel = signal / at
+    correlation, chi_correlation = 1.0, chi_perp
+    if variance == math.inf or (bias == 0 and activations.scale_invariant(phi)):
+        # Correlations are measured against a variance that itself keeps changing.
+        chi_correlation = round(chi_perp * at / (bias + signal), 5)
+    if chi_correlation > 1 + CRITICAL_BAND:
+        correlation, chi_correlation = _chaotic_correlation(phi, sigma_w, sigma_b, at)
+    phase = classify(chi_perp, exploding=variance == math.inf)
+    return FixedPoint(phase, variance, correlation, chi_parallel, chi_perp, chi_correlation)
+
+
+def correlation_map(
+    activation: ActivationLike,
+    sigma_w: float,
+    sigma_b: float,
+    variance: float,
+    correlation: ArrayLike,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The correlation after one more layer, and its slope, for two inputs of equal variance."""
+    phi, std = activations.get(activation), math.sqrt(variance)
+    means = pair_means(phi, std, std, np.append(correlation, 1.0))
+    covariance = sigma_b**2 + sigma_w**2 * means.value
+    mapped = np.stack([covariance, sigma_w**2 * means.by_correlation])[:, :-1] / covariance[-1]
+    return mapped[0].reshape(np.shape(correlation)), mapped[1].reshape(np.shape(correlation))
+
+
+def _critical_variance(
+    phi: Activation, sigma_w: float, sigma_b: float
+) -> tuple[float, float] | None:
+    """K* of a half-stable point, which rounding in the sigmas would otherwise remove."""
+    for point in activations.critical_points(phi) if sigma_b else ():
+        if np.allclose((sigma_w, sigma_b), point[:2], rtol=1e-5, atol=0):
+            return point.variance, point.variance
+    return None
+
+
+def _settle(phi: Activation, weight: float, bias: float, start: float) -> tuple[float, float]:
+    """The variance that the flow from `start` reaches, and a finite one that represents it."""
+
+    def drift(variance: ArrayLike) -> np.ndarray:
+        return (bias + weight * moments(phi, variance).square) / variance - 1
+
+    first = float(drift(start))
+    if math.isnan(first):
+        raise activations.unresolved(phi, start)
+    if abs(first) <= _ROUNDING:
+        return start, start
+    # Dense near the start, so that a pair of close fixed points is not stepped over.
+    end = max(UNBOUNDED, 1e6 * start * (1 + first)) if first > 0 else VANISHING
+    path = start * (end / start) ** (np.linspace(0, 1, 384) ** 3)
+    drifts = drift(path) * np.sign(first)
+    stops = np.flatnonzero(~(drifts >= -_ROUNDING) | np.isinf(drifts))
+    if not len(stops):
+        return (math.inf if first > 0 else 0.0), end
+    stop = stops[0]
+    if drifts[stop] < 0:
+        before = path[np.flatnonzero(drifts[:stop] > 0)[-1]]
+        root = brentq(drift, before, path[stop], xtol=1e-300, rtol=1e-14)
+        return root, root
+    if first > 0 and stop > 1 and drifts[stop - 1] > max(drifts[stop - 2], 1):
+        return math.inf, float(path[stop - 1])
+    raise activations.unresolved(phi, path[stop])
+
+
+def _chaotic_correlation(
+    phi: Activation, sigma_w: float, sigma_b: float, variance: float
+) -> tuple[float, float]:
+    """The map is convex on [0, 1], so Newton's method climbs from zero to the stable root."""
+    correlation = 0.0
+    for _ in range(100):
+        mapped, slope = map(float, correlation_map(phi, sigma_w, sigma_b, variance, correlation))
+        step = (mapped - correlation) / (1 - slope)
+        if step < 1e-13:
+            break
+        correlation += step
+    return correlation, slope

@@ -1,0 +1,41 @@
+"""Small experiments on finite networks, which the scans put beside the theory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnft import kernels, nn
+from nnft.theory._stages import Stage
+
+WIDEST_MEASURED = 4096
+
+
+def affordable(numbers: float, units: int, points: int, most: int = 50_000) -> int:
+    """How many networks of `units` hidden units can be drawn with this many random numbers."""
+    return int(np.clip(numbers // (units * points), 128, most))
+
+
+def build(first: nn.Dense, hidden: Sequence[Stage]) -> nn.Sequential:
+    """The network with these stages and one output. Only the sigmas of `first` are used."""
+    widths = [stage.width for stage in hidden] + [1]
+    layers: list = [nn.Dense(widths[0], first.sigma_w, first.sigma_b)]
+    for stage, width in zip(hidden, widths[1:], strict=True):
+        layers += [stage.activation, nn.Dense(width, stage.sigma_w, stage.sigma_b)]
+    return nn.Sequential(*layers)
+
+
+def kernels_from(
+    vectors: np.ndarray, hidden: Sequence[Stage], samples: int, seed: int
+) -> np.ndarray:
+    """Every layer's G, when the first layer's covariance is the Gram matrix of `vectors`."""
+    net = build(nn.Dense(1, np.sqrt(vectors.shape[1])), hidden)
+    return kernels.sample(net, vectors, samples, seed, every_layer=True).nngp
+
+
+def on_circle(variance: float, angles: Sequence[float]) -> np.ndarray:
+    """Vectors of this squared length, whose correlations are the cosines of angle differences."""
+    return np.sqrt(variance) * np.column_stack([np.cos(angles), np.sin(angles)])
+
+
+def squared_distance(kernel: np.ndarray, a: int, b: int) -> np.ndarray:
+    return kernel[..., a, a] + kernel[..., b, b] - 2 * kernel[..., a, b]

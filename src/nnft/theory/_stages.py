@@ -1,0 +1,58 @@
+"""A dense network as the Markov chain that the theory works with."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnft import _checks, activations, nn
+from nnft.errors import NoTheoryError, NumericalError
+
+
+class Stage(NamedTuple):
+    """One hidden layer: `width` units pass through `activation` into a Dense with these sigmas."""
+
+    width: int
+    activation: activations.Activation
+    sigma_w: float
+    sigma_b: float
+
+
+def stages(net: nn.Sequential) -> tuple[nn.Dense, list[Stage]]:
+    """The first Dense layer and the hidden layers, or an error that names the layer in the way."""
+    net = nn.as_network(net)
+    first, previous, activation, hidden = None, None, None, []
+    for index, layer in enumerate(net.layers):
+        last = index == len(net.layers) - 1
+        if isinstance(layer, nn.Dense):
+            if previous is not None:
+                sigmas = float(layer.sigma_w), float(layer.sigma_b)
+                hidden.append(Stage(previous.width, activation or nn.Linear(), *sigmas))
+            first, previous, activation = first or layer, layer, None
+        elif isinstance(layer, nn.Pointwise) and isinstance(layer.activation, nn.Linear):
+            continue
+        elif isinstance(layer, nn.Pointwise) and previous and not activation and not last:
+            activation = layer.activation
+        else:
+            raise _no_theory(net.describe(index))
+    if first is None or activation:
+        raise _no_theory(net.describe(len(net.layers) - 1))
+    return first, hidden
+
+
+def _no_theory(layer: str) -> NoTheoryError:
+    return NoTheoryError(
+        f"{layer} has no finite-width theory here, which needs Dense layers first and last, with "
+        "at most one activation between any two. nnft.measure samples any network."
+    )
+
+
+def embedded(first: nn.Dense, x: ArrayLike) -> np.ndarray:
+    """Rows whose inner products are the first layer's covariance."""
+    x = _checks.inputs("x", x)
+    nn.check_rows("x", x.shape)
+    bias = np.full(len(x), first.sigma_b)
+    rows = np.column_stack([first.sigma_w / np.sqrt(x.shape[1]) * x, bias])
+    if np.abs(rows).max() > 1e100:
+        raise NumericalError("The first layer's variance overflows. Scale the inputs down.")
+    return rows
