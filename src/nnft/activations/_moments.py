@@ -2,17 +2,14 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from nnft.activations._base import Activation
+from nnft.algebra import map_rows
 from nnft.errors import NumericalError
-
-_BATCH = 128
 
 
 class Moments(NamedTuple):
@@ -34,15 +31,9 @@ class Moments(NamedTuple):
 def moments(activation: Activation, variance: ArrayLike) -> Moments:
     """`Moments` at each variance."""
     variance = np.asarray(variance, float)
-    size = 1 if variance.size == 1 else _BATCH
-    padded = np.resize(variance, (-(-variance.size // size), size))
-    with jax.enable_x64():
-        parts = [jax.device_get(_moments(activation, batch)) for batch in padded]
-    square, slope_square, response = (
-        np.concatenate(field)[: variance.size].reshape(variance.shape + field[0].shape[1:])[()]
-        for field in zip(*parts, strict=True)
-    )
-    return Moments(square, slope_square + (0 if activation.continuous else np.inf), response)
+    table = map_rows(_moments, activation, variance.ravel()).reshape(*variance.shape, -1)
+    slope_square = table[..., 1] + (0 if activation.continuous else np.inf)
+    return Moments(table[..., 0], slope_square, table[..., 2:].reshape(*variance.shape, 4, 4))
 
 
 def unresolved(activation: Activation, variance: float, where: str = "") -> NumericalError:
@@ -54,15 +45,13 @@ def unresolved(activation: Activation, variance: float, where: str = "") -> Nume
     )
 
 
-@eqx.filter_jit
-def _moments(activation: Activation, variance: Array) -> tuple[Array, Array, Array]:
-    square, slope_square = activation.squares(jnp.sqrt(variance))
+def _moments(activation: Activation, variance: Array) -> Array:
+    squares = activation.squares(jnp.sqrt(variance))
     std = jnp.minimum(jnp.sqrt(variance), activation.settled_std)
     u, weights = activation.rule(std, 80, 11.0)
-    y = activation(std[:, None] * u) ** 2 / jnp.where(square > 0, square, 1)[:, None] - 1
+    y = jnp.where(squares[0] == 0, 0, activation(std * u) ** 2 / squares[0] - 1)
     # Differentiating the Gaussian, not φ, keeps the delta functions that kinks contribute.
     t = u * u
     derivatives = [t**0, (t - 1) / 2, ((t - 6) * t + 3) / 4, (((t - 15) * t + 45) * t - 15) / 8]
-    powers = jnp.stack([y, y**2, y**3, y**4], 1) * weights[:, None]
-    response = jnp.where(square[:, None, None] == 0, 0, powers @ jnp.stack(derivatives, -1))
-    return square, slope_square, response + 0 * square[:, None, None]
+    response = (jnp.stack([y, y**2, y**3, y**4]) * weights) @ jnp.stack(derivatives, -1)
+    return jnp.concatenate([squares, response.ravel()])

@@ -9,7 +9,8 @@ from nnft.algebra._elementary import arcsin, correlation, polynomial, safe_sqrt
 from nnft.algebra._hermite import hermite_rule, hermite_table, mehler_sums
 from nnft.algebra._partitions import pairings, set_partitions
 from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
-from nnft.algebra._roots import gram_root, pivoted_cholesky
+from nnft.algebra._roots import MOST_UNROLLED_ROWS, gram_root, pivoted_cholesky
+from nnft.algebra._rows import map_rows
 from nnft.algebra._symmetric import (
     packed_entries,
     packed_layout,
@@ -19,6 +20,7 @@ from nnft.algebra._symmetric import (
 )
 
 __all__ = [
+    "MOST_UNROLLED_ROWS",
     "Landmarks",
     "arcsin",
     "correlation",
@@ -29,6 +31,7 @@ __all__ = [
     "hermite_table",
     "k_statistic_weight",
     "line_rule",
+    "map_rows",
     "mehler_sums",
     "moments_from_cumulants",
     "packed_entries",

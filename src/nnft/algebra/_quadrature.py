@@ -53,23 +53,35 @@ def line_rule(
     feature nearest to it. `centred` promises that all centres are zero, which saves panels.
     """
     centres = jnp.clip(centres, -2 * limit, 2 * limit)
-    ends = jnp.broadcast_to(jnp.array([-limit, 0, limit], centres.dtype), (*centres.shape[:-1], 3))
-    if not centred:
-        ends = jnp.sort(jnp.concatenate([ends, jnp.clip(centres, -limit, limit)], -1), axis=-1)
-    edges = jnp.stack([ends[..., :-1], ends[..., 1:]], -1)
-
-    centres, widths = centres[..., None, :], jnp.minimum(widths, 1e2)[..., None, :]
-    gap = jnp.maximum(0, jnp.maximum(edges[..., :1] - centres, centres - edges[..., 1:]))
-    nearest = jnp.argmin(gap + widths, axis=-1, keepdims=True)
-    centre, width = (
-        lax.stop_gradient(jnp.take_along_axis(jnp.broadcast_to(a, gap.shape), nearest, -1))
-        for a in (centres, widths)
-    )
+    widths = lax.stop_gradient(jnp.minimum(widths, 1e2))
+    if centred:
+        edges = jnp.array([[-limit, 0], [0, limit]], centres.dtype)
+        centre, width = jnp.zeros((), centres.dtype), widths.min(-1)[..., None, None]
+    else:
+        edges, centre, width = _panels(centres, widths, limit)
     t, weights = legendre_panels(jnp.arcsinh((edges - centre) / width), nodes)
-    rising, falling = jnp.exp(t) / 2, jnp.exp(-t) / 2
+    rising = jnp.exp(t) / 2
+    falling = 0.25 / rising
     u = centre + width * (rising - falling)
     weights = weights * width * (rising + falling) * normal_density(u)
     return u.reshape(*u.shape[:-2], -1), weights.reshape(*u.shape[:-2], -1)
+
+
+def _panels(centres: Array, widths: Array, limit: float) -> tuple[Array, Array, Array]:
+    """Each panel's two edges, and the centre and width of the feature that it crowds towards."""
+    inner, zero = jnp.clip(centres, -limit, limit), jnp.zeros_like(centres[..., :1])
+    if centres.shape[-1] == 1:  # the usual case compiles much faster without the sort and search
+        ends = [zero - limit, jnp.where(inner < 0, inner, 0), jnp.where(inner < 0, 0, inner)]
+        ends = jnp.concatenate([*ends, zero + limit], -1)
+    else:
+        ends = jnp.sort(jnp.concatenate([zero - limit, zero, inner, zero + limit], -1), axis=-1)
+    edges = jnp.stack([ends[..., :-1], ends[..., 1:]], -1)
+    centres, widths = lax.stop_gradient(centres)[..., None, :], widths[..., None, :]
+    if centres.shape[-1] > 1:
+        gap = jnp.maximum(0, jnp.maximum(edges[..., :1] - centres, centres - edges[..., 1:]))
+        nearest = jnp.argmin(gap + widths, axis=-1, keepdims=True)
+        centres, widths = (jnp.take_along_axis(a + 0 * gap, nearest, -1) for a in (centres, widths))
+    return edges, centres, widths
 
 
 def gaussian_product(
@@ -112,6 +124,8 @@ def _level_rule(
     points = jnp.asarray(marks.points, root.dtype)
     centres = (points - jnp.stack(list(means), -1)[..., None]) / slopes[:, None]
     centres = centres.reshape(len(centres), -1)
+    if marks.smooth:  # only the edge of a kink contributes to a derivative by moving
+        centres = lax.stop_gradient(centres)
     widths = jnp.broadcast_to(jnp.repeat(widths, len(points)), centres.shape)
     centred = level == 0 and marks.points == (0.0,)
     nodes = (16 + 8 * centred) if coarse else 40

@@ -10,26 +10,23 @@ from jaxtyping import Float, Int
 
 from nnft.algebra._elementary import safe_sqrt
 
-_MOST_UNROLLED_ROWS = 8
+MOST_UNROLLED_ROWS = 8
 
 
-def gram_root(rows: Float[Array, "P n"], offset: Array) -> Float[Array, "P P"]:
-    """A matrix L with L Lᵀ = rows rowsᵀ + offset².
+def gram_root(rows: Float[Array, "P n"]) -> Float[Array, "P P"]:
+    """A matrix L with L Lᵀ = rows rowsᵀ.
 
     A few rows are orthogonalised directly, which resolves rows that differ in their last digits.
     For more, factoring the Gram matrix is much faster, and resolves half the digits.
     """
-    if len(rows) > _MOST_UNROLLED_ROWS:
-        return pivoted_cholesky(jnp.matmul(rows, rows.T, precision="highest") + offset**2)[0]
-    offsets = jnp.full(len(rows), offset)
+    if len(rows) > MOST_UNROLLED_ROWS:
+        return pivoted_cholesky(jnp.matmul(rows, rows.T, precision="highest"))[0]
     columns = []
     for done in range(len(rows)):
-        overlaps = jnp.matmul(rows, rows[0], precision="highest") + offsets * offsets[0]
-        norm = jnp.where(overlaps[0] > 0, overlaps[0], 1)
+        overlaps = jnp.matmul(rows, rows[0], precision="highest")
+        norm = jnp.where(overlaps[0] == 0, 1, overlaps[0])
         columns.append(jnp.pad(overlaps * lax.rsqrt(norm), (done, 0)))
-        shares = overlaps[1:] / norm
-        rows = rows[1:] - shares[:, None] * rows[0]
-        offsets = offsets[1:] - shares * offsets[0]
+        rows = rows[1:] - (overlaps[1:] / norm)[:, None] * rows[0]
     return jnp.stack(columns, axis=1)
 
 

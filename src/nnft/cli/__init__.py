@@ -1,5 +1,6 @@
 """The command line. Commands import JAX only once they run, so that `--help` is instant."""
 
+import gc
 import sys
 
 import typer
@@ -35,6 +36,7 @@ def _root(
 
 def main() -> None:
     """Run the command line. A user's mistake gives one message and exit status 2."""
+    gc.set_threshold(200_000)  # importing and tracing JAX make many objects, and little garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="nnft")

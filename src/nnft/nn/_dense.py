@@ -64,22 +64,25 @@ class Dense(Layer):
         gain, offset = self._scales(h)
         return gain**2 * jnp.matmul(h, h.T, precision="highest") + offset**2
 
+    def embed(self, x: np.ndarray) -> np.ndarray:
+        """Rows, in float64, whose inner products are `covariance(x)`."""
+        gain, bias = float(self.sigma_w) / math.sqrt(x.shape[1]), float(self.sigma_b)
+        return np.column_stack([gain * x.astype(float), np.full(len(x), bias)])
+
     def sample(self, key: PRNGKeyArray, h: Array) -> Array:
         """Draw the units from N(0, G): P normal numbers for each, where weights take n + 1."""
         gain, offset = self._scales(h)
         rows = gain * h.reshape(-1, h.shape[-1])
-        if self._factors(*rows.shape):
-            root = gram_root(rows, offset)
-        else:
-            root = jnp.column_stack([rows, jnp.full(len(rows), offset)])
+        root = jnp.hstack([rows, jnp.full((len(rows), 1), offset)])
+        root = gram_root(root) if self.factors(*rows.shape) else root
         noise = normal(key, (root.shape[1], self.width), h.dtype)
         return jnp.matmul(root, noise, precision="highest").reshape(self.output_shape(h.shape))
 
     def sample_size(self, points: int, shape: Shape) -> int:
         rows = points * math.prod(shape[:-1])
-        return rows * self.width if self._factors(rows, shape[-1]) else self.parameter_count(shape)
+        return rows * self.width if self.factors(rows, shape[-1]) else self.parameter_count(shape)
 
-    def _factors(self, rows: int, fan_in: int) -> bool:
+    def factors(self, rows: int, fan_in: int) -> bool:
         """Whether factoring G costs less than the weights that it saves."""
         return rows**3 + 2 * rows**2 * fan_in < 8 * self.width * (fan_in - rows) * (4 + rows / 8)
 

@@ -8,12 +8,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, PRNGKeyArray
 
 from nnft.activations import ActivationLike
 from nnft.errors import InputError, NoTheoryError
+from nnft.nn._chain import Chain, as_chain
 from nnft.nn._dense import Dense
 from nnft.nn._layer import Kernel, Layer, Shape
 from nnft.nn._pointwise import Pointwise
@@ -98,13 +100,13 @@ class Sequential(Layer, Ensemble):
         stop: int,
         observe: Callable[[Layer, Array], Any] = lambda layer, h: None,
     ) -> tuple[Array, list[Any]]:
-        def step(h: Array, layer: Layer, index: Array) -> tuple[Array, Any]:
+        def step(h: Array, layer: Layer, key: PRNGKeyArray) -> tuple[Array, Any]:
             sample = Layer.sample if self.all_weights else type(layer).sample
-            return sample(layer, jax.random.fold_in(key, index), h), observe(layer, h)
+            return sample(layer, key, h), observe(layer, h)
 
         layers = self.layers[:stop]
         runs = find_runs(layers, self._shapes(x.shape[1:]))
-        return fold(step, x, layers, runs, by_run(jnp.arange(stop, dtype=jnp.uint32), runs))
+        return fold(step, x, layers, runs, by_run(jax.random.split(key, len(self.layers)), runs))
 
     @property
     def conditionally_gaussian(self) -> bool:
@@ -121,8 +123,11 @@ class Sequential(Layer, Ensemble):
     def explicit(self) -> "Sequential":
         return Sequential(self, all_weights=True)
 
+    def prepared(self, x: np.ndarray) -> tuple["Sequential | Chain", np.ndarray]:
+        check_rows("x", x.shape)
+        return (None if self.all_weights else as_chain(self.layers, x)) or (self, x)
+
     def cost(self, shape: tuple[int, ...]) -> Cost:
-        check_rows("x", shape)
         points, shapes = shape[0], self._shapes(shape[1:])
         sizes = [
             max(

@@ -113,6 +113,7 @@ def propagation(scan: WeightScan, flows: FlowScan, axes: Panels = None) -> Figur
     if 0 < scan.own_point.variance < np.inf:
         fixed = scan.own_point.correlation
         left.plot(fixed, fixed, "*", ms=13, color=ORANGE, zorder=4, label=f"c* = {fixed:.3g}")
+    left.set_xticks(np.linspace(-1, 1, 5))
     label(left, "Correlation map", "correlation c", "c after one layer", loc="lower right")
 
     for case, colour in zip(flows.cases, _CASE_COLOURS, strict=True):
@@ -139,7 +140,7 @@ def coupling_flows(flows: FlowScan, axes: Panels = None) -> Figure:
             case.exact_beta,
             color=colour,
             lw=1.4,
-            label=f"y = {round(case.beta.y, 3) + 0:g}",
+            label=f"y = {round(case.beta.y, 3) + 0:g}".replace("-", "−"),
         )
         measured(right, case.probed, case.measured_beta, colour)
         right.plot(

@@ -15,7 +15,7 @@ from nnft.sampling import Estimate
 Panels = Sequence[Axes] | None
 
 # The Okabe–Ito palette, which stays distinct under colour blindness.
-BLUE, GREEN, RED, ORANGE, PURPLE = "#0072B2", "#009E73", "#D55E00", "#E69F00", "#CC79A7"
+BLUE, GREEN, RED, ORANGE = "#0072B2", "#009E73", "#D55E00", "#E69F00"
 GREY, INK = "#8A8F98", "#1F2328"
 SIZE = (10.0, 3.9)
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")

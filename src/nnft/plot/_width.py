@@ -11,7 +11,6 @@ from nnft.plot._style import (
     GREY,
     INK,
     ORANGE,
-    PURPLE,
     RED,
     Panels,
     label,
@@ -24,14 +23,14 @@ from nnft.plot._style import (
 from nnft.sampling import Estimate, derive
 from nnft.theory import NEAR_GAUSSIAN, STRONGLY_COUPLED, WidthScan
 
-_WIDTH_COLOURS = (RED, ORANGE, BLUE, GREEN, PURPLE)
+_WIDTH_COLOURS = (RED, ORANGE, BLUE, GREEN)
 
 
 def kernel_convergence(scan: WidthScan, axes: Panels = None) -> Figure:
     """The kernel's error against width; and one network's residual G − K."""
     figure, left, right = two_panels(axes)
     shown = _against_width(left, scan, scan.kernel_error, scan.kernel_error_theory, 0.5, BLUE)
-    _finish(left, scan, shown, "Kernel error", "‖G − K‖ / ‖K‖, root mean square")
+    _finish(left, scan, shown, "Kernel error on inputs 0 to 2", "‖G − K‖ / ‖K‖, root mean square")
     reach = float(np.abs(scan.residual).max()) or 1
     title = f"Residual G − K, width {scan.widths[scan.nearest]}"
     _heatmap(right, scan.residual, title, "RdBu_r", -reach, reach)
@@ -62,11 +61,15 @@ def output_distribution(scan: WidthScan, axes: Panels = None) -> Figure:
     """Histograms of the output at several widths; and their quantiles against a Gaussian's."""
     figure, left, right = two_panels(axes)
     z, centres = np.linspace(-4.5, 4.5, 181), (scan.bin_edges[1:] + scan.bin_edges[:-1]) / 2
-    inner = z[np.abs(z) <= 3.1]
+    inner = z[np.abs(z) <= 4.1]
     left.plot(z, scan.edgeworth_density(z, np.inf), color=INK, ls="--", lw=1, label="Gaussian")
     right.plot(inner, inner, color=INK, ls="--", lw=1, label="Gaussian")
-    for index, width in enumerate(scan.widths):
-        colour, name = _WIDTH_COLOURS[index % len(_WIDTH_COLOURS)], f"width {width}"
+    shown = sorted(
+        {0, scan.nearest // 2 or len(scan.widths) // 2, scan.nearest, len(scan.widths) - 1}
+    )
+    for index, colour in zip(shown, _WIDTH_COLOURS, strict=False):
+        width = scan.widths[index]
+        name = f"width {width}"
         if (
             scan.theory(scan.couplings_theory[0], 1, width) < 1.5
         ):  # beyond, the series turns negative
@@ -75,7 +78,7 @@ def output_distribution(scan: WidthScan, axes: Panels = None) -> Figure:
         seen = scan.density.value[index] > 0
         measured(left, centres[seen], scan.density[index][seen], colour, name)
         measured(right, scan.normal_quantiles, scan.quantiles[index], colour, name)
-    log_range(left, [1e-4, scan.density.value.max()])
+    log_range(left, [1e-5, scan.density.value.max()])
     label(left, "Output distribution", "output / standard deviation", "density", loc="lower center")
     label(
         right, "Quantile–quantile plot", "Gaussian quantile", "measured quantile", loc="upper left"
@@ -98,17 +101,23 @@ def width_suppression(scan: WidthScan, axes: Panels = None) -> Figure:
     edges = [-31, np.log10(NEAR_GAUSSIAN), np.log10(STRONGLY_COUPLED), max(u.max(), 0) + 1]
     shades = "#DCEEF8", "#FDF1D6", "#F6D3BD"
     right.contourf(widths, depths, u, edges, colors=shades)
-    levels = [level for level in range(-4, 3) if u.min() < level < u.max()]
+    middle = int(len(depths) ** 0.25)
+    levels = [level for level in range(-4, 3) if u[middle].min() < level < u[middle].max()]
     lines = right.contour(widths, depths, u, levels, colors=GREY, linewidths=0.8, linestyles="-")
     log_axis(right, "x")
     log_axis(right, "y")
-    right.clabel(lines, fmt=lambda level: f"u = {10.0**level:g}", fontsize=8, colors=INK)
+    spots = [
+        (scan.u_by_depth[middle] * scan.width / 10.0**level, depths[middle]) for level in levels
+    ]
+    right.clabel(
+        lines, fmt=lambda level: f"u = {10.0**level:g}", fontsize=8, colors=INK, manual=spots
+    )
     for shade, name in zip(
         shades, ("near-Gaussian", "perturbative", "strongly coupled"), strict=True
     ):
         right.fill_between([], [], color=shade, label=name)
     right.plot(scan.width, scan.depth, "*", ms=14, color=INK, label="this network", clip_on=False)
-    label(right, "Interaction strength", "width", "hidden layers", loc="lower right")
+    label(right, "Interaction strength", "width", "hidden layers", loc="upper right")
     return figure
 
 
@@ -128,8 +137,11 @@ def _against_width(
     curve = np.abs(scan.theory(theory, power, widths))
     ax.plot(widths, curve, color=colour, lw=1.4, label=f"{name or 'theory'}, slope −{power:g}")
     size = derive(np.abs, estimate)
-    measured(ax, scan.widths, size, colour, None if name else "measured")
-    return [*curve, *size.value[size.value > 1e-3 * curve.min()]] if curve.min() > 1e-25 else []
+    resolved = ~size.reliable | (size.value > 2 * size.error)
+    measured(ax, scan.widths[resolved], size[resolved], colour, None if name else "measured")
+    limits = (size.value + 2 * size.error)[~resolved]
+    ax.plot(scan.widths[~resolved], limits, "v", ms=5, color=colour, alpha=0.6)
+    return [*curve, *size.value[resolved], *limits] if curve.min() > 1e-25 else []
 
 
 def _finish(ax: Axes, scan: WidthScan, shown: list[float], title: str, quantity: str) -> None:

@@ -17,7 +17,7 @@ _PHASES = {
     "unstable": "The size of the signal, and of the gradients, grows exponentially with depth.",
 }
 _REGIMES = {
-    "near-Gaussian": "so infinite-width theory describes it well",
+    "near-Gaussian": "so the output at any one input is very nearly Gaussian",
     "perturbative": "so infinite-width theory needs corrections of about that relative size",
     "strongly coupled": "so infinite-width theory fails, and single networks differ widely",
 }
@@ -80,6 +80,8 @@ def verdict(found: Diagnosis) -> list[str]:
             f"and the network has {found.depth:,}."
         )
     coupling = f"The interaction strength at the output is u = {number(found.u)}, {_REGIMES[found.regime]}."
+    if point.phase == "chaotic":
+        coupling += " In this phase, correlations between inputs fluctuate more than u suggests."
     return [f"{phase} {depth}", coupling]
 
 

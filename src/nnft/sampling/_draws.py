@@ -20,36 +20,44 @@ Draw = Callable[[Array, Array], Array]
 # Numbers in a batch's largest array: within the cache on CPU, enough to fill an accelerator.
 _BATCH_NUMBERS = {"cpu": 2**15, "accelerator": 2**24}
 _BATCHES_WORTH_A_CALL = 128
+_MOST_BATCHES = 32
 _LIVE_ARRAYS = 8
+# Threefry gives unrelated streams for any two distinct keys, and an odd stride never repeats one.
+_KEY_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Drawer:
     """Evaluates `draw(key, x)` for any draw numbers, with one compiled program."""
 
     def __init__(self, draw: Draw, x: np.ndarray, cost: Cost, seed: int, memory: Memory) -> None:
-        draw_bytes = _LIVE_ARRAYS * cost.peak * x.itemsize
+        peak = max(cost.peak, cost.kept)
+        draw_bytes = _LIVE_ARRAYS * peak * x.itemsize
         _checks.within_budget("One draw", draw_bytes, memory, "Use fewer inputs or less width")
         at_once = _checks.memory_bytes(memory) // draw_bytes
         self.workers = min(workers(), at_once)
         numbers = _BATCH_NUMBERS[device_kind()]
-        self.batch = max(1, min(numbers // cost.peak, numbers // 32, at_once // self.workers))
-        batches = _BATCHES_WORTH_A_CALL * numbers // (self.batch * (cost.total + cost.peak))
-        self.per_call = self.batch * max(1, min(batches, 64))
+        self.batch = max(1, min(numbers // peak, numbers // 32, at_once // self.workers))
+        # Array shapes must not depend on cost.total, or a change of depth would recompile.
+        roomy = _MOST_BATCHES * self.batch * cost.kept <= 32 * numbers
+        self._capacity = _MOST_BATCHES if roomy and at_once > 8 * self.batch else 1
+        batches = _BATCHES_WORTH_A_CALL * numbers // (self.batch * (cost.total + peak))
+        self.per_call = self.batch * max(1, min(batches, self._capacity))
         self.dtype = x.dtype
+        self._first_key = np.random.SeedSequence(_checks.seed(seed)).generate_state(1, np.uint64)
         with jax.enable_x64():
-            key = jax.random.key(_checks.seed(seed), impl="threefry2x32")
             arrays, rest = eqx.partition((draw, x), eqx.is_array)
-            self._arguments = (*eqx.combine(jax.device_put(arrays), rest), key)
+            self._arguments = eqx.combine(jax.device_put(arrays), rest)
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
         parts = []
         for start in range(0, len(numbers), self.per_call):
             wanted = numbers[start : start + self.per_call]
-            padded = np.resize(wanted, (self.per_call // self.batch, self.batch))
+            keys = self._first_key + _KEY_STRIDE * wanted.astype(np.uint64)
+            padded = np.resize(keys, (self._capacity, self.batch))
             batches = np.asarray(math.ceil(len(wanted) / self.batch))
             with jax.enable_x64():
                 drawn = np.asarray(_draw_batches(*self._arguments, padded, batches))
-            parts.append(drawn.reshape(self.per_call, *drawn.shape[2:])[: len(wanted)])
+            parts.append(drawn.reshape(-1, *drawn.shape[2:])[: len(wanted)])
         draws = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if not np.isfinite(draws).all():
             raise NumericalError(
@@ -59,21 +67,22 @@ class Drawer:
         return draws
 
 
-@eqx.filter_jit
-def _draw_batches(draw: Draw, x: Array, key: Array, numbers: Array, batches: Array) -> Array:
-    """The draws for the first `batches` rows of `numbers`; the other rows are left zero."""
+# Higher levels unroll the generator's loops, which doubles compile time for a few % of speed.
+@eqx.filter_jit(compiler_options={"xla_backend_optimization_level": 1})  # type: ignore[call-overload]
+def _draw_batches(draw: Draw, x: Array, keys: Array, batches: Array) -> Array:
+    """The draws for the first `batches` rows of `keys`; the other rows are left zero."""
 
     @jax.jit  # traced once for both the shape and the loop
     @jax.vmap
-    def draw_batch(number: Array) -> Array:
-        high, low = (number >> 32).astype(jnp.uint32), number.astype(jnp.uint32)
-        return draw(jax.random.fold_in(jax.random.fold_in(key, high), low), x)
+    def draw_batch(key: Array) -> Array:
+        words = lax.bitcast_convert_type(key, jnp.uint32)
+        return draw(jax.random.wrap_key_data(words, impl="threefry2x32"), x)
 
     def fill(row: Array, draws: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(draws, draw_batch(numbers[row]), row, 0)
+        return lax.dynamic_update_index_in_dim(draws, draw_batch(keys[row]), row, 0)
 
-    one = jax.eval_shape(draw_batch, numbers[0])
-    return lax.fori_loop(0, batches, fill, jnp.zeros((len(numbers), *one.shape), one.dtype))
+    one = jax.eval_shape(draw_batch, keys[0])
+    return lax.fori_loop(0, batches, fill, jnp.zeros((len(keys), *one.shape), one.dtype))
 
 
 def collect(

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple, Self, TypeVar
 
 import equinox as eqx
+import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
@@ -18,10 +19,8 @@ class Cost(NamedTuple):
     """The largest array that is alive at one time."""
     total: int
     """All the arrays that are computed."""
-
-    def keeping(self, numbers: int) -> "Cost":
-        """The cost if each draw returns this many numbers."""
-        return Cost(max(self.peak, numbers), self.total + numbers)
+    kept: int = 1
+    """The array that is returned. Callers fill it in."""
 
 
 class Ensemble(eqx.Module):
@@ -57,8 +56,12 @@ class Ensemble(eqx.Module):
         """The same ensemble, drawn with all of its parameters and no shortcut."""
         return self
 
+    def prepared(self, x: np.ndarray) -> tuple["Ensemble", np.ndarray]:
+        """An ensemble and inputs of the same law that are faster to draw, found once per run."""
+        return self, x
+
     def cost(self, shape: tuple[int, ...]) -> Cost:
-        """The cost of one draw at inputs of this shape. Raise here if the shape is wrong."""
+        """The cost of one draw at inputs of this shape."""
         return Cost(256 * math.prod(shape), 256 * math.prod(shape))
 
 

@@ -14,7 +14,7 @@ from nnft.errors import InputError, NoCriticalPointError, NoTheoryError
 from nnft.sampling import Estimate
 from nnft.theory._fixed_point import CRITICAL_BAND, FixedPoint, classify, fixed_point
 from nnft.theory._flow import Flow, flow
-from nnft.theory._probes import affordable, build
+from nnft.theory._probes import affordable, build, first_three
 from nnft.theory._stages import Stage, embedded, stages
 
 NEAR_GAUSSIAN, STRONGLY_COUPLED = 0.01, 1.0
@@ -117,8 +117,10 @@ def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0)
     units = sum(stage.width for stage in hidden)
     if units > _MOST_UNITS_MEASURED or not found.in_range:
         return found
-    samples = affordable(6e7, units, 1, most=20_000)
-    draws = kernels.sample(build(first, hidden), used[:1], samples, seed, every_layer=True).nngp
+    samples = affordable(6e7, units, 3, most=20_000)
+    draws = kernels.sample(
+        build(first, hidden), first_three(used), samples, seed, every_layer=True
+    ).nngp
     variances = draws[:, :, 0, 0]
     at = [(layer, layer) for layer in range(len(hidden) + 1)]
     spread = sampling.cumulants(variances, 2, at=at)
@@ -132,7 +134,8 @@ def _choose_rows(x: np.ndarray, count: int, seed: int) -> np.ndarray:
     alive = np.flatnonzero(lengths)
     if not len(alive):
         raise InputError("Every input is zero, so there is no signal to follow.")
-    typical = alive[np.argsort(lengths[alive], kind="stable")[len(alive) // 2]]
+    median = np.quantile(lengths[alive], 0.5, method="higher")
+    typical = np.isclose(lengths, median, rtol=1e-9, atol=0).argmax()
     others = np.delete(np.arange(len(x)), typical)
     others = np.random.default_rng(seed).choice(others, min(count, len(x)) - 1, replace=False)
     return np.append(typical, np.sort(others))

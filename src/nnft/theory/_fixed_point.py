@@ -138,9 +138,12 @@ def _settle(phi: Activation, weight: float, bias: float, start: float) -> tuple[
     # Dense near the start, so that a pair of close fixed points is not stepped over.
     end = max(UNBOUNDED, 1e6 * start * (1 + first)) if first > 0 else VANISHING
     path = start * (end / start) ** (np.linspace(0, 1, 384) ** 3)
-    drifts = drift(path) * np.sign(first)
-    stops = np.flatnonzero(~(drifts >= -_ROUNDING) | np.isinf(drifts))
-    if not len(stops):
+    drifts = np.empty(0)
+    for stretch in np.split(path, 4):
+        drifts = np.append(drifts, drift(stretch) * np.sign(first))
+        if len(stops := np.flatnonzero(~(drifts >= -_ROUNDING) | np.isinf(drifts))):
+            break
+    else:
         return (math.inf if first > 0 else 0.0), end
     stop = stops[0]
     if drifts[stop] < 0:

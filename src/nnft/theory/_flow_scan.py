@@ -63,7 +63,7 @@ def scan_flows(found: Diagnosis, *, effort: float = 1.0) -> FlowScan:
     points = [fixed_point(stage.activation, stage.sigma_w, stage.sigma_b) for stage in three]
     settles = all(0 < point.variance < math.inf for point in points)
     coupling = "decorrelation" if settles and found.bulk.activation.continuous else "variance"
-    samples = affordable(2e7 * effort, width * _LAYERS, 3, most=round(5000 * effort) + 128)
+    samples = affordable(1e7 * effort, width * _LAYERS, 3, most=round(5000 * effort) + 128)
     cases = [_case(stage, coupling, samples, found.seed + i) for i, stage in enumerate(three)]
     return FlowScan(coupling, cases)
 

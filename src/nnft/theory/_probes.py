@@ -15,6 +15,11 @@ def affordable(numbers: float, units: int, points: int, most: int = 50_000) -> i
     return int(np.clip(numbers // (units * points), 128, most))
 
 
+def first_three(x: np.ndarray) -> np.ndarray:
+    """Three rows, repeated if need be. All probes use three, and so share compiled code."""
+    return x[np.arange(3) % len(x)]
+
+
 def build(first: nn.Dense, hidden: Sequence[Stage]) -> nn.Sequential:
     """The network with these stages and one output. Only the sigmas of `first` are used."""
     widths = [stage.width for stage in hidden] + [1]

@@ -3,16 +3,14 @@
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from scipy.special import ndtri
-from scipy.stats import qmc
 
 from nnft.activations import Activation
-from nnft.algebra import pivoted_cholesky
+from nnft.algebra import map_rows, pivoted_cholesky
 
 _SOBOL_POINTS = 2**18
 _SOBOL_CHUNK = 2**11
-_BATCH = {2: 16, 3: 4, 4: 1}
 
 
 def quartet_means(
@@ -22,32 +20,19 @@ def quartet_means(
     is_new = np.diff(quartets, axis=1, prepend=-1) > 0
     is_new[~is_new[:, 1:].any(1), 2] = True  # one input counts as two equal ones
     means = np.empty(len(quartets))
-    for size, batch in _BATCH.items():
-        chosen = np.flatnonzero(is_new.sum(1) == size)
+    for size in np.unique(is_new.sum(1)):
+        chosen = is_new.sum(1) == size
         slots = np.nonzero(is_new[chosen])[1].reshape(-1, size)
         points = np.take_along_axis(quartets[chosen], slots, 1)
+        among = correlation[points[:, :, None], points[:, None]]
         powers = np.diff(slots, axis=1, append=4)
-        arguments = (
-            correlation[points[:, :, None], points[:, None]],
-            std[points],
-            rms[points],
-            powers,
-        )
-        for start in range(0, len(chosen), batch):
-            padded = tuple(np.resize(a[start:][:batch], (batch, *a.shape[1:])) for a in arguments)
-            rows = chosen[start : start + batch]
-            means[rows] = np.asarray(_products(phi, padded))[: len(rows)]
+        means[chosen] = map_rows(_product, phi, among, std[points], rms[points], powers)
     return means
 
 
-@eqx.filter_jit
-def _products(phi: Activation, arguments: tuple[Array, ...]) -> Array:
-    def one(arguments: tuple[Array, ...]) -> Array:
-        correlation, std, rms, powers = arguments
-        root, order = pivoted_cholesky(correlation)
-        return phi.product(jnp.tril((std[:, None] * root)[order]), powers[order], rms[order])
-
-    return lax.map(one, arguments)
+def _product(phi: Activation, correlation: Array, std: Array, rms: Array, powers: Array) -> Array:
+    root, order = pivoted_cholesky(correlation)
+    return phi.product(jnp.tril((std[:, None] * root)[order]), powers[order], rms[order])
 
 
 def sobol_noise(
@@ -57,6 +42,8 @@ def sobol_noise(
 
     Each layer has its own scrambling, so that errors average out with depth.
     """
+    from scipy.stats import qmc  # slow to import, and seldom needed
+
     eigenvalues, vectors = np.linalg.eigh(correlation)
     # The first Sobol coordinates are the most even, so they get the largest eigenvalues.
     root = (std[:, None] * vectors * np.sqrt(np.maximum(eigenvalues, 0)))[:, ::-1]

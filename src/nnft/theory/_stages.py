@@ -51,8 +51,7 @@ def embedded(first: nn.Dense, x: ArrayLike) -> np.ndarray:
     """Rows whose inner products are the first layer's covariance."""
     x = _checks.inputs("x", x)
     nn.check_rows("x", x.shape)
-    bias = np.full(len(x), first.sigma_b)
-    rows = np.column_stack([first.sigma_w / np.sqrt(x.shape[1]) * x, bias])
+    rows = first.embed(x)
     if np.abs(rows).max() > 1e100:
         raise NumericalError("The first layer's variance overflows. Scale the inputs down.")
     return rows

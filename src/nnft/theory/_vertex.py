@@ -54,7 +54,7 @@ def vertex(
         pairs = packed_entries(len(rows), 2)[None]
         layout = packed_layout(len(rows), 2)
         sources = np.column_stack([np.arange(pairs.shape[1]), np.diagonal(layout)[pairs[0]]])
-        blocks, log_std, _ = _recurse(hidden, rows, pairs, pairs, sources)
+        blocks, log_std, _ = _recurse(hidden, rows, pairs[0], pairs, pairs, sources)
         result = blocks[0][layout[:, :, None, None], layout]
         indices = np.ix_(*[range(len(rows))] * 4)
     else:
@@ -93,31 +93,41 @@ def four_point(
 def kernel_and_vertex(
     net: nn.Sequential, x: np.ndarray, entries: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """K and V[entries] from one pass. Every two rows of `x` must meet in some entry."""
+    """K and V[entries] from one pass."""
     first, hidden = stages(net)
-    chosen, log_std, correlation = _chosen(hidden, embedded(first, x), entries)
+    chosen, log_std, correlation = _chosen(hidden, embedded(first, x), entries, every_pair=True)
     std = in_range(log_std, 4)
     return correlation * np.outer(std, std), chosen * std[entries].prod(1)
 
 
-def _chosen(hidden: list[Stage], rows: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, ...]:
+def _chosen(
+    hidden: list[Stage], rows: np.ndarray, entries: np.ndarray, every_pair: bool = False
+) -> tuple[np.ndarray, ...]:
     """The pairs ab, aa and bb feed only each other, so each entry needs one 3 × 3 block."""
     closed = np.array([[0, 1], [0, 0], [1, 1]])
     sources = np.array([[0, 1, 2], [1, 1, 1], [2, 2, 2]])
-    blocks, *output = _recurse(hidden, rows, entries[:, closed], entries[:, 2 + closed], sources)
+    met = np.sort(entries[:, np.transpose(np.triu_indices(4))], axis=-1).reshape(-1, 2)
+    pairs = packed_entries(len(rows), 2) if every_pair else unique_rows(met)[0]
+    left, right = entries[:, closed], entries[:, 2 + closed]
+    blocks, *output = _recurse(hidden, rows, pairs, left, right, sources)
     return blocks[:, 0, 0], *output
 
 
 def _recurse(
-    hidden: list[Stage], rows: np.ndarray, left: np.ndarray, right: np.ndarray, sources: np.ndarray
+    hidden: list[Stage],
+    rows: np.ndarray,
+    pairs: np.ndarray,
+    left: np.ndarray,
+    right: np.ndarray,
+    sources: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Blocks of V between the pairs `left` and `right`, then the output's ln std and correlation.
 
-    `left` and `right` have shape (blocks, pairs, 2).
+    `pairs` lists every two inputs that share a block. `left` and `right` have shape (blocks, n, 2).
     Row i of `sources` says where the pairs ab, aa and bb that feed pair i stand in a block.
     """
     log_std = flow_from((rows**2).sum(1), hidden).log_variance / 2
-    layers, correlation = _infinite_width(hidden, rows, log_std, _needed_pairs(left, right))
+    layers, correlation = _infinite_width(hidden, rows, log_std, pairs)
     (a, b), (c, d) = np.moveaxis(left[:, :, None], -1, 0), np.moveaxis(right[:, None], -1, 0)
     by_sobol = len(left) == 1 and left.shape[1] > packed_size(MOST_POINTS_BY_QUADRATURE, 2)
     quartets = np.sort(np.stack(np.broadcast_arrays(a, b, c, d), -1), -1)
@@ -173,9 +183,3 @@ def _infinite_width(
         correlation = np.outer(gain, gain) * overlap + np.outer(offset, offset)
         np.fill_diagonal(correlation, np.isfinite(log_next))
     return layers, correlation
-
-
-def _needed_pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Every two inputs that share a block, sorted."""
-    met = np.concatenate([left, right], axis=-1).reshape(-1, 4)[:, np.array(np.triu_indices(4)).T]
-    return unique_rows(np.sort(met, axis=-1).reshape(-1, 2))[0]

@@ -158,5 +158,5 @@ def _boundary(phi: Activation, sigma_b: np.ndarray, start: float) -> tuple[np.nd
     for row, (weights, chis) in enumerate(zip(reached, chi, strict=True)):
         weights, chis = weights[~np.isnan(chis)], np.maximum.accumulate(chis[~np.isnan(chis)])
         edges[row] = np.interp(1, chis, weights) if chis[0] < 1 else weights[0] / chis[0]
-        critical[row] = phi.continuous and np.abs(chis - 1).min() < 0.01
+        critical[row] = phi.continuous and np.abs(chis - 1).min() < 0.02
     return np.sqrt(edges), critical.astype(bool)

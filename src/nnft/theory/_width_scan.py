@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
-from nnft import _checks, kernels, sampling
+from nnft import _checks, kernels, nn, sampling
 from nnft.errors import NumericalError
 from nnft.sampling import Estimate
 from nnft.theory._diagnosis import Diagnosis
 from nnft.theory._flow import flow_from
-from nnft.theory._probes import WIDEST_MEASURED, affordable, build
+from nnft.theory._probes import WIDEST_MEASURED, affordable, build, first_three
 from nnft.theory._vertex import kernel_and_vertex
 
 ORDERS = (4, 6, 8)
 _BIN_EDGES = np.linspace(-4.5, 4.5, 26)
-_NORMAL_QUANTILES = np.linspace(-3, 3, 13)
+_NORMAL_QUANTILES = np.linspace(-4, 4, 17)
+_MOST_DISTRIBUTIONS = 10_000
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class WidthScan:
     kernel_draw: np.ndarray
     """G of one network at widths[nearest]."""
     kernel_error: Estimate
-    """The root mean square of ‖G − K‖/‖K‖."""
+    """The root mean square of ‖G − K‖/‖K‖ on the first three rows."""
     kernel_error_theory: float
     two_input_kappa4: Estimate
     """R₄[aabb] for the first two rows."""
@@ -84,24 +86,25 @@ def scan_widths(
     chosen = _default_widths(own) if widths is None else widths
     scanned = np.array(sorted({_checks.integer("widths", width) for width in chosen}))
     effort = _checks.real("effort", effort, 0.01, 1e4)
-    x = found.x if len(found.x) > 1 else found.x[[0, 0]]
+    x = found.x if len(found.x) >= 3 else first_three(found.x)
     net = build(found.first, found.hidden)
-    a, b = np.triu_indices(len(x))
-    entries = np.vstack([np.column_stack([a, b, a, b]), [0, 0, 1, 1]])
+    few = first_three(x)
+    entries = np.array([(0, 0, 1, 1), *(pair * 2 for pair in np.ndindex(len(few), len(few)))])
+    nearest = int(np.abs(np.log(scanned / own)).argmin())
 
-    def job(chunk: int) -> tuple:
-        if chunk == 0:
-            return kernel_and_vertex(net, x, entries)
-        return _draws(found, x, int(scanned[-chunk]), effort, found.seed + chunk)
+    def draws_at(index: int) -> np.ndarray:
+        scaled, units = _at_width(found, scanned[index])
+        samples = affordable(4e7 * effort, units, len(few), most=round(50_000 * effort) + 128)
+        return kernels.sample(scaled, few, samples, found.seed + index).nngp
 
-    (kernel, vertex), *draws = sampling.run(job, len(scanned) + 1, "Widths")
-    draws.reverse()
-    spread = np.zeros_like(kernel)
-    spread[a, b] = spread[b, a] = np.maximum(vertex[:-1], 0)
-    norm, nearest = np.linalg.norm(kernel), int(np.abs(np.log(scanned / own)).argmin())
-    columns = [
-        _statistics(many, few, kernel, found.seed + i) for i, (many, few) in enumerate(draws)
+    jobs = [
+        partial(kernel_and_vertex, net, x, entries),
+        partial(kernels.sample, _at_width(found, scanned[nearest])[0], x, 1, found.seed),
+        *(partial(draws_at, index) for index in range(len(scanned))),
     ]
+    (kernel, vertex), one, *draws = sampling.run(lambda i: jobs[i](), len(jobs), "Widths")
+    corner, spread = kernel[: len(few), : len(few)], vertex[1:].reshape(len(few), -1)
+    columns = [_statistics(many, corner) for many in draws]
     error, kappa4, couplings, density, quantiles = map(sampling.stack, zip(*columns, strict=True))
     deeper = found.hidden + [found.bulk] * max(3 * found.depth, 30)
     return WidthScan(
@@ -109,12 +112,11 @@ def scan_widths(
         widths=scanned,
         nearest=nearest,
         kernel=kernel,
-        kernel_draw=draws[nearest][0][0],
+        kernel_draw=one.nngp[0],
         kernel_error=error,
-        kernel_error_theory=float(np.sqrt(spread.sum()) / norm),
+        kernel_error_theory=float(np.sqrt(abs(spread.sum())) / np.linalg.norm(corner)),
         two_input_kappa4=kappa4,
-        two_input_kappa4_theory=(vertex[-1] + 2 * spread[0, 1])
-        / (kernel[0, 0] * kernel[1, 1] or 1),
+        two_input_kappa4_theory=(vertex[0] + 2 * spread[0, 1]) / (kernel[0, 0] * kernel[1, 1] or 1),
         couplings=couplings,
         couplings_theory=np.array(
             [found.flow.output_cumulant(m, normalize=True)[0] for m in ORDERS]
@@ -129,41 +131,52 @@ def scan_widths(
 
 
 def _default_widths(own: int) -> list[int]:
-    """Four widths a factor of four apart, with the network's own among them if it is affordable."""
-    ladder = [min(own, WIDEST_MEASURED) * 4.0**power for power in range(-3, 4)]
-    usable = [round(w) for w in ladder if min(own, 8) <= w <= WIDEST_MEASURED]
-    return ([w for w in usable if w >= own / 16] if own <= 1024 else usable)[:4] or usable
+    """Six widths a factor of two apart, with the network's own among them if it is affordable."""
+    ladder = min(own, WIDEST_MEASURED) * 2.0 ** np.arange(-4, 6)
+    return [round(width) for width in ladder if min(own, 8) <= width <= WIDEST_MEASURED][:6]
 
 
-def _draws(
-    found: Diagnosis, x: np.ndarray, width: int, effort: float, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Kernels at all the rows, and many more at the first two."""
+def _at_width(found: Diagnosis, width: int) -> tuple[nn.Sequential, int]:
+    """The network with its widths scaled, and its number of hidden units."""
     scale = width / found.bulk.width
     hidden = [stage._replace(width=max(round(stage.width * scale), 1)) for stage in found.hidden]
-    net, units = build(found.first, hidden), sum(stage.width for stage in hidden)
-    few = affordable(1e7 * effort, units, len(x), most=round(1000 * effort) + 128)
-    many = affordable(1e8 * effort, units, 2, most=round(50_000 * effort) + 128)
-    return kernels.sample(net, x, few, seed).nngp, kernels.sample(net, x[:2], many, seed).nngp
+    return build(found.first, hidden), sum(stage.width for stage in hidden)
 
 
-def _statistics(
-    kernels_at_all: np.ndarray, kernels_at_two: np.ndarray, kernel: np.ndarray, seed: int
-) -> tuple[Estimate, ...]:
-    squared_error = (((kernels_at_all - kernel) / np.linalg.norm(kernel)) ** 2).sum((1, 2))
+def _statistics(draws: np.ndarray, kernel: np.ndarray) -> tuple[Estimate, ...]:
+    squared_error = (((draws - kernel) / np.linalg.norm(kernel)) ** 2).sum((1, 2))
 
     def coupling(entry: tuple[int, ...]) -> Estimate:
-        options = {"conditional": True, "normalize": True}
-        return sampling.cumulants(kernels_at_two, len(entry), at=[entry], **options)[0]  # type: ignore[arg-type]
+        return sampling.cumulants(draws, len(entry), at=[entry], conditional=True, normalize=True)[
+            0
+        ]
 
-    # Given G the read-out is Gaussian, so these are exact draws of the output.
-    readout = np.random.default_rng(seed).standard_normal(len(kernels_at_two))
-    outputs = np.sqrt(kernels_at_two[:, 0, 0] / (kernels_at_two[:, 0, 0].mean() or 1)) * readout
-    counts = sampling.jackknife(outputs, lambda f: np.histogram(f, _BIN_EDGES)[0] / len(f))
     return (
         sampling.mean(squared_error) ** 0.5,
         coupling((0, 0, 1, 1)),
         sampling.stack([coupling((0,) * order) for order in ORDERS]),
-        counts / np.diff(_BIN_EDGES),
-        sampling.jackknife(outputs, lambda f: np.quantile(f, ndtr(_NORMAL_QUANTILES))),
+        *_distribution(draws[:, 0, 0]),
     )
+
+
+def _distribution(variances: np.ndarray) -> tuple[Estimate, Estimate]:
+    """The histogram and quantiles of the standardised output.
+
+    Given G the output is Gaussian, so each network contributes its whole distribution function.
+    """
+    variances = np.maximum(variances[:_MOST_DISTRIBUTIONS] / (variances.mean() or 1), 1e-300)
+    grid = np.geomspace(1e-3, 40, 80)
+    columns = np.column_stack([variances, ndtr(-grid / np.sqrt(variances)[:, None])])
+
+    def standardise(kept: np.ndarray) -> np.ndarray:
+        variance, *tail = kept.mean(0)
+        # Against the Gaussian quantile the curve is nearly straight, so it interpolates well.
+        z, scores = grid / np.sqrt(variance), -ndtri(np.maximum(tail, 1e-300))
+        below = ndtr(np.sign(_BIN_EDGES) * np.interp(np.abs(_BIN_EDGES), z, scores))
+        quantiles = np.sign(_NORMAL_QUANTILES) * np.interp(np.abs(_NORMAL_QUANTILES), scores, z)
+        return np.append(np.diff(below) / np.diff(_BIN_EDGES), quantiles)
+
+    # The standardisation needs the mean of G, so it inherits any doubt about that mean.
+    doubt = 0 * sampling.mean(variances)
+    both = sampling.jackknife(columns, standardise) + doubt
+    return both[: len(_BIN_EDGES) - 1], both[len(_BIN_EDGES) - 1 :]

@@ -1,0 +1,41 @@
+"""One compiled program for any number of small, independent integrals."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_ROWS_PER_CALL = 128
+
+
+def map_rows(function: Callable[..., Array], shared: Any, *arrays: np.ndarray) -> np.ndarray:
+    """`function(shared, *row)` in float64 for each row of the arrays, which must not be empty.
+
+    `function` should be defined at module level, since its identity keys the compiled code.
+    """
+    parts = []
+    for start in range(0, len(arrays[0]), _ROWS_PER_CALL):
+        count = min(len(arrays[0]) - start, _ROWS_PER_CALL)
+        padded = [a[np.minimum(start + np.arange(_ROWS_PER_CALL), len(a) - 1)] for a in arrays]
+        with jax.enable_x64():
+            parts.append(
+                np.asarray(_first_rows(function, shared, padded, np.asarray(count)))[:count]
+            )
+    return np.concatenate(parts)
+
+
+@eqx.filter_jit
+def _first_rows(
+    function: Callable[..., Array], shared: Any, arrays: list[Array], count: Array
+) -> Array:
+    @jax.jit  # traced once for both the shape and the loop
+    def one(row: Array) -> Array:
+        return function(shared, *(array[row] for array in arrays))
+
+    like = jax.eval_shape(one, count)
+    empty = jnp.zeros((_ROWS_PER_CALL, *like.shape), like.dtype)
+    return lax.fori_loop(0, count, lambda row, results: results.at[row].set(one(row)), empty)

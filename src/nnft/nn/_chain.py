@@ -1,0 +1,123 @@
+"""The fast path for plain MLPs: a Markov chain on the root of the empirical kernel.
+
+Units are drawn a block at a time and never stored. Widths and depth are therefore loop counts, not
+array shapes: one compiled program serves every MLP, in memory that does not grow with width.
+"""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, PRNGKeyArray
+
+from nnft.activations import Activation
+from nnft.algebra import MOST_UNROLLED_ROWS, gram_root
+from nnft.nn._dense import Dense
+from nnft.nn._layer import Layer
+from nnft.nn._pointwise import Pointwise
+from nnft.sampling import Cost, Ensemble, device_kind, normal
+
+_SHORTEST_TABLE = 32
+
+
+class Chain(Ensemble):
+    """An MLP after its first layer. Its input is the root of that layer's covariance."""
+
+    activation: Activation
+    depth: np.ndarray
+    widths: np.ndarray
+    gains: np.ndarray
+    """σw/√width of the layer that each hidden layer feeds. These three tables are padded."""
+    offsets: np.ndarray
+    outputs: int = eqx.field(static=True)
+    block: int = eqx.field(static=True)
+
+    def draw(self, key: PRNGKeyArray, x: Array) -> Array:
+        roots, key = self._roots(key, x)
+        return _units(key, roots[self.depth], self.outputs)
+
+    def draw_kernel(self, key: PRNGKeyArray, x: Array) -> Array:
+        return _square(self._roots(key, x)[0][self.depth])
+
+    def draw_layer_kernels(self, key: PRNGKeyArray, x: Array) -> Float[Array, "padded P P"]:
+        return _square(self._roots(key, x)[0])
+
+    def _roots(self, key: PRNGKeyArray, first: Array) -> tuple[Array, PRNGKeyArray]:
+        def add_layer(layer: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            roots, key = state
+            root, width = roots[layer], self.widths[layer]
+
+            def add_block(block: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                so_far, key = state
+                key, own = jax.random.split(key)
+                exists = block * self.block + jnp.arange(self.block) < width
+                h = jnp.where(exists, self.activation(_units(own, root, self.block)), 0)
+                return gram_root(jnp.hstack([self.gains[layer] * h, so_far])), key
+
+            bias = jnp.zeros_like(root).at[:, 0].set(self.offsets[layer])
+            following, key = lax.fori_loop(0, -(-width // self.block), add_block, (bias, key))
+            return roots.at[layer + 1].set(following), key
+
+        roots = jnp.zeros((len(self.widths), *first.shape), first.dtype).at[0].set(first)
+        return lax.fori_loop(0, self.depth, add_layer, (roots, key))
+
+    @property
+    def conditionally_gaussian(self) -> bool:
+        return True
+
+    @property
+    def method(self) -> str:
+        return "function space"
+
+    def cost(self, shape: tuple[int, ...]) -> Cost:
+        points, blocks = shape[0], int((-(-self.widths // self.block)).sum())
+        peak = points * max(self.block, self.outputs, len(self.widths) * points // 8)
+        return Cost(peak, points * (blocks * self.block + self.outputs))
+
+
+def as_chain(layers: Sequence[Layer], x: np.ndarray) -> tuple[Chain, np.ndarray] | None:
+    """The chain and its input, if the layers are an MLP with one activation and `x` is few rows."""
+    dense = [layer for layer in layers[::2] if type(layer) is Dense]
+    between = [layer.activation for layer in layers[1::2] if type(layer) is Pointwise]
+    if not between or len(dense) != len(between) + 1 or len(layers) != 2 * len(between) + 1:
+        return None
+    if not all(phi is between[0] or eqx.tree_equal(phi, between[0]) for phi in between):
+        return None
+    widths = np.array([layer.width for layer in dense[:-1]])
+    typical = int(np.median(widths))
+    if len(x) > MOST_UNROLLED_ROWS and not Dense(typical).factors(len(x), typical):
+        return None
+
+    length = max(_SHORTEST_TABLE, 2 ** len(widths).bit_length())
+    gains = np.array([layer.sigma_w for layer in dense[1:]]) / np.sqrt(widths)
+    offsets = np.array([layer.sigma_b for layer in dense[1:]])
+    tables = widths, gains.astype(x.dtype), offsets.astype(x.dtype)
+    widths, gains, offsets = (np.pad(table, (0, length - len(table))) for table in tables)
+    depth, block = np.asarray(len(between)), _block_size(len(x), typical)
+    chain = Chain(between[0], depth, widths, gains, offsets, dense[-1].width, block)
+    return chain, _first_root(dense[0], x)
+
+
+def _block_size(points: int, width: int) -> int:
+    """Few distinct sizes, so that few programs are compiled, and little of a block is wasted."""
+    if points > MOST_UNROLLED_ROWS or device_kind() != "cpu":
+        return min(2 ** (width - 1).bit_length(), 1024)  # each block costs a factorisation
+    return 32 if width <= 96 else 128 if width < 1024 else 512
+
+
+def _first_root(first: Dense, x: np.ndarray) -> np.ndarray:
+    """Equal inputs get equal rows, since chaos would amplify any rounding between them."""
+    distinct, places = np.unique(x, axis=0, return_inverse=True)
+    triangle = np.linalg.qr(first.embed(distinct).T, mode="r")
+    return np.pad(triangle.T[places], ((0, 0), (0, len(x) - len(triangle)))).astype(x.dtype)
+
+
+def _units(key: PRNGKeyArray, root: Array, count: int) -> Array:
+    return jnp.matmul(root, normal(key, (len(root), count), root.dtype), precision="highest")
+
+
+def _square(root: Array) -> Array:
+    return jnp.matmul(root, root.mT, precision="highest")
