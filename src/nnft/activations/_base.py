@@ -81,9 +81,11 @@ class Activation(eqx.Module):
         """⟨φ²⟩ and ⟨φ′²⟩, stacked. NaN where a finer and wider rule gives another answer."""
         rules = self.rule(std, 40, 8.5), self.rule(std, 64, 10.0)
         coarse, fine = ((w * self.with_slope(std[..., None] * u) ** 2).sum(-1) for u, w in rules)
-        tolerance = max(1e-6, 1e3 * float(jnp.finfo(std.dtype).eps))
-        agree = jnp.abs(coarse - fine) <= tolerance * (fine + 1e-6 * fine.max(0))
-        return jnp.where(agree.all(0), fine, jnp.nan)
+        # Both rules spread thin over a vast range of z, and neither sees a bend beyond it.
+        tolerance = jnp.where(std < 1e4, 1e-6, 1e-4) + 1e3 * float(jnp.finfo(std.dtype).eps)
+        agree = jnp.abs(coarse - fine) <= tolerance * (fine + 1e-6 * fine.max(0) / (1 + std))
+        blind = (std > 1e7) & (fine[1] == 0) & self.continuous
+        return jnp.where(agree.all(0) & ~blind, fine, jnp.nan)
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         """⟨φ(z₁)φ(z₂)⟩ and ⟨φ′(z₁)φ′(z₂)⟩ for one centred Gaussian pair."""

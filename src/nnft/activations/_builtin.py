@@ -17,6 +17,16 @@ from nnft.algebra import Landmarks, arcsin, correlation, safe_sqrt
 _KINK_AT_ZERO = Landmarks(scale=math.inf, smooth=False)
 
 
+def _snapped(std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+    """The covariance and √determinant, exact for parallel inputs.
+
+    Rounding on the diagonal would otherwise build up, or be amplified, layer after layer.
+    """
+    c = correlation(covariance, std1, std2)
+    covariance = jnp.where(jnp.abs(c) == 1, c * std1 * std2, covariance)
+    return covariance, std1 * std2 * safe_sqrt((1 - c) * (1 + c))
+
+
 class PiecewiseLinear(ClosedForm):
     """z for z > 0, and slope·z otherwise. Written as αz + β|z|,
 
@@ -37,7 +47,8 @@ class PiecewiseLinear(ClosedForm):
         negative_slope = jnp.asarray(self.negative_slope, c.dtype)
         odd, even = (1 + negative_slope) ** 2 / 4, (1 - negative_slope) ** 2 / (2 * math.pi)
         slope = odd + even * arcsin(c)
-        return slope * covariance + even * std1 * std2 * safe_sqrt((1 - c) * (1 + c)), slope
+        covariance, area = _snapped(std1, std2, covariance)
+        return slope * covariance + even * area, slope
 
     def squares(self, std: Array) -> Array:
         gain = (1 + jnp.asarray(self.negative_slope, std.dtype) ** 2) / 2
@@ -99,16 +110,6 @@ class Sign(ClosedForm):
         return value, jnp.zeros_like(value)
 
 
-def _snapped(std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-    """The covariance and the determinant, exact for parallel inputs.
-
-    The chaotic phase would otherwise amplify rounding on the diagonal, layer after layer.
-    """
-    c = correlation(covariance, std1, std2)
-    covariance = jnp.where(jnp.abs(c) == 1, c * std1 * std2, covariance)
-    return covariance, (std1 * std2) ** 2 * (1 - c) * (1 + c)
-
-
 class Erf(ClosedForm):
     """erf z, with ⟨φφ⟩ = (2/π)·arcsin(K₁₂/√((½+K₁₁)(½+K₂₂)))."""
 
@@ -116,9 +117,9 @@ class Erf(ClosedForm):
         return lax.erf(z)
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        covariance, determinant = _snapped(std1, std2, covariance)
+        covariance, area = _snapped(std1, std2, covariance)
         c = covariance * lax.rsqrt(0.5 + std1**2) * lax.rsqrt(0.5 + std2**2)
-        determinant += 0.25 + (std1**2 + std2**2) / 2
+        determinant = area**2 + 0.25 + (std1**2 + std2**2) / 2
         return 2 / math.pi * arcsin(c), 2 / math.pi / jnp.sqrt(determinant)
 
 
@@ -129,10 +130,10 @@ class Gelu(ClosedForm):
         return jax.nn.gelu(z, approximate=False)
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        covariance, determinant = _snapped(std1, std2, covariance)
+        covariance, area = _snapped(std1, std2, covariance)
         inverse1, inverse2 = 1 / (1 + std1**2), 1 / (1 + std2**2)
         shrink = jnp.sqrt(inverse1) * jnp.sqrt(inverse2)
-        determinant += 1 + std1**2 + std2**2
+        determinant = area**2 + 1 + std1**2 + std2**2
         orthant = 0.25 + arcsin(covariance * shrink) / (2 * math.pi)
         density = 1 / (2 * math.pi * jnp.sqrt(determinant))
         rest = (covariance * shrink) ** 2 + (std1 * std2 * shrink) ** 2 * determinant

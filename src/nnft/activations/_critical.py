@@ -14,7 +14,7 @@ from nnft.activations._lookup import ActivationLike, get
 from nnft.activations._moments import moments
 from nnft.errors import NoCriticalPointError
 
-_VARIANCES = np.geomspace(1e-6, 1e6, 128)
+_VARIANCES = np.geomspace(1e-6, 1e10, 128)
 _VANISHING_VARIANCE = 1e-40
 _TOLERANCE = 1e-9
 
@@ -50,7 +50,7 @@ def critical_line(activation: ActivationLike, variance: ArrayLike) -> tuple[np.n
 
 
 def critical_points(activation: ActivationLike) -> list[CriticalInit]:
-    """Every initialisation with χ∥ = χ⊥ = 1 and K* up to 10⁶, repulsive ones included."""
+    """Every initialisation with χ∥ = χ⊥ = 1 and K* up to 10¹⁰, repulsive ones included."""
     activation = get(activation)
     if not activation.continuous:
         return []
@@ -74,7 +74,7 @@ def critical_init(activation: ActivationLike, sigma_b: float | None = None) -> C
     """
     activation = get(activation)
     if sigma_b is not None:
-        sigma_b = _checks.real("sigma_b", sigma_b, 0)
+        sigma_b = _checks.real("sigma_b", sigma_b, 0, 1e4)
     points = [point for point in critical_points(activation) if not point.repulsive]
     for point in points:
         if sigma_b is None or math.isclose(sigma_b, point.sigma_b, rel_tol=1e-5):

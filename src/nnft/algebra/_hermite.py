@@ -20,7 +20,7 @@ _EDGES = np.concatenate([-_HALF_EDGES[::-1], [0], _HALF_EDGES])
 
 def hermite_rule(kinks: Float[Array, " kinks"]) -> tuple[Array, Array]:
     """Nodes and weights for the Hermite coefficients of a function with kinks besides zero."""
-    kinks = jnp.clip(kinks, _EDGES[0], _EDGES[-1])
+    kinks = jnp.clip(kinks, float(_EDGES[0]), float(_EDGES[-1]))
     ends = jnp.sort(jnp.concatenate([jnp.asarray(_EDGES, kinks.dtype), kinks]))
     u, weights = legendre_panels(jnp.stack([ends[:-1], ends[1:]], -1), 16)
     return u.ravel(), (weights * normal_density(u)).ravel()

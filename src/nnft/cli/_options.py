@@ -24,8 +24,8 @@ def _finite(value: float | None) -> float | None:
 
 
 def _positive(value: float | None) -> float | None:
-    if value is not None and not 1e-6 <= value <= 1e6:
-        raise typer.BadParameter(f"{value} is not a standard deviation between 1e-06 and 1e+06.")
+    if value is not None and not 1e-6 <= value <= 1e3:
+        raise typer.BadParameter(f"{value} is not a standard deviation between 1e-06 and 1000.")
     return value
 
 
@@ -55,7 +55,7 @@ SigmaW = Annotated[
 SigmaB = Annotated[
     float | None,
     typer.Option(
-        min=0, max=1e6, callback=_finite, help="Bias standard deviation.  [default: critical]"
+        min=0, max=1e3, callback=_finite, help="Bias standard deviation.  [default: critical]"
     ),
 ]
 Net = Annotated[

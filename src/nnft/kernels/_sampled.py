@@ -34,9 +34,9 @@ def sample(
     networks that `nnft.sample` and `nnft.measure` draw at the same inputs.
     """
     net, x = nn.as_network(net), _checks.inputs("x", x, dtype)
-    ensemble, x = sampling.with_method(net, method).prepared(x)
+    ensemble, prepared = sampling.with_method(net, method).prepared(x)
     draw = ensemble.draw_layer_kernels if every_layer else ensemble.draw_kernel
     dense = sum(isinstance(layer, nn.Dense) for layer in net.layers) if every_layer else 1
-    cost = ensemble.cost(x.shape)._replace(kept=dense * len(x) ** 2)
-    draws = sampling.collect(draw, x, cost, samples=samples, seed=seed, memory=memory)
+    cost = ensemble.cost(prepared.shape)._replace(kept=dense * len(x) ** 2)
+    draws = sampling.collect(draw, prepared, cost, samples=samples, seed=seed, memory=memory)
     return KernelDraws(draws[:, :dense] if every_layer else draws)

@@ -65,10 +65,6 @@ class Chain(Ensemble):
         return lax.fori_loop(0, self.depth, add_layer, (roots, key))
 
     @property
-    def conditionally_gaussian(self) -> bool:
-        return True
-
-    @property
     def method(self) -> str:
         return "function space"
 
@@ -109,10 +105,8 @@ def _block_size(points: int, width: int) -> int:
 
 
 def _first_root(first: Dense, x: np.ndarray) -> np.ndarray:
-    """Equal inputs get equal rows, since chaos would amplify any rounding between them."""
-    distinct, places = np.unique(x, axis=0, return_inverse=True)
-    triangle = np.linalg.qr(first.embed(distinct).T, mode="r")
-    return np.pad(triangle.T[places], ((0, 0), (0, len(x) - len(triangle)))).astype(x.dtype)
+    triangle = np.linalg.qr(first.embed(x).T, mode="r")
+    return np.pad(triangle.T, ((0, 0), (0, len(x) - len(triangle)))).astype(x.dtype)
 
 
 def _units(key: PRNGKeyArray, root: Array, count: int) -> Array:

@@ -15,10 +15,11 @@ from jaxtyping import Float, PRNGKeyArray
 
 from nnft.activations import ActivationLike
 from nnft.errors import InputError, NoTheoryError
-from nnft.nn._chain import Chain, as_chain
+from nnft.nn._chain import as_chain
 from nnft.nn._dense import Dense
 from nnft.nn._layer import Kernel, Layer, Shape
 from nnft.nn._pointwise import Pointwise
+from nnft.nn._repeated_rows import RepeatedRows
 from nnft.nn._repeats import by_layer, by_run, find_runs, fold
 from nnft.sampling import Cost, Ensemble
 
@@ -123,9 +124,17 @@ class Sequential(Layer, Ensemble):
     def explicit(self) -> "Sequential":
         return Sequential(self, all_weights=True)
 
-    def prepared(self, x: np.ndarray) -> tuple["Sequential | Chain", np.ndarray]:
+    def prepared(self, x: np.ndarray) -> tuple[Ensemble, np.ndarray]:
         check_rows("x", x.shape)
-        return (None if self.all_weights else as_chain(self.layers, x)) or (self, x)
+        if self.all_weights or not self.pointwise:
+            return self, x
+        seen: dict[bytes, int] = {}
+        firsts = [seen.setdefault((row + 0.0).tobytes(), index) for index, row in enumerate(x)]
+        if len(seen) == len(x):
+            return as_chain(self.layers, x) or (self, x)
+        kept, places = np.unique(firsts, return_inverse=True)
+        distinct, x = self.prepared(x[kept])
+        return RepeatedRows(distinct, places), x
 
     def cost(self, shape: tuple[int, ...]) -> Cost:
         points, shapes = shape[0], self._shapes(shape[1:])

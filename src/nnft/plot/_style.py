@@ -80,13 +80,13 @@ def log_axis(ax: Axes, which: str, ticks: ArrayLike | None = None) -> None:
 def log_range(ax: Axes, values: ArrayLike, margin: float = 1.5) -> None:
     """A logarithmic y axis that shows the positive ones among `values`."""
     values = np.asarray(values, float)
-    values = values[np.isfinite(values) & (values > 0)]
+    values = values[(values > 1e-150) & (values < 1e150)]
     if not len(values):
         return
     low, high = values.min() / margin, values.max() * margin
     ax.set_ylim(low, high)
     ticks = None
-    if high / low < 300:
+    if high < 300 * low:
         decades = 10.0 ** np.arange(np.floor(np.log10(low)), np.log10(high))
         ticks = np.outer(decades, [1, 2, 5] if high / low > 5 else range(1, 10)).ravel()
         ticks = ticks[(ticks >= low) & (ticks <= high)]

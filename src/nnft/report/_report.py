@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from numpy.typing import ArrayLike
 
-from nnft import nn, sampling, theory
+from nnft import _checks, nn, sampling, theory
 from nnft.errors import NnftError, NoTheoryError, NumericalError, TooLargeError
 from nnft.report import _words
 
@@ -72,6 +72,7 @@ class Report:
                 "variance": point.variance,
                 "correlation": point.correlation,
                 "depth_scale": point.depth_scale,
+                "gradient_depth_scale": point.gradient_depth_scale,
                 "depth": found.depth,
                 "log10_gradient_gain": found.log10_gradient_gain,
                 "u": found.u,
@@ -147,6 +148,7 @@ def make(
 
     `effort` scales the number of networks behind the figures. `source` names the data.
     """
+    effort = _checks.real("effort", effort, 0.01, 1e4)
     return Report(theory.diagnose(net, x, rows=rows, seed=seed), source, notes, effort)
 
 

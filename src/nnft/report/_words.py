@@ -2,7 +2,7 @@
 
 import math
 
-from nnft.theory import TARGET_COUPLING, Diagnosis
+from nnft.theory import TARGET_COUPLING, CriticalInit, Diagnosis
 
 _PHASES = {
     "ordered": (
@@ -88,22 +88,30 @@ def verdict(found: Diagnosis) -> list[str]:
 def advice(found: Diagnosis) -> list[str]:
     steps = []
     mean_square = found.data_mean_square
-    if not _USUAL_MEAN_SQUARE[0] <= mean_square <= _USUAL_MEAN_SQUARE[1]:
+    if not (found.input_scale or _USUAL_MEAN_SQUARE[0] <= mean_square <= _USUAL_MEAN_SQUARE[1]):
         steps.append(
             f"Standardise the inputs (--standardize). Their mean square is {number(mean_square)}, "
             "while the usual initialisations assume about 1."
         )
-    if found.fixed_point.phase != "critical":
+    if found.input_scale and found.critical:
+        steps.append(
+            f"Multiply the inputs by {found.input_scale:.3g}. These sigmas are critical at a variance "
+            f"of {found.critical.variance:.3g}, which inputs of this size do not flow to."
+        )
+    elif found.fixed_point.phase != "critical":
         steps.append(_towards_criticality(found))
     if found.u > TARGET_COUPLING:
+        width = float(f"{found.width_factor * found.bulk.width + 0.5:.2g}")
         steps.append(
-            f"To bring u down to {TARGET_COUPLING:g}, make the layers {found.width_factor:.2g} times "
-            f"as wide (about {math.ceil(found.width_factor * found.bulk.width):,} units)."
+            f"To bring u down to {TARGET_COUPLING:g}, widen the layers from {found.bulk.width:,} to "
+            f"about {width:,.0f} units."
         )
     return steps or ["Nothing. The initialisation suits this depth and width."]
 
 
 def _towards_criticality(found: Diagnosis) -> str:
+    if not found.uniform:
+        return f"After each activation, give the next Dense layer its critical values: {critical_values(found)}."
     if found.critical is None:
         return found.critical_note
     step = f"Use {critical_values(found)} to make it critical."
@@ -117,9 +125,15 @@ def _towards_criticality(found: Diagnosis) -> str:
 
 
 def critical_values(found: Diagnosis) -> str:
-    if found.critical is None:
-        return f"none for {found.bulk.activation.name}"
-    return f"σw = {found.critical.sigma_w:.6g}, σb = {found.critical.sigma_b:.6g}"
+    if found.uniform:
+        return _sigmas(found.critical)
+    return "; ".join(
+        f"{_sigmas(init)} for {name}" for name, init in found.critical_by_activation.items()
+    )
+
+
+def _sigmas(init: CriticalInit | None) -> str:
+    return f"σw = {init.sigma_w:.6g}, σb = {init.sigma_b:.6g}" if init else "none"
 
 
 def key_numbers(found: Diagnosis) -> list[tuple[str, str]]:
@@ -127,6 +141,8 @@ def key_numbers(found: Diagnosis) -> list[tuple[str, str]]:
     scale = f"{number(point.depth_scale)} layers"
     if math.isinf(point.depth_scale):
         scale = "infinite (a power law)"
+        if point.phase != "critical":
+            scale = f"{number(point.gradient_depth_scale)} layers for gradients, infinite for correlations"
     coupling = f"{number(found.u)} at leading order"
     if found.measured_u is not None:
         measured = found.measured_u[-1]

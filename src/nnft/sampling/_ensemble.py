@@ -42,6 +42,10 @@ class Ensemble(eqx.Module):
             "sampled kernel. End the network with a Dense layer, or use estimator='plain'."
         )
 
+    def draw_layer_kernels(self, key: PRNGKeyArray, x: Array) -> Float[Array, "layers P P"]:
+        """The same for each layer that has one, ending with the read-out's or with padding."""
+        return self.draw_kernel(key, x)[None]
+
     @property
     def pointwise(self) -> bool:
         """Whether the law at some inputs is unaffected by which others are evaluated."""

@@ -41,9 +41,9 @@ def sample(
     weight instead of sampling in function space; the law is the same.
     """
     ensemble, x = with_method(ensemble, method), _checks.inputs("x", x, dtype)
-    ensemble, x = ensemble.prepared(x)
-    cost = ensemble.cost(x.shape)
-    draws = collect(ensemble.draw, x, cost, samples=samples, seed=seed, memory=memory)
+    ensemble, prepared = ensemble.prepared(x)
+    cost = ensemble.cost(prepared.shape)._replace(kept=len(x))
+    draws = collect(ensemble.draw, prepared, cost, samples=samples, seed=seed, memory=memory)
     return draws[..., 0] if draws.shape[2:] == (1,) else draws
 
 
@@ -110,15 +110,16 @@ def measure(
     if ensemble.pointwise:
         used, places = np.unique(entries, return_inverse=True)
         x, entries = x[used], places.reshape(entries.shape)
-    zero_input = ~x.reshape(len(x), -1).any(axis=1)[: entries.max() + 1]
+    points = len(x)
+    zero_input = ~x.reshape(points, -1).any(axis=1)[: entries.max() + 1]
     ensemble, x = ensemble.prepared(x)
     draw = ensemble.draw_kernel if conditional else ensemble.draw
-    cost = ensemble.cost(x.shape)._replace(kept=len(x) ** (1 + conditional))
+    cost = ensemble.cost(x.shape)._replace(kept=points ** (1 + conditional))
     drawer = Drawer(draw, x, cost, seed, memory)
 
     def first_output(numbers: np.ndarray) -> np.ndarray:
         draws = drawer(numbers)
-        return draws if conditional else draws.reshape(len(draws), len(x), -1)[..., 0]
+        return draws if conditional else draws.reshape(len(draws), points, -1)[..., 0]
 
     tally = Tally(entries, conditional)
     tally.calibrate(first_output(np.arange(min(max(drawer.batch, 4), MIN_SAMPLES))))

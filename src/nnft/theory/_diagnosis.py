@@ -15,7 +15,7 @@ from nnft.sampling import Estimate
 from nnft.theory._fixed_point import CRITICAL_BAND, FixedPoint, classify, fixed_point
 from nnft.theory._flow import Flow, flow
 from nnft.theory._probes import affordable, build, first_three
-from nnft.theory._stages import Stage, embedded, stages
+from nnft.theory._stages import Stage, stages
 
 NEAR_GAUSSIAN, STRONGLY_COUPLED = 0.01, 1.0
 """Crossovers in u, chosen by convention."""
@@ -48,6 +48,8 @@ class Diagnosis:
     """The critical σw at this σb, or else the critical point, if there is one."""
     critical_note: str
     """Why there is no critical σw at this σb; empty if there is."""
+    input_scale: float | None
+    """If the sigmas are critical but the inputs miss that fixed point, the factor that mends it."""
     measured_u: Estimate | None
     """u at each Dense layer for the first row; None for a network too large or out of range."""
     seed: int
@@ -79,6 +81,11 @@ class Diagnosis:
         return self.u / TARGET_COUPLING
 
     @property
+    def critical_by_activation(self) -> dict[str, CriticalInit | None]:
+        by_name = {stage.activation.name: stage for stage in self.hidden}
+        return {name: critical_values(stage)[0] for name, stage in by_name.items()}
+
+    @property
     def in_range(self) -> bool:
         """Whether the variances stay where their fourth powers are float64 numbers."""
         log_variance = self.flow.log_variance
@@ -103,16 +110,26 @@ def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0)
     used = x[chosen]
     layers = flow(net, used)
     bulk, uniform = _commonest(hidden)
+    critical, note = critical_values(bulk)
+    point, input_scale = _average(layers, hidden), None
     if uniform:
-        start = float((embedded(first, used[:1]) ** 2).sum())
-        point = _settled(bulk, start)
-    else:
-        point = _average(layers, hidden)
-    critical, note = _critical_values(bulk)
-    shape, mean_square = (x.shape[0], x.shape[1]), float(np.vdot(x, x) / x.size)
+        point, input_scale = _settled(first, bulk, float(layers.variance[0, 0]), critical)
     found = Diagnosis(
-        *(first, hidden, bulk, uniform, used, chosen, shape, mean_square),
-        *(point, layers, critical, note, None, seed),
+        first=first,
+        hidden=hidden,
+        bulk=bulk,
+        uniform=uniform,
+        x=used,
+        rows=chosen,
+        data_shape=(x.shape[0], x.shape[1]),
+        data_mean_square=float(np.vdot(x, x) / x.size),
+        fixed_point=point,
+        flow=layers,
+        critical=critical,
+        critical_note=note,
+        input_scale=input_scale,
+        measured_u=None,
+        seed=seed,
     )
     units = sum(stage.width for stage in hidden)
     if units > _MOST_UNITS_MEASURED or not found.in_range:
@@ -156,8 +173,22 @@ def _identity(stage: Stage) -> tuple:
     return tree, *(np.asarray(leaf).tobytes() for leaf in leaves)
 
 
-def _settled(bulk: Stage, start: float) -> FixedPoint:
-    return fixed_point(bulk.activation, bulk.sigma_w, bulk.sigma_b, start=max(start, 1e-60))
+def _settled(
+    first: nn.Dense, bulk: Stage, start: float, critical: CriticalInit | None
+) -> tuple[FixedPoint, float | None]:
+    """The fixed point that the data reaches, and any rescaling that the critical one needs.
+
+    A half-stable critical point attracts from one side only. From the other the variance stops at
+    a neighbour whose χ⊥ is within 1% of one, which still counts as critical.
+    """
+    start = float(np.clip(start, 1e-60, 1e100))
+    point = fixed_point(bulk.activation, bulk.sigma_w, bulk.sigma_b, start=start)
+    tuned = critical and np.allclose(critical[:2], (bulk.sigma_w, bulk.sigma_b), rtol=1e-5)
+    if point.phase == "critical" or not (critical and tuned):
+        return point, None
+    floor = float(first.sigma_b) ** 2
+    scale = math.sqrt(max(critical.variance - floor, 0) / max(start - floor, 1e-60)) or None
+    return (replace(point, phase="critical") if abs(point.chi_perp - 1) < 0.01 else point), scale
 
 
 def _average(layers: Flow, hidden: list[Stage]) -> FixedPoint:
@@ -172,7 +203,8 @@ def _average(layers: Flow, hidden: list[Stage]) -> FixedPoint:
     return FixedPoint(classify(chi, exploding), math.nan, math.nan, math.nan, chi, chi)
 
 
-def _critical_values(bulk: Stage) -> tuple[CriticalInit | None, str]:
+def critical_values(bulk: Stage) -> tuple[CriticalInit | None, str]:
+    """The critical σw at this σb; or else the critical point, if any, and the reason."""
     try:
         return activations.critical_init(bulk.activation, bulk.sigma_b), ""
     except NoCriticalPointError as error:

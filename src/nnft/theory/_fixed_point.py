@@ -78,10 +78,11 @@ def fixed_point(
     phi = activations.get(activation)
     sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
     weight, bias = sigma_w**2, sigma_b**2
-    if start is None:
-        variance, at = _critical_variance(phi, sigma_w, sigma_b) or _settle(phi, weight, bias, 1.0)
-    else:
-        variance, at = _settle(phi, weight, bias, _checks.real("start", start, VANISHING))
+    if start is not None:
+        start = _checks.real("start", start, VANISHING)
+    variance, at = _settle(phi, weight, bias, start or 1.0)
+    if half_stable := _half_stable_on_the_way(phi, sigma_w, sigma_b, start, variance):
+        variance = at = half_stable
 
     averages = moments(phi, at)
     signal = weight * float(averages.square)
@@ -114,13 +115,19 @@ def correlation_map(
     return mapped[0].reshape(np.shape(correlation)), mapped[1].reshape(np.shape(correlation))
 
 
-def _critical_variance(
-    phi: Activation, sigma_w: float, sigma_b: float
-) -> tuple[float, float] | None:
-    """K* of a half-stable point, which rounding in the sigmas would otherwise remove."""
-    for point in activations.critical_points(phi) if sigma_b else ():
-        if np.allclose((sigma_w, sigma_b), point[:2], rtol=1e-5, atol=0):
-            return point.variance, point.variance
+def _half_stable_on_the_way(
+    phi: Activation, sigma_w: float, sigma_b: float, start: float | None, end: float
+) -> float | None:
+    """K* of a half-stable point that stops the flow, though rounded sigmas let it slip past."""
+    if not (sigma_b and 0 < end < math.inf):
+        return None
+    # The search is slow, and such a flow always ends at a nearly marginal neighbour.
+    if abs((1 - sigma_b**2 / end) * moments(phi, end).growth - 1) > 0.01:
+        return None
+    for point in activations.critical_points(phi):
+        passed = start is None or (start - point.variance) * (end - point.variance) <= 0
+        if passed and np.allclose((sigma_w, sigma_b), point[:2], rtol=1e-5, atol=0):
+            return point.variance
     return None
 
 

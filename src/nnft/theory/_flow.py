@@ -34,7 +34,8 @@ class Flow:
 
     @property
     def variance(self) -> np.ndarray:
-        return np.exp(self.log_variance)
+        with np.errstate(over="ignore"):
+            return np.exp(self.log_variance)
 
     def output_cumulant(self, order: int, *, normalize: bool = False) -> np.ndarray:
         """The cumulant of order 4, 6 or 8 at each input; over K^(order/2) if `normalize`."""

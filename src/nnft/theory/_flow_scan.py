@@ -90,8 +90,8 @@ def _case(stage: Stage, coupling: str, samples: int, seed: int) -> FlowCase:
     )
     probed, changes = top * np.linspace(0.15, 0.95, 5), []
     for g in probed:
-        size, gap = (variance, g) if coupling == "decorrelation" else (g, 0.0)
-        after = kernels_from(on_circle(size, [0, 0, math.acos(1 - gap)]), [stage], samples, seed)
+        size, gap = (variance, g) if coupling == "decorrelation" else (g, 1.0)
+        after = kernels_from(on_circle(size, [0, -1, math.acos(1 - gap)]), [stage], samples, seed)
         changes.append(_observe(coupling, after[:, 1]) - g)
     return FlowCase(
         sigma_w=sigma_w,

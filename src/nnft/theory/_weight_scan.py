@@ -133,7 +133,7 @@ def _susceptibilities(stage: Stage, point: FixedPoint, samples: int, seed: int) 
 
 
 def _map(stage: Stage, variance: float, correlation: float, samples: int, seed: int) -> Estimate:
-    vectors = on_circle(variance, [0, math.acos(correlation), 0])
+    vectors = on_circle(variance, [0, math.acos(correlation), -1])
     after = sampling.mean(kernels_from(vectors, [stage], samples, seed)[:, 1])
     return after[0, 1] / (after[0, 0] * after[1, 1]) ** 0.5
 

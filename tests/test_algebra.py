@@ -1,0 +1,84 @@
+import itertools
+import math
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nnft import algebra
+
+
+def test_partitions_are_counted_by_bell_numbers_and_double_factorials():
+    assert [len(set(algebra.set_partitions(n))) for n in range(1, 8)] == [1, 2, 5, 15, 52, 203, 877]
+    assert [len(set(algebra.pairings(n))) for n in range(1, 9)] == [0, 1, 0, 3, 0, 15, 0, 105]
+    for partition in algebra.set_partitions(5):
+        assert sorted(itertools.chain(*partition)) == list(range(5))
+
+
+def test_poisson_moments_are_bell_numbers():
+    assert algebra.moments_from_cumulants([1] * 6) == [1, 2, 5, 15, 52, 203]
+
+
+@given(st.lists(st.fractions(-5, 5, max_denominator=9), min_size=1, max_size=8))
+def test_cumulants_invert_moments(cumulants):
+    assert algebra.cumulants_from_moments(algebra.moments_from_cumulants(cumulants)) == cumulants
+
+
+@pytest.mark.parametrize("order", range(1, 9))
+def test_k_statistics_are_exactly_unbiased(order):
+    """Every power sum of n coin flips is the number of heads, so the mean is a finite sum."""
+    n, p = 9, Fraction(1, 3)
+    mean = sum(
+        float(math.comb(n, heads) * p**heads * (1 - p) ** (n - heads))
+        * algebra.k_statistic_weight(tuple(sorted(map(len, partition))), n)
+        * heads ** len(partition)
+        for heads in range(n + 1)
+        for partition in algebra.set_partitions(order)
+    )
+    assert mean == pytest.approx(float(algebra.cumulants_from_moments([p] * order)[-1]), abs=1e-9)
+
+
+@given(st.integers(1, 5), st.integers(1, 5))
+def test_packed_layout_finds_the_sorted_index(points, order):
+    entries = algebra.packed_entries(points, order)
+    assert len(entries) == algebra.packed_size(points, order)
+    indices = np.moveaxis(np.indices((points,) * order), 0, -1)
+    np.testing.assert_array_equal(entries[algebra.packed_layout(points, order)], np.sort(indices))
+
+
+@pytest.mark.parametrize("largest", [3, 10**9])
+def test_unique_rows_matches_numpy(largest):
+    rows = np.random.default_rng(0).integers(0, largest, (200, 6)).repeat(2, axis=0)
+    distinct, places = algebra.unique_rows(rows)
+    np.testing.assert_array_equal(distinct, np.unique(rows, axis=0))
+    np.testing.assert_array_equal(distinct[places], rows)
+
+
+def test_arcsin_has_full_relative_accuracy(x64):
+    x = np.concatenate([np.linspace(-1, 1, 2001), np.geomspace(1e-200, 1e-3, 50)])
+    np.testing.assert_allclose(algebra.arcsin(jnp.array(x)), np.arcsin(x), rtol=3e-15)
+
+
+@pytest.mark.parametrize("points", [1, 4, 8, 20])
+@pytest.mark.parametrize("rank", [1, 3, 40])
+def test_gram_root_of_singular_and_badly_scaled_rows(points, rank, x64):
+    rng = np.random.default_rng(points)
+    rows = rng.normal(size=(points, rank)) @ rng.normal(size=(rank, 30))
+    scales = np.geomspace(1e-30, 1e30, points)
+    scales[points // 2 + 1 :: 3] = 0
+    root = np.array(jax.jit(algebra.gram_root)(scales[:, None] * rows))
+    root[scales > 0] /= scales[scales > 0, None]
+    rows[scales == 0] = 0
+    np.testing.assert_allclose(root @ root.T, rows @ rows.T, atol=1e-13 * (rows**2).sum(1).max())
+
+
+def test_gram_root_of_a_smooth_curve(x64):
+    """Pivots that decay steadily to rounding level break a Cholesky factor without pivoting."""
+    rng = np.random.default_rng(0)
+    rows = np.tanh(np.linspace(-1, 1, 64)[:, None] * rng.normal(size=200) + rng.normal(size=200))
+    root = jax.jit(algebra.gram_root)(rows)
+    np.testing.assert_allclose(root @ root.T, rows @ rows.T, atol=1e-11)
