@@ -46,7 +46,7 @@ def rate(draw: Callable[[int], object], least: int) -> float:
 
 
 def explicit_rate(width: int, points: int) -> float:
-    """The baseline, written without nnft: every weight from jax.random.normal, at its best batch."""
+    """The baseline, without nnft: every weight from jax.random.normal, at its best batch size."""
     x = inputs(points)
 
     def one_network(key: jax.Array) -> jax.Array:

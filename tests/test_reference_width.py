@@ -124,7 +124,9 @@ def test_asymptotes_of_the_zero_class(case):
 @pytest.mark.parametrize("case", cases("width", "relu_four_point"), ids=name)
 def test_product_of_four_relus(case, x64):
     root, order = pivoted_cholesky(jnp.array(case["setting"]["K"]))
-    found = jax.jit(activations.Relu().product)(jnp.tril(root[order]), [1] * 4, jnp.ones(4))
+    found = jax.jit(activations.Relu().product)(
+        jnp.tril(root[order]), jnp.ones(4, int), jnp.ones(4)
+    )
     np.testing.assert_allclose(found, case["value"], **case["tolerance"])
 
 

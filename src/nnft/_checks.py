@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnft.errors import InputError, TooLargeError
+from nnft.errors import InputError, NumericalError, TooLargeError
 
 Entries = Sequence[Sequence[int]]
 Memory = str | int
@@ -141,3 +141,10 @@ def tensor_fits(order: int, points: int, size: float, memory: Memory) -> None:
     )
     remedy = f"Choose entries with at=[{(0,) * order}, …], use fewer inputs"
     within_budget(what, size, memory, remedy)
+
+
+def out_of_range() -> NumericalError:
+    return NumericalError(
+        "The correlator is outside the range of float64, because the signal grows or shrinks so "
+        "much with depth. Pass normalize=True, or move sigma_w towards criticality."
+    )

@@ -1,7 +1,6 @@
 """What an activation is, and its Gaussian averages when no closed form is known."""
 
 import abc
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -23,6 +22,11 @@ from nnft.algebra import (
 
 _PAIRS_AT_ONCE = 16
 _ROWS_AT_ONCE = 16
+
+
+def pair_root(std1: Array, std2: Array, c: Array) -> Array:
+    """The Cholesky factor of a pair's covariance."""
+    return jnp.array([[std1, 0 * std1], [std2 * c, std2 * safe_sqrt((1 - c) * (1 + c))]])
 
 
 class _Expansion(NamedTuple):
@@ -89,12 +93,11 @@ class Activation(eqx.Module):
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         """⟨φ(z₁)φ(z₂)⟩ and ⟨φ′(z₁)φ′(z₂)⟩ for one centred Gaussian pair."""
-        c = correlation(covariance, std1, std2)
-        root = jnp.array([[std1, 0 * std1], [std2 * c, std2 * safe_sqrt((1 - c) * (1 + c))]])
+        root = pair_root(std1, std2, correlation(covariance, std1, std2))
         value, slope = gaussian_product([self.with_slope] * 2, root, self.landmarks)
         return value, slope
 
-    def product(self, root: Float[Array, "m m"], powers: Sequence[int], units: Array) -> Array:
+    def product(self, root: Float[Array, "m m"], powers: Array, units: Array) -> Array:
         """⟨Π (φ(zᵢ)/unitsᵢ)^powersᵢ⟩ for z = root·u, with `root` lower triangular."""
 
         def factor(i: int) -> Any:

@@ -1,7 +1,6 @@
 """The built-in activations. In the formulas, c is the correlation and K the covariance."""
 
 import math
-from collections.abc import Sequence
 from itertools import product
 from typing import Any, ClassVar
 
@@ -165,8 +164,8 @@ class _Sinusoid(ClosedForm):
         sines, cosines = -sign * gap, 2 * larger + gap
         return (sines, cosines) if self.quarter_turns else (cosines, sines)
 
-    def product(self, root: Array, powers: Sequence[int], units: Array) -> Array:
-        owner = (jnp.arange(4)[:, None] >= jnp.cumsum(jnp.asarray(powers))).sum(1)
+    def product(self, root: Array, powers: Array, units: Array) -> Array:
+        owner = (jnp.arange(4)[:, None] >= jnp.cumsum(powers)).sum(1)
         signs = np.array(list(product((1, -1), repeat=4)))
         phases = np.cos(signs.sum(1) * self.quarter_turns * math.pi / 2)
         waves = jnp.exp(-((signs @ root[owner]) ** 2).sum(1) / 2)

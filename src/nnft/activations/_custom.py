@@ -84,8 +84,8 @@ def _survey(function: Callable[[Array], Array]) -> tuple[Landmarks, bool]:
         points = (0.0, centre) if abs(centre) > 2 * scale else (0.0,)
         return Landmarks(points, scale), True
     below, above = evaluate(kinks[:, None] + 1e-10 * np.sign(_NODES))[0][:, [0, -1]].T
-    points = tuple(sorted({0.0, *kinks.tolist()}))
-    return Landmarks(points, smooth=False), bool(np.all(np.abs(above - below) < 1e-6))
+    continuous = bool(np.all(np.abs(above - below) < 1e-6))
+    return Landmarks(tuple(sorted({0.0, *kinks.tolist()})), smooth=False), continuous
 
 
 def _evaluator(function: Callable[[Array], Array]) -> Callable[[np.ndarray], np.ndarray]:

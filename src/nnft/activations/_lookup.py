@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from jax import Array
 
@@ -18,7 +19,7 @@ def by_name() -> dict[str, type[Activation]]:
     return dict(sorted(kinds.items()))
 
 
-def _descendants(base: type[Activation]) -> Iterator[type[Activation]]:
+def _descendants(base: Any) -> Iterator[type[Activation]]:
     for kind in base.__subclasses__():
         yield kind
         yield from _descendants(kind)

@@ -20,7 +20,7 @@ class Moments(NamedTuple):
     slope_square: np.ndarray
     """⟨φ′²⟩, infinite if φ jumps."""
     response: np.ndarray
-    """[…, p − 1, j] is Kʲ ∂ʲ⟨yᵖ⟩/∂Kʲ for p ≤ 4 and j ≤ 3, with y = φ²/square − 1 at fixed square."""
+    """[…, p − 1, j] is Kʲ ∂ʲ⟨yᵖ⟩/∂Kʲ (p ≤ 4, j ≤ 3), with y = φ²/square − 1 at fixed square."""
 
     @property
     def growth(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """⟨φφ⟩ at two inputs, with its derivatives with respect to their covariance matrix."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,8 +9,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from nnft.activations._base import Activation
-from nnft.algebra import map_rows
+from nnft.activations._base import Activation, ClosedForm, pair_root
+from nnft.algebra import gaussian_product, map_rows
 
 
 class PairMeans(NamedTuple):
@@ -26,11 +27,30 @@ def pair_means(
 ) -> PairMeans:
     """`PairMeans` for arguments that broadcast together."""
     arguments = np.array(np.broadcast_arrays(std1, std2, correlation), float)
-    means = map_rows(_pair_means, activation, *arguments.reshape(3, -1))
+    method = (
+        _by_autodiff
+        if isinstance(activation, ClosedForm) or not activation.continuous
+        else _directly
+    )
+    means = map_rows(method, activation, *arguments.reshape(3, -1))
     return PairMeans(*means.T.reshape(4, *arguments.shape[1:]))
 
 
-def _pair_means(activation: Activation, std1: Array, std2: Array, c: Array) -> Array:
+def _directly(activation: Activation, std1: Array, std2: Array, c: Array) -> Array:
+    """All four from one rule, which is much faster than differentiating the quadrature."""
+
+    def terms(z: Array, order: tuple[int, ...]) -> Array:
+        value, slope = activation.with_slope(z)
+        return jnp.stack([(value, slope, z * slope)[i] for i in order])
+
+    factors = [partial(terms, order=(0, 1, 2, 0)), partial(terms, order=(0, 1, 0, 2))]
+    means = gaussian_product(
+        factors, pair_root(std1, std2, jnp.clip(c, -1, 1)), activation.landmarks
+    )
+    return means.at[1].multiply(std1 * std2)
+
+
+def _by_autodiff(activation: Activation, std1: Array, std2: Array, c: Array) -> Array:
     def moved(step: Array) -> tuple[Array, tuple[Array, Array]]:
         left, right = std1 * (1 + step[0]), std2 * (1 + step[1])
         shifted = c if activation.continuous else c + step[2]

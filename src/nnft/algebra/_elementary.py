@@ -9,7 +9,7 @@ from jax import Array
 
 # arcsin(s)/s as a polynomial in s² on [0, 1/4]: its Taylor series, economised to degree 12.
 _TAYLOR = np.polynomial.Polynomial([math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(30)])
-_ARCSIN = (
+_ARCSIN: list = (
     _TAYLOR.convert(domain=(0, 0.25), kind=np.polynomial.Chebyshev)
     .cutdeg(12)
     .convert(kind=np.polynomial.Polynomial)

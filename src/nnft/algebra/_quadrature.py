@@ -71,8 +71,8 @@ def _panels(centres: Array, widths: Array, limit: float) -> tuple[Array, Array, 
     """Each panel's two edges, and the centre and width of the feature that it crowds towards."""
     inner, zero = jnp.clip(centres, -limit, limit), jnp.zeros_like(centres[..., :1])
     if centres.shape[-1] == 1:  # the usual case compiles much faster without the sort and search
-        ends = [zero - limit, jnp.where(inner < 0, inner, 0), jnp.where(inner < 0, 0, inner)]
-        ends = jnp.concatenate([*ends, zero + limit], -1)
+        lower, upper = jnp.where(inner < 0, inner, 0), jnp.where(inner < 0, 0, inner)
+        ends = jnp.concatenate([zero - limit, lower, upper, zero + limit], -1)
     else:
         ends = jnp.sort(jnp.concatenate([zero - limit, zero, inner, zero + limit], -1), axis=-1)
     edges = jnp.stack([ends[..., :-1], ends[..., 1:]], -1)

@@ -19,15 +19,18 @@ def gram_root(rows: Float[Array, "P n"]) -> Float[Array, "P P"]:
     A few rows are orthogonalised directly, which resolves rows that differ in their last digits.
     For more, factoring the Gram matrix is much faster, and resolves half the digits.
     """
+    # Squares leave the floating-point range long before the rows do.
+    size = jnp.maximum(jnp.abs(rows).max(1, keepdims=True), jnp.finfo(rows.dtype).tiny)
+    rows = rows * (1 / size)
     if len(rows) > MOST_UNROLLED_ROWS:
-        return pivoted_cholesky(jnp.matmul(rows, rows.T, precision="highest"))[0]
+        return size * pivoted_cholesky(jnp.matmul(rows, rows.T, precision="highest"))[0]
     columns = []
     for done in range(len(rows)):
         overlaps = jnp.matmul(rows, rows[0], precision="highest")
         norm = jnp.where(overlaps[0] == 0, 1, overlaps[0])
         columns.append(jnp.pad(overlaps * lax.rsqrt(norm), (done, 0)))
         rows = rows[1:] - (overlaps[1:] / norm)[:, None] * rows[0]
-    return jnp.stack(columns, axis=1)
+    return size * jnp.stack(columns, axis=1)
 
 
 def pivoted_cholesky(matrix: Float[Array, "P P"]) -> tuple[Float[Array, "P P"], Int[Array, " P"]]:

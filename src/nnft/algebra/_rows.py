@@ -30,7 +30,7 @@ def map_rows(function: Callable[..., Array], shared: Any, *arrays: np.ndarray) -
 
 @eqx.filter_jit
 def _first_rows(
-    function: Callable[..., Array], shared: Any, arrays: list[Array], count: Array
+    function: Callable[..., Array], shared: Any, arrays: list[Any], count: Any
 ) -> Array:
     @jax.jit  # traced once for both the shape and the loop
     def one(row: Array) -> Array:

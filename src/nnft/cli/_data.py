@@ -27,11 +27,12 @@ class Inputs(NamedTuple):
 def load(
     path: Path | None, *, drop: list[str], header: bool | None, key: str | None, standardize: bool
 ) -> Inputs:
+    notes: list[str] = []
     if path is None:
         if drop or header is not None or key:
             raise InputError("--drop, --header and --key describe a file, so they need --data.")
         angles = np.linspace(0, np.pi, 12, endpoint=False)
-        x, notes = np.sqrt(2) * np.column_stack([np.cos(angles), np.sin(angles)]), []
+        x = np.sqrt(2) * np.column_stack([np.cos(angles), np.sin(angles)])
     else:
         try:
             x, notes = _read(path, drop, header, key)
@@ -118,7 +119,7 @@ def _choose_array(archive: np.lib.npyio.NpzFile, key: str | None) -> np.ndarray:
             key = archive.files[0]
         if key not in archive.files:
             raise InputError(f"choose one of its arrays with --key: {', '.join(archive.files)}.")
-        _check_size(archive.zip.infolist()[archive.files.index(key)].file_size)
+        _check_size(archive.zip.infolist()[archive.files.index(key)].file_size)  # type: ignore[union-attr]
         return np.asarray(archive[key])
 
 

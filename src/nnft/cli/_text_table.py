@@ -59,7 +59,6 @@ def _read(path: Path, header: bool | None) -> Table:
         keep_default_na=False,
         na_values=[""],
         encoding="utf-8-sig",
-        float_precision="round_trip",
         low_memory=False,
     )
     filled = frame.notna().any(axis=1)
@@ -82,7 +81,9 @@ def _read(path: Path, header: bool | None) -> Table:
 
     padding = np.logical_and.accumulate(empty) | np.logical_and.accumulate(empty[::-1])[::-1]
     ignored = {int(c) for c in np.flatnonzero(padding) if not names[c]}
-    if any(names) and names[0] in ("", "Unnamed: 0") and not empty[0]:
+    notes += [f"Column {c + 1} is empty, and was left out." for c in sorted(ignored)]
+    could_be_index = not empty[0] and not np.any(np.modf(values[:, 0])[0] > 0)
+    if any(names) and names[0] in ("", "Unnamed: 0") and could_be_index:
         ignored.add(0)
         notes.append("The first column has no name, so it was left out as a row index.")
     return Table(values, names, frame.index.to_numpy() + start + 1, texts, ignored, notes)

@@ -47,8 +47,7 @@ def kernel(
     )
     wide = net.infinite(gaussian=False)[0]
     with jax.enable_x64():
-        wide = jax.device_put(wide)
-        row_bytes = _summary_bytes(wide, rows.dtype) + rows[0].nbytes
+        row_bytes = _numbers_per_summary(wide) * rows.itemsize + rows[0].nbytes
     size, tile, workers, kept = _plan(
         max(len(rows), len(columns)), row_bytes, rows.itemsize, memory
     )
@@ -57,7 +56,7 @@ def kernel(
     def summary(of_rows: bool, start: int) -> tuple[Array, Any]:
         x = (rows if of_rows else columns)[start : start + size]
         variance, prepared = _summarise(wide, np.resize(x, (size, x.shape[1])))
-        if not _in_range(np.asarray(variance)):
+        if not np.isfinite(variance).all():
             raise _explain(net, x)
         return prepared
 
@@ -105,20 +104,18 @@ def _plan(points: int, row_bytes: int, itemsize: int, memory: Memory) -> tuple[i
 
 
 @eqx.filter_jit
-def _summarise(net: nn.Sequential, x: Array) -> tuple[Array, tuple[Array, Any]]:
+def _summarise(net: nn.Sequential, x: Any) -> tuple[Array, tuple[Array, Any]]:
     variance, summaries = net.variance_map((x * x).mean(-1))
     return variance, (x, summaries)
 
 
-def _summary_bytes(net: nn.Sequential, dtype: np.dtype) -> int:
-    shapes = eqx.filter_eval_shape(_summarise, net, np.zeros((1, 1), dtype))
-    return sum(leaf.size * dtype.itemsize for leaf in jax.tree.leaves(shapes))
+@eqx.filter_jit  # only to remember the answer: nothing is computed
+def _numbers_per_summary(net: nn.Sequential) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(net.variance_map(jnp.zeros(1))))
 
 
 @eqx.filter_jit
-def _block(
-    net: nn.Sequential, left: Any, right: Any, corners: Array, count: Array, tile: int
-) -> Array:
+def _block(net: nn.Sequential, left: Any, right: Any, corners: Any, count: Any, tile: int) -> Array:
     """Both kernels on the first `count` tiles, stacked; zero elsewhere."""
     (x1, left), (x2, right) = left, right
     overlap = jnp.matmul(x1, x2.T, precision="highest") / x1.shape[1]
@@ -135,19 +132,15 @@ def _block(
     return lax.fori_loop(0, count, fill, jnp.zeros((2, *overlap.shape), overlap.dtype))
 
 
-def _in_range(variance: np.ndarray) -> bool:
-    return bool(np.isfinite(variance).all())
-
-
 def _explain(net: nn.Sequential, x: np.ndarray) -> NumericalError:
     """Find the first layer that fails, by following the variances."""
     with np.errstate(over="ignore"):
         variance = (x * x).mean(-1)
     culprit = "The kernel"
-    for index, layer in enumerate(net.layers if _in_range(variance) else ()):
+    for index, layer in enumerate(net.layers if np.isfinite(variance).all() else ()):
         before = variance.max()
         variance = np.asarray(_variance_after(layer.infinite(gaussian=True)[0], variance))
-        if not _in_range(variance):
+        if not np.isfinite(variance).all():
             culprit = f"{net.describe(index)}: the kernel"
             if isinstance(layer, nn.Pointwise) and before < np.finfo(x.dtype).max ** 0.25:
                 return activations.unresolved(layer.activation, before, net.describe(index))

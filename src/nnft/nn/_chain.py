@@ -105,7 +105,7 @@ def _block_size(points: int, width: int) -> int:
 
 
 def _first_root(first: Dense, x: np.ndarray) -> np.ndarray:
-    triangle = np.linalg.qr(first.embed(x).T, mode="r")
+    triangle = np.asarray(np.linalg.qr(first.embed(x).T, mode="r"))
     return np.pad(triangle.T, ((0, 0), (0, len(x) - len(triangle)))).astype(x.dtype)
 
 

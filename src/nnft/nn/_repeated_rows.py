@@ -1,4 +1,4 @@
-"""Equal inputs must give equal outputs, but the chaotic phase amplifies any rounding between them."""
+"""Equal inputs must give equal outputs, but chaos amplifies any rounding between them."""
 
 import numpy as np
 from jax import Array

@@ -79,7 +79,8 @@ def verdict(found: Diagnosis) -> list[str]:
             f" Correlations between inputs fade over about {number(point.depth_scale)} layers, "
             f"and the network has {found.depth:,}."
         )
-    coupling = f"The interaction strength at the output is u = {number(found.u)}, {_REGIMES[found.regime]}."
+    meaning = _REGIMES[found.regime]
+    coupling = f"The interaction strength at the output is u = {number(found.u)}, {meaning}."
     if point.phase == "chaotic":
         coupling += " In this phase, correlations between inputs fluctuate more than u suggests."
     return [f"{phase} {depth}", coupling]
@@ -95,23 +96,23 @@ def advice(found: Diagnosis) -> list[str]:
         )
     if found.input_scale and found.critical:
         steps.append(
-            f"Multiply the inputs by {found.input_scale:.3g}. These sigmas are critical at a variance "
-            f"of {found.critical.variance:.3g}, which inputs of this size do not flow to."
+            f"Multiply the inputs by {found.input_scale:.3g}. These sigmas are critical at a "
+            f"variance of {found.critical.variance:.3g}, which smaller or larger inputs miss."
         )
     elif found.fixed_point.phase != "critical":
         steps.append(_towards_criticality(found))
     if found.u > TARGET_COUPLING:
         width = float(f"{found.width_factor * found.bulk.width + 0.5:.2g}")
         steps.append(
-            f"To bring u down to {TARGET_COUPLING:g}, widen the layers from {found.bulk.width:,} to "
-            f"about {width:,.0f} units."
+            f"To bring u down to {TARGET_COUPLING:g}, widen the layers from {found.bulk.width:,} "
+            f"to about {width:,.0f} units."
         )
     return steps or ["Nothing. The initialisation suits this depth and width."]
 
 
 def _towards_criticality(found: Diagnosis) -> str:
     if not found.uniform:
-        return f"After each activation, give the next Dense layer its critical values: {critical_values(found)}."
+        return f"Give the Dense layer after each activation its values: {critical_values(found)}."
     if found.critical is None:
         return found.critical_note
     step = f"Use {critical_values(found)} to make it critical."
@@ -142,7 +143,8 @@ def key_numbers(found: Diagnosis) -> list[tuple[str, str]]:
     if math.isinf(point.depth_scale):
         scale = "infinite (a power law)"
         if point.phase != "critical":
-            scale = f"{number(point.gradient_depth_scale)} layers for gradients, infinite for correlations"
+            gradients = number(point.gradient_depth_scale)
+            scale = f"{gradients} layers for gradients, infinite for correlations"
     coupling = f"{number(found.u)} at leading order"
     if found.measured_u is not None:
         measured = found.measured_u[-1]

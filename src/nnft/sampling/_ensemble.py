@@ -27,8 +27,8 @@ class Ensemble(eqx.Module):
     """A random function. Subclass it and write `draw`; the rest is optional."""
 
     @abc.abstractmethod
-    def draw(self, key: PRNGKeyArray, x: Float[Array, "P ..."]) -> Float[Array, "P *outputs"]:
-        """One function from the ensemble, evaluated at every row of `x`. Written in JAX."""
+    def draw(self, key: PRNGKeyArray, x: Float[Array, "P ..."]) -> Float[Array, "P ..."]:
+        """One random function, evaluated in JAX at every row of `x`: (P,) or (P, outputs)."""
 
     @property
     def conditionally_gaussian(self) -> bool:

@@ -111,7 +111,7 @@ def measure(
         used, places = np.unique(entries, return_inverse=True)
         x, entries = x[used], places.reshape(entries.shape)
     points = len(x)
-    zero_input = ~x.reshape(points, -1).any(axis=1)[: entries.max() + 1]
+    zero_input = np.count_nonzero(x.reshape(points, -1)[: entries.max() + 1], axis=1) == 0
     ensemble, x = ensemble.prepared(x)
     draw = ensemble.draw_kernel if conditional else ensemble.draw
     cost = ensemble.cost(x.shape)._replace(kept=points ** (1 + conditional))

@@ -10,6 +10,14 @@ from nnft.algebra import k_statistic_weight, set_partitions, unique_rows
 _TOLERATED_WASTE = 32
 
 
+def leave_one_out(sums: np.ndarray) -> np.ndarray:
+    """From each block's sums: row 0 has all the blocks, and row b + 1 all but block b."""
+    totals = np.empty((len(sums) + 1, *sums.shape[1:]), sums.dtype)
+    totals[0] = sums.sum(axis=0)
+    np.subtract(totals[0], sums, out=totals[1:])
+    return totals
+
+
 class PowerSums:
     """The power sums that given joint cumulants need, and the cumulants from those sums."""
 
@@ -33,11 +41,12 @@ class PowerSums:
         return np.concatenate([halves.sums(values) for halves in self._halves], axis=1)
 
     def cumulants(self, sums: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The cumulants numbered `rows`, for each of several samples.
-
-        `sums` has shape (samples, size), and `counts` gives each sample's size.
-        """
-        factors = {block: sums[:, columns[rows]] for block, columns in self._columns.items()}
+        """The cumulants numbered `rows`, from the blocks' sums and sizes, as `leave_one_out`."""
+        counts = leave_one_out(counts)
+        factors = {
+            block: leave_one_out(sums.take(columns[rows], axis=1))
+            for block, columns in self._columns.items()
+        }
         by_shape: dict[tuple[int, ...], np.ndarray] = {}
         for partition in set_partitions(self.order):
             product = factors[partition[0]]

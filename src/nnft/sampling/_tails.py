@@ -22,7 +22,7 @@ def extremes(values: np.ndarray) -> np.ndarray:
     return np.concatenate([parted[..., :_KEPT], parted[..., -_KEPT:]], axis=-1)
 
 
-def tail_index(extreme: np.ndarray, mean: np.ndarray, samples: int) -> np.ndarray:
+def tail_index(extreme: np.ndarray, mean: np.ndarray, samples: int, rounding: float) -> np.ndarray:
     """Hill's index of each variable's distance from its mean, plus half its standard error."""
     used = int(min(samples**0.5, _KEPT - 1))
     centred = np.sort(extreme, axis=-1) - mean[:, None]
@@ -31,7 +31,7 @@ def tail_index(extreme: np.ndarray, mean: np.ndarray, samples: int) -> np.ndarra
         index = np.log(largest[:, 1:] / largest[:, :1]).mean(-1) * (1 + 0.5 / used**0.5)
     # A mean that lies beyond nearly all the draws is the work of a few.
     index[(centred[:, -used - 1] <= 0) | (centred[:, used] >= 0)] = np.inf
-    constant = np.ptp(extreme, axis=-1) <= 1e-12 * np.abs(mean)
+    constant = np.ptp(extreme, axis=-1) <= rounding * np.abs(mean)
     return np.where(constant, 0, index)
 
 

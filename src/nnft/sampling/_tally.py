@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnft import _checks
 from nnft.algebra import pairings, unique_rows
-from nnft.errors import NumericalError
 from nnft.sampling import _tails
 from nnft.sampling._estimate import BLOCKS, Estimate, root_sum_square
-from nnft.sampling._power_sums import PowerSums
+from nnft.sampling._power_sums import PowerSums, leave_one_out
+from nnft.sampling._runner import run
 
 _NUMBERS_AT_ONCE = 2**21
 
@@ -43,7 +44,7 @@ class Tally:
         self._variables = np.union1d(terms, diagonal)
         self._diagonal = np.searchsorted(self._variables, diagonal)
         cumulants, places = unique_rows(terms.reshape(-1, terms.shape[-1]))
-        self._terms = places.reshape(terms.shape[:2])
+        self._terms: np.ndarray = places.reshape(terms.shape[:2])
         self.powers = PowerSums(np.searchsorted(self._variables, cumulants))
         self.numbers_per_draw = 3 * self.powers.numbers_per_draw + points ** (1 + conditional)
 
@@ -58,7 +59,7 @@ class Tally:
 
     def calibrate(self, pilot: np.ndarray) -> None:
         """Choose an origin and units from a few draws. They affect nothing but rounding."""
-        values = self._select(pilot)
+        values, self._rounding = self._select(pilot), 100 * np.finfo(pilot.dtype).eps
         size = np.abs(values[:, self._diagonal]).max(axis=0) ** (0.5 if self.conditional else 1)
         self._unit = np.where(size > 0, size, size.max() or 1)
         self._origin = np.median(values, axis=0)
@@ -93,33 +94,24 @@ class Tally:
         self, layout: np.ndarray, normalize: bool, may_vanish: np.ndarray, **record: Any
     ) -> Estimate:
         """The entries, arranged by `layout`. `may_vanish` marks points where zero is expected."""
-        sums = _LeaveOneOut(self._sums)
-        counts = self.samples - np.append(0, self._counts)
-        mean, variance = self._own_moments(sums, counts)
+        mean, variance = self._own_moments()
         index = self._tail_index(mean[0], may_vanish)
-
-        filled = np.count_nonzero(self._counts)
-        value, error = np.empty((2, len(self.entries)))
-        deviations = np.empty((BLOCKS, len(self.entries)))
+        value, error = (np.empty(len(self.entries)) for _ in range(2))
+        deviations: np.ndarray = np.empty((BLOCKS, len(self.entries)))
+        spread = (1 - 1 / np.count_nonzero(self._counts)) ** 0.5
         step = _NUMBERS_AT_ONCE // (BLOCKS * self._terms.shape[1] * 2**self.powers.order) + 1
-        for start in range(0, len(self.entries), step):
-            rows = slice(start, start + step)
-            terms, entries = self._terms[rows], self.entries[rows]
+
+        def fill(chunk: int) -> None:
+            rows = slice(chunk * step, (chunk + 1) * step)
+            factor = _tails.widening(index[rows])
             with np.errstate(all="ignore"):
-                replicas = self.powers.cumulants(sums, counts, terms.ravel())
-                replicas = replicas.reshape(-1, *terms.shape).sum(-1)
-                if self.powers.order == 1:
-                    replicas += self._mean_offset(entries)
-                if normalize:
-                    units = np.where(variance > 0, variance**-0.5, 0)[:, entries].prod(-1)
-                else:
-                    units = self._unit[entries].prod(-1)
-                    _check_range(replicas[0], units)
-                replicas *= units
-                shares = (replicas[0] - replicas[1:]) * (1 - 1 / filled) ** 0.5
-                factor = _tails.widening(index[rows])
-                deviations[:, rows] = np.where(np.isinf(factor), np.inf, shares * factor)
+                replicas = self._replicas(rows, variance if normalize else None)
+                shares = (replicas[0] - replicas[1:]) * spread * factor
+            deviations[:, rows] = np.where(np.isinf(factor), np.inf, shares)
             value[rows], error[rows] = replicas[0], root_sum_square(deviations[:, rows])
+
+        for _ in run(fill, -(-len(self.entries) // step), "Estimating"):
+            pass
         return Estimate(
             value[layout],
             error[layout],
@@ -131,11 +123,24 @@ class Tally:
             **record,
         )
 
-    def _own_moments(self, sums: Any, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _replicas(self, rows: slice, variance: np.ndarray | None) -> np.ndarray:
+        """Some entries, as `leave_one_out` arranges them; normalised if `variance` is given."""
+        terms, entries = self._terms[rows], self.entries[rows]
+        replicas = self.powers.cumulants(self._sums, self._counts, terms.ravel())
+        replicas = replicas.reshape(-1, *terms.shape).sum(-1)
+        if self.powers.order == 1:
+            replicas += self._mean_offset(entries)
+        if variance is not None:
+            return replicas * np.where(variance > 0, variance**-0.5, 0)[:, entries].prod(-1)
+        units = self._unit[entries].prod(-1)
+        if not np.isfinite(replicas[0] * units).all() or np.any(units < np.finfo(float).tiny):
+            raise _checks.out_of_range()
+        return replicas * units
+
+    def _own_moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Each point's mean variable, and the variance of the function there, in our units."""
-        columns = self.powers.size + np.arange(self.points)
-        n = counts[:, None]
-        shifted, squares = sums[:, columns] / n, sums[:, columns + self.points] / n
+        n = leave_one_out(self._counts)[:, None]
+        shifted, squares = np.hsplit(leave_one_out(self._sums[:, self.powers.size :]) / n, 2)
         mean = shifted + (self._origin / self._scale)[self._diagonal]
         return mean, mean if self.conditional else (squares - shifted**2) * n / np.maximum(n - 1, 1)
 
@@ -149,27 +154,7 @@ class Tally:
     def _tail_index(self, mean: np.ndarray, may_vanish: np.ndarray) -> np.ndarray:
         """For each entry, a bound on the tail index of the product that it averages."""
         extremes = self._extremes + (self._origin / self._scale)[self._diagonal, None]
-        index = _tails.tail_index(extremes, mean, self.samples)
+        index = _tails.tail_index(extremes, mean, self.samples, self._rounding)
         # A narrow, deep ReLU network is dead in every draw, yet its mean is not zero.
         index[~extremes.any(axis=1) & ~may_vanish] = np.inf
         return index[self.entries].mean(axis=1) * self.powers.order
-
-
-class _LeaveOneOut:
-    """Reads like an array of sums whose row 0 has every block and whose row b + 1 lacks block b."""
-
-    def __init__(self, sums: np.ndarray) -> None:
-        self._sums = sums
-
-    def __getitem__(self, index: tuple[slice, np.ndarray]) -> np.ndarray:
-        blocks = self._sums[index]
-        total = blocks.sum(axis=0, keepdims=True)
-        return np.concatenate([total, total - blocks])
-
-
-def _check_range(scaled: np.ndarray, units: np.ndarray) -> None:
-    if not np.isfinite(scaled * units).all() or np.any(units < np.finfo(float).tiny):
-        raise NumericalError(
-            "The correlator is outside the range of float64, because the signal grows or shrinks "
-            "so much with depth. Pass normalize=True, or move sigma_w towards criticality."
-        )

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from nnft import _checks, nn
 from nnft.activations import PiecewiseLinear
 from nnft.algebra import cumulants_from_moments, moments_from_cumulants
-from nnft.errors import InputError, NoTheoryError, NumericalError
+from nnft.errors import InputError, NoTheoryError
 from nnft.theory._stages import Stage, embedded, stages
 
 MAX_ORDER = 64
@@ -49,9 +49,7 @@ def exact_cumulant(
         if normalize and moments[0]:
             cumulant /= moments[0] ** (order // 2)
         if cumulant and not 1e-307 < abs(cumulant) < 1e308:
-            raise NumericalError(
-                f"The cumulant is {cumulant:.3e}, outside the range of float64. Pass normalize=True."
-            )
+            raise _checks.out_of_range()
     return float(cumulant)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import activations, nn
+from nnft import _checks, activations, nn
 from nnft.errors import NumericalError
 from nnft.theory._stages import Stage, embedded, stages
 
@@ -46,10 +46,7 @@ class Flow:
 def in_range(log_std: np.ndarray, order: int) -> np.ndarray:
     """The standard deviations, if a product of `order` of them is a float64."""
     if np.any(order * np.abs(log_std[np.isfinite(log_std)]) > 690):
-        raise NumericalError(
-            "The correlator is outside the range of float64, because the signal grows or shrinks "
-            "so much with depth. Pass normalize=True, or move sigma_w towards criticality."
-        )
+        raise _checks.out_of_range()
     return np.exp(log_std)
 
 

@@ -51,7 +51,7 @@ class FlowCase:
 @dataclass(frozen=True)
 class FlowScan:
     coupling: str
-    """"decorrelation" if there is a chaotic phase at a finite variance, and otherwise "variance"."""
+    """"decorrelation" if there is a chaotic phase at a finite variance, else "variance"."""
     cases: list[FlowCase]
 
 

@@ -3,7 +3,8 @@
 Everything is divided by the standard deviations at its indices, so that no depth overflows it.
 """
 
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -84,7 +85,7 @@ def four_point(
     channels = np.array(pairings(4)).reshape(-1, 4)
     if at is None:
         whole = vertex(net, x, normalize=normalize, memory=memory)
-        return sum(whole.transpose(np.argsort(channel)) for channel in channels)
+        return reduce(np.add, (whole.transpose(np.argsort(channel)) for channel in channels))
     entries = _checks.entries(at, 4, len(_checks.inputs("x", x)))[:, channels].reshape(-1, 4)
     chosen = vertex(net, x, at=entries.tolist(), normalize=normalize, memory=memory)
     return chosen.reshape(-1, len(channels)).sum(1)
@@ -147,7 +148,7 @@ def _recurse(
         gain = np.outer(layer.gain, layer.gain)
         return covariance * gain[a, b] * gain[c, d] / stage.width
 
-    blocks = np.zeros(integrated.shape)
+    blocks: Any = np.zeros(integrated.shape)
     for layer, added in zip(layers, sampling.run(noise, len(layers), "Four-point"), strict=True):
         blocks = sum(layer.jacobian[a, b, k] * blocks[:, sources[:, k]] for k in range(3))
         blocks = sum(layer.jacobian[c, d, k] * blocks[:, :, sources[:, k]] for k in range(3))

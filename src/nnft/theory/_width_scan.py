@@ -1,8 +1,9 @@
 """The approach to the Gaussian limit: one network, measured at several widths."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -97,7 +98,7 @@ def scan_widths(
         samples = affordable(4e7 * effort, units, len(few), most=round(50_000 * effort) + 128)
         return kernels.sample(scaled, few, samples, found.seed + index).nngp
 
-    jobs = [
+    jobs: list[Callable[[], Any]] = [
         partial(kernel_and_vertex, net, x, entries),
         partial(kernels.sample, _at_width(found, scanned[nearest])[0], x, 1, found.seed),
         *(partial(draws_at, index) for index in range(len(scanned))),
