@@ -146,7 +146,8 @@ def whole_commands() -> None:
             if status:
                 raise SystemExit(f"nnft {line} failed")
             megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-            print(f"nnft {line:52} {time.perf_counter() - start:5.1f} s {megabytes:5.0f} MB")
+            memory = "" if line == "--help" else f"{megabytes:5.0f} MB"  # below this process's own
+            print(f"nnft {line:52} {time.perf_counter() - start:5.1f} s {memory}")
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def two_rows(std1, std2, c):
 
 
 def test_every_named_activation_exists():
-    assert set(NUMPY) <= set(activations.by_name())
+    assert set(NUMPY) == {n for n, k in activations.by_name().items() if "nnft" in k.__module__}
 
 
 @pytest.mark.parametrize("name", NUMPY)

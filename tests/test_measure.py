@@ -232,3 +232,10 @@ def test_an_oversized_tensor_is_refused_with_its_size_and_the_alternative():
 def test_bad_options(options, message):
     with pytest.raises(InputError, match=message):
         nnft.measure(RELU, X, **options)
+
+
+@pytest.mark.parametrize("x", [X, MANY], ids=["few", "many"])
+def test_signals_whose_squares_underflow(x):
+    net = nn.mlp([100, 120], "relu")
+    tiny, usual = (nnft.sample(net, scale * x, 5) / scale for scale in (2.0**-700, 1))
+    np.testing.assert_allclose(tiny, usual, atol=1e-10)

@@ -49,6 +49,15 @@ def test_mlp_defaults_are_critical():
         nn.mlp([8], "softplus")
 
 
+def test_a_network_can_be_built_and_differentiated_under_jit():
+    @jax.jit
+    @jax.grad
+    def slope(sigma_w):
+        return nn.mlp([8], "relu", sigma_w).kernel(X[:1]).nngp[0, 0]
+
+    assert float(slope(1.5)) == pytest.approx(2 * 1.5**3 * np.mean(X[0] ** 2), rel=1e-4)
+
+
 def test_spec_round_trip():
     net = nn.Sequential(nn.Dense(8, 1.2, 0.1), nn.LeakyRelu(0.2), nn.Dense(4), "gelu", nn.Dense(1))
     spec = json.loads(json.dumps(nn.to_spec(net)))

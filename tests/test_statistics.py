@@ -110,6 +110,15 @@ def test_fast_normal_numbers(dtype, x64):
     assert abs(np.sum(np.abs(z) > 4) - expected) < 4 * math.sqrt(expected)
 
 
+def test_fast_normal_numbers_are_box_muller_on_the_same_bits(x64):
+    key = jax.random.key(1)
+    words = np.asarray(jax.random.bits(key, (100_000,), "uint64"))
+    first, second = ((half + 0.5) / 2**32 for half in (words >> 32, words & 0xFFFFFFFF))
+    radius, angle = np.sqrt(-2 * np.log(first)), 2 * np.pi * (second - 0.5)
+    expected = np.concatenate([radius * np.sin(angle), radius * np.cos(angle)])
+    np.testing.assert_allclose(sampling.normal(key, (200_000,), "float64"), expected, atol=2e-10)
+
+
 def test_runner_keeps_order_and_passes_errors_on():
     assert list(sampling.run(lambda i: i * i, 50, "Squares")) == [i * i for i in range(50)]
     with pytest.raises(ZeroDivisionError):

@@ -195,6 +195,16 @@ def test_linear_vertex_at_singular_and_zero_inputs():
     np.testing.assert_allclose(found, expected, atol=1e-6 * expected.max())
 
 
+def test_a_jump_at_nearly_parallel_inputs():
+    """For four inputs in a plane, the product of signs is −1 on two wedges of known angle."""
+    angles = np.array([0, 0.004, 0.011, 0.013])
+    x = np.column_stack([np.cos(angles), np.sin(angles), 1e-7 * np.eye(4)])
+    first, second = 2 / np.pi * np.diff(angles)[::2]
+    found = theory.vertex(nn.mlp([1], "sign", 1.0), x, at=[(0, 1, 2, 3), (0, 1, 0, 2)])
+    expected = [-first * second, first * (2 - 2 / np.pi * angles[2])]
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 def test_couplings_survive_a_variance_beyond_float64():
     net = nn.mlp([10**5] * 300, "relu", 30.0)
     assert theory.flow(net, X[:1]).u[-1, 0] == pytest.approx(300 * 5e-5)

@@ -60,7 +60,7 @@ class Activation(eqx.Module):
 
     @property
     def continuous(self) -> bool:
-        return True
+        return self.landmarks.continuous
 
     @property
     def settled_std(self) -> float:

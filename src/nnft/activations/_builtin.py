@@ -1,5 +1,6 @@
 """The built-in activations. In the formulas, c is the correlation and K the covariance."""
 
+import abc
 import math
 from itertools import product
 from typing import Any, ClassVar
@@ -32,7 +33,9 @@ class PiecewiseLinear(ClosedForm):
     ⟨φφ⟩ = α²K₁₂ + β²(2/π)σ₁σ₂(√(1−c²) + c·arcsin c).
     """
 
-    negative_slope: ClassVar[Any]
+    @property
+    @abc.abstractmethod
+    def negative_slope(self) -> Any: ...
 
     def __call__(self, z: Array) -> Array:
         return jnp.where(z > 0, z, jnp.asarray(self.negative_slope, z.dtype) * z)
@@ -98,11 +101,7 @@ class Sign(ClosedForm):
 
     @property
     def landmarks(self) -> Landmarks:
-        return _KINK_AT_ZERO
-
-    @property
-    def continuous(self) -> bool:
-        return False
+        return _KINK_AT_ZERO._replace(continuous=False)
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         value = 2 / math.pi * arcsin(correlation(covariance, std1, std2))

@@ -31,12 +31,11 @@ class Custom(Activation):
 
     function: Callable[[Array], Array] = eqx.field(static=True)
     _landmarks: Landmarks = eqx.field(static=True, repr=False)
-    _continuous: bool = eqx.field(static=True, repr=False)
 
     def __init__(self, function: Callable[[Array], Array], *, resolution: int = 1) -> None:
         self.function = function
         with jax.ensure_compile_time_eval(), jax.enable_x64():
-            landmarks, self._continuous = _survey(function)
+            landmarks = _survey(function)
         self._landmarks = landmarks._replace(
             resolution=_checks.integer("resolution", resolution, 1, 16)
         )
@@ -52,13 +51,9 @@ class Custom(Activation):
     def landmarks(self) -> Landmarks:
         return self._landmarks
 
-    @property
-    def continuous(self) -> bool:
-        return self._continuous
-
 
 @lru_cache(maxsize=128)
-def _survey(function: Callable[[Array], Array]) -> tuple[Landmarks, bool]:
+def _survey(function: Callable[[Array], Array]) -> Landmarks:
     """Halve every interval on which φ or φ′ is no polynomial; kinks are what never settles."""
     evaluate = _evaluator(function)
     # Irrational ends keep kinks at round numbers off the edges, where they would be missed.
@@ -82,10 +77,10 @@ def _survey(function: Callable[[Array], Array]) -> tuple[Landmarks, bool]:
     if not len(kinks):
         scale, centre = min(sharpest[0], 1.0), float(sharpest[1])
         points = (0.0, centre) if abs(centre) > 2 * scale else (0.0,)
-        return Landmarks(points, scale), True
+        return Landmarks(points, scale)
     below, above = evaluate(kinks[:, None] + 1e-10 * np.sign(_NODES))[0][:, [0, -1]].T
     continuous = bool(np.all(np.abs(above - below) < 1e-6))
-    return Landmarks(tuple(sorted({0.0, *kinks.tolist()})), smooth=False), continuous
+    return Landmarks(tuple(sorted({0.0, *kinks.tolist()})), smooth=False, continuous=continuous)
 
 
 def _evaluator(function: Callable[[Array], Array]) -> Callable[[np.ndarray], np.ndarray]:

@@ -15,8 +15,9 @@ ActivationLike = str | Activation | Callable[[Array], Array]
 
 def by_name() -> dict[str, type[Activation]]:
     """Every subclass that can be built without arguments, a user's own included."""
-    kinds = {kind().name: kind for kind in _descendants(Activation) if _is_ready_made(kind)}
-    return dict(sorted(kinds.items()))
+    kinds = [kind for kind in _descendants(Activation) if _is_ready_made(kind)]
+    kinds.sort(key=lambda kind: kind.__module__.startswith("nnft."))  # built-in names win
+    return dict(sorted({kind().name: kind for kind in kinds}.items()))
 
 
 def _descendants(base: Any) -> Iterator[type[Activation]]:

@@ -5,7 +5,7 @@ from nnft.algebra._cumulants import (
     k_statistic_weight,
     moments_from_cumulants,
 )
-from nnft.algebra._elementary import arcsin, correlation, polynomial, safe_sqrt
+from nnft.algebra._elementary import arcsin, correlation, economised, polynomial, safe_sqrt
 from nnft.algebra._hermite import hermite_rule, hermite_table, mehler_sums
 from nnft.algebra._partitions import pairings, set_partitions
 from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
@@ -25,6 +25,7 @@ __all__ = [
     "arcsin",
     "correlation",
     "cumulants_from_moments",
+    "economised",
     "gaussian_product",
     "gram_root",
     "hermite_rule",

@@ -7,14 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-# arcsin(s)/s as a polynomial in s² on [0, 1/4]: its Taylor series, economised to degree 12.
-_TAYLOR = np.polynomial.Polynomial([math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(30)])
-_ARCSIN: list = (
-    _TAYLOR.convert(domain=(0, 0.25), kind=np.polynomial.Chebyshev)
-    .cutdeg(12)
-    .convert(kind=np.polynomial.Polynomial)
-    .coef.tolist()
-)
+
+def economised(taylor: Sequence[float], reach: float, degree: int) -> list[float]:
+    """The polynomial of low degree that best follows a power series on [0, reach]."""
+    series = np.polynomial.Polynomial(taylor).convert((0, reach), np.polynomial.Chebyshev)
+    return [
+        float(c) for c in np.real(series.cutdeg(degree).convert(kind=np.polynomial.Polynomial).coef)
+    ]
+
+
+# arcsin(s)/s in powers of s², to float64 rounding for s ≤ 1/2.
+_ARCSIN = economised([math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(30)], 0.25, 12)
 
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:

@@ -24,6 +24,7 @@ class Landmarks(NamedTuple):
     scale: float = 1.0
     """The length over which it bends near those points; infinite if it is straight."""
     smooth: bool = True
+    continuous: bool = True
     resolution: int = 1
     """A multiplier on the number of nodes."""
 
@@ -115,12 +116,15 @@ def _level_rule(
     slopes = root[:, 0]
     slopes = jnp.where(jnp.abs(slopes) > jnp.finfo(root.dtype).tiny ** 0.5, slopes, jnp.inf)
     blur = jnp.linalg.norm(lax.stop_gradient(root[:, 1:]), axis=1)
-    if marks.smooth or coarse:
+    if marks.smooth or (coarse and marks.continuous):
         lengths = jnp.hypot(marks.scale, blur)
     else:
         # The later variables round a kink off over the length `blur`.
         lengths = jnp.where(blur > 0, jnp.minimum(marks.scale, blur), marks.scale)
-    widths = jnp.maximum(lengths / jnp.abs(root[:, 0]), 0.03 if coarse else 1e-7)
+    finest = 1e-5 if coarse else 1e-7
+    widths = jnp.maximum(
+        lengths / jnp.abs(root[:, 0]), 0.03 if coarse and marks.continuous else finest
+    )
     points = jnp.asarray(marks.points, root.dtype)
     centres = (points - jnp.stack(list(means), -1)[..., None]) / slopes[:, None]
     centres = centres.reshape(len(centres), -1)
@@ -128,7 +132,7 @@ def _level_rule(
         centres = lax.stop_gradient(centres)
     widths = jnp.broadcast_to(jnp.repeat(widths, len(points)), centres.shape)
     centred = level == 0 and marks.points == (0.0,)
-    nodes = (16 + 8 * centred) if coarse else 40
+    nodes = (16 + 8 * centred) * (1 if marks.continuous else 2) if coarse else 40
     limit = 7.0 if coarse else 8.5
     return line_rule(centres, widths, nodes * marks.resolution, limit, centred=centred)
 
@@ -139,8 +143,11 @@ def _smoothed(
     """⟨factor(mean + s·u)⟩ at many means, by cubic interpolation. `row` ends with s."""
     spread, total = row[-1], jnp.linalg.norm(row)
     bend = jnp.hypot(marks.scale, spread) if marks.smooth else spread
-    bend = jnp.clip(bend, 1e-3 * total, total) + jnp.finfo(row.dtype).tiny
-    size = _TABLE_SIZE * marks.resolution
+    bend = (
+        jnp.clip(bend, (1e-3 if marks.continuous else 1e-6) * total, total)
+        + jnp.finfo(row.dtype).tiny
+    )
+    size = _TABLE_SIZE * marks.resolution * (1 if marks.continuous else 2)
     reach = jnp.arcsinh(9 * total / bend + 1)
     grid = bend * jnp.sinh(jnp.linspace(-1, 1, size, dtype=row.dtype) * reach)
     u, weights = _level_rule([grid], spread.reshape(1, 1), marks, 1, coarse=False)

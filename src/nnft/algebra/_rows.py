@@ -21,7 +21,7 @@ def map_rows(function: Callable[..., Array], shared: Any, *arrays: np.ndarray) -
     for start in range(0, len(arrays[0]), _ROWS_PER_CALL):
         count = min(len(arrays[0]) - start, _ROWS_PER_CALL)
         padded = [a[np.minimum(start + np.arange(_ROWS_PER_CALL), len(a) - 1)] for a in arrays]
-        with jax.enable_x64():
+        with jax.ensure_compile_time_eval(), jax.enable_x64():  # a caller may be under jit
             parts.append(
                 np.asarray(_first_rows(function, shared, padded, np.asarray(count)))[:count]
             )

@@ -75,6 +75,7 @@ def criticality(scan: WeightScan, axes: Panels = None) -> Figure:
             np.where(bounded, curve, np.nan),
             color=colour,
             lw=1.4,
+            ls="-" if name == "depth_scale" else "--",
             label=f"{title}, {subject}{note}",
         )
         lengths = getattr(scan, name)

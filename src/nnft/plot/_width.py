@@ -71,7 +71,7 @@ def output_distribution(scan: WidthScan, axes: Panels = None) -> Figure:
         width = scan.widths[index]
         name = f"width {width}"
         if (
-            scan.theory(scan.couplings_theory[0], 1, width) < 1.5
+            scan.theory(scan.couplings_theory[0], 1, width) < 0.7
         ):  # beyond, the series turns negative
             left.plot(z, scan.edgeworth_density(z, width), color=colour, lw=1.2)
             right.plot(inner, scan.edgeworth_quantiles(inner, width), color=colour, lw=1.2)
@@ -102,7 +102,7 @@ def width_suppression(scan: WidthScan, axes: Panels = None) -> Figure:
     shades = "#DCEEF8", "#FDF1D6", "#F6D3BD"
     right.contourf(widths, depths, u, edges, colors=shades)
     middle = int(len(depths) ** 0.25)
-    levels = [level for level in range(-4, 3) if u[middle].min() < level < u[middle].max()]
+    levels = [level for level in range(-4, 3) if u[middle, -5] < level < u[middle, 4]]
     lines = right.contour(widths, depths, u, levels, colors=GREY, linewidths=0.8, linestyles="-")
     log_axis(right, "x")
     log_axis(right, "y")
@@ -116,7 +116,10 @@ def width_suppression(scan: WidthScan, axes: Panels = None) -> Figure:
         shades, ("near-Gaussian", "perturbative", "strongly coupled"), strict=True
     ):
         right.fill_between([], [], color=shade, label=name)
-    right.plot(scan.width, scan.depth, "*", ms=14, color=INK, label="this network", clip_on=False)
+    right.plot(scan.width, scan.depth, "*", ms=14, color=INK, clip_on=False)
+    right.annotate(
+        "this network", (scan.width, scan.depth), (9, 3), textcoords="offset points", size=8.5
+    )
     label(right, "Interaction strength", "width", "hidden layers", loc="upper right")
     return figure
 
@@ -148,12 +151,12 @@ def _finish(ax: Axes, scan: WidthScan, shown: list[float], title: str, quantity:
     mark(ax, scan.width)
     log_axis(ax, "x", np.union1d(scan.widths, scan.width))
     log_range(ax, shown)
-    label(ax, title, "width", quantity, loc="lower left")
+    label(ax, title, "width", quantity, loc="best")
 
 
 def _heatmap(ax: Axes, matrix: np.ndarray, title: str, cmap: str, low: float, high: float) -> None:
     image = ax.imshow(matrix, cmap=cmap, vmin=low, vmax=high, interpolation="none")
-    ax.figure.colorbar(image, ax=ax, fraction=0.05, pad=0.04)
+    ax.figure.colorbar(image, ax=ax, fraction=0.16, pad=0.04)
     for axis in ax.xaxis, ax.yaxis:
         axis.set_major_locator(MaxNLocator(6, integer=True))
     label(ax, title, "input", "input")

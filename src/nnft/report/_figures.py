@@ -25,7 +25,7 @@ OVERVIEW = Entry(
     ("diagnosis", "weights"),
     "Left: move the star to the edge of the ordered region to reach criticality. Right: u measures "
     "how far each layer is from a Gaussian process. It levels off at a stable variance, and keeps "
-    "growing at a critical point.",
+    "growing at a critical point. The line is the leading order, and falls short at large u.",
 )
 
 FIGURES = (

@@ -18,7 +18,7 @@ _PHASES = {
 }
 _REGIMES = {
     "near-Gaussian": "so the output at any one input is very nearly Gaussian",
-    "perturbative": "so infinite-width theory needs corrections of about that relative size",
+    "perturbative": "so finite width matters, at about that relative size",
     "strongly coupled": "so infinite-width theory fails, and single networks differ widely",
 }
 _TOLERATED_DECADES = 2
@@ -67,7 +67,7 @@ def verdict(found: Diagnosis) -> list[str]:
     if math.isinf(gain):
         depth = "The activation jumps, so no useful gradient passes through it."
     else:
-        effect = "which training tolerates"
+        effect = "a mild factor"
         if abs(gain) > _TOLERATED_DECADES:
             effect = f"so expect gradients to {'explode' if gain > 0 else 'vanish'}"
         depth = (
@@ -97,7 +97,7 @@ def advice(found: Diagnosis) -> list[str]:
     if found.input_scale and found.critical:
         steps.append(
             f"Multiply the inputs by {found.input_scale:.3g}. These sigmas are critical at a "
-            f"variance of {found.critical.variance:.3g}, which smaller or larger inputs miss."
+            f"variance of {found.critical.variance:.3g}, which these inputs do not flow to."
         )
     elif found.fixed_point.phase != "critical":
         steps.append(_towards_criticality(found))
@@ -118,10 +118,10 @@ def _towards_criticality(found: Diagnosis) -> str:
     step = f"Use {critical_values(found)} to make it critical."
     if found.critical_note:
         step += f" No σw is critical at σb = {found.bulk.sigma_b:g}."
-    if math.isinf(found.critical.variance):
-        step += " The variance then grows linearly with depth; σb = 0 keeps it constant."
     if abs(found.log10_gradient_gain) <= _TOLERATED_DECADES:
         step += " At this depth that is optional; it matters more as you add layers."
+    if math.isinf(found.critical.variance):
+        step += " With this bias the variance will grow linearly; σb = 0 keeps it constant."
     return step
 
 

@@ -9,11 +9,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
-from nnft.algebra import polynomial
+from nnft.algebra import economised, polynomial
 
-_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(10)]
-_COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(10)]
-_ARTANH = [1 / (2 * n + 1) for n in range(9)]
+# Series in x², each to about 1e-11: well within the spacing of 32-bit uniform numbers.
+_SINE = economised([(-1) ** n / math.factorial(2 * n + 1) for n in range(16)], math.pi**2, 7)
+_COSINE = economised([(-1) ** n / math.factorial(2 * n) for n in range(16)], math.pi**2, 8)
+_ARTANH = economised([1 / (2 * n + 1) for n in range(16)], (3 - 8**0.5) ** 2, 5)
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -25,10 +26,8 @@ def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array
     *leading, last = shape
     words = jax.random.bits(key, (*leading, (last + 1) // 2), jnp.uint64)
     radius = jnp.sqrt(-2 * _log(_uniform(words >> 12).astype(dtype)))
-    half_angle = math.pi * (_uniform(words << 20) - 0.5).astype(dtype)
-    sine = half_angle * polynomial(_SINE, half_angle**2)
-    cosine = polynomial(_COSINE, half_angle**2)
-    pair = [2 * radius * sine * cosine, radius * (cosine - sine) * (cosine + sine)]
+    angle = 2 * math.pi * (_uniform(words << 20) - 0.5).astype(dtype)
+    pair = [radius * angle * polynomial(_SINE, angle**2), radius * polynomial(_COSINE, angle**2)]
     return jnp.concatenate(pair, axis=-1)[..., :last]
 
 

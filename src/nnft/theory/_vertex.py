@@ -45,7 +45,7 @@ def vertex(
     """V at the output: [a, b, c, d] is Cov(Gab, Gcd). With one hidden layer it is exact.
 
     The integrals are good to about 1e-6 of the largest entry with `at` or up to eight inputs, and
-    to about 1e-3 for the whole tensor at more. `normalize` divides by √(Kaa Kbb Kcc Kdd).
+    to about 2e-3 for the whole tensor at more. `normalize` divides by √(Kaa Kbb Kcc Kdd).
     """
     first, hidden = stages(net)
     rows = embedded(first, x)

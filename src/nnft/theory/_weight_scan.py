@@ -158,5 +158,6 @@ def _boundary(phi: Activation, sigma_b: np.ndarray, start: float) -> tuple[np.nd
     for row, (weights, chis) in enumerate(zip(reached, chi, strict=True)):
         weights, chis = weights[~np.isnan(chis)], np.maximum.accumulate(chis[~np.isnan(chis)])
         edges[row] = np.interp(1, chis, weights) if chis[0] < 1 else weights[0] / chis[0]
-        critical[row] = phi.continuous and np.abs(chis - 1).min() < 0.02
+        jump = chis[chis >= 1].min(initial=np.inf) - chis[chis < 1].max(initial=0)
+        critical[row] = phi.continuous and (jump < 0.05 or np.abs(chis - 1).min() < 1e-4)
     return np.sqrt(edges), critical.astype(bool)

@@ -84,7 +84,7 @@ def scan_widths(
             "the range of float64. Move sigma_w towards criticality, or use fewer layers."
         )
     own = found.bulk.width
-    chosen = _default_widths(own) if widths is None else widths
+    chosen = _default_widths(own, found.u) if widths is None else widths
     scanned = np.array(sorted({_checks.integer("widths", width) for width in chosen}))
     effort = _checks.real("effort", effort, 0.01, 1e4)
     x = found.x if len(found.x) >= 3 else first_three(found.x)
@@ -131,10 +131,12 @@ def scan_widths(
     )
 
 
-def _default_widths(own: int) -> list[int]:
-    """Six widths a factor of two apart, with the network's own among them if it is affordable."""
-    ladder = min(own, WIDEST_MEASURED) * 2.0 ** np.arange(-4, 6)
-    return [round(width) for width in ladder if min(own, 8) <= width <= WIDEST_MEASURED][:6]
+def _default_widths(own: int, u: float) -> list[int]:
+    """Widths a factor of two apart, around the network's own and not too strongly coupled."""
+    centre = min(own, WIDEST_MEASURED)
+    narrowest = min(max(8, own * u / 2), centre, WIDEST_MEASURED / 8)
+    ladder = [round(centre * 2.0**power) for power in range(-4, 6)]
+    return [width for width in ladder if narrowest <= width <= WIDEST_MEASURED][:6]
 
 
 def _at_width(found: Diagnosis, width: int) -> tuple[nn.Sequential, int]:
