@@ -43,3 +43,5 @@ def main() -> None:
     except NnftError as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2)
+    finally:
+        gc.freeze()  # spares a slow collection at exit

@@ -7,7 +7,6 @@ array shapes: one compiled program serves every MLP, in memory that does not gro
 from collections.abc import Sequence
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,7 +17,7 @@ from nnft.algebra import MOST_UNROLLED_ROWS, gram_root
 from nnft.nn._dense import Dense
 from nnft.nn._layer import Layer
 from nnft.nn._pointwise import Pointwise
-from nnft.sampling import Cost, Ensemble, device_kind, normal
+from nnft.sampling import Cost, Ensemble, device_kind, next_key, normal
 
 _SHORTEST_TABLE = 32
 
@@ -52,10 +51,9 @@ class Chain(Ensemble):
 
             def add_block(block: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 so_far, key = state
-                key, own = jax.random.split(key)
                 exists = block * self.block + jnp.arange(self.block) < width
-                h = jnp.where(exists, self.activation(_units(own, root, self.block)), 0)
-                return gram_root(jnp.hstack([self.gains[layer] * h, so_far])), key
+                h = jnp.where(exists, self.activation(_units(key, root, self.block)), 0)
+                return gram_root(jnp.hstack([self.gains[layer] * h, so_far])), next_key(key)
 
             bias = jnp.zeros_like(root).at[:, 0].set(self.offsets[layer])
             following, key = lax.fori_loop(0, -(-width // self.block), add_block, (bias, key))

@@ -69,7 +69,7 @@ def criticality(scan: WeightScan, axes: Panels = None) -> Figure:
         curve = np.array([getattr(point, name) for point in scan.points])
         bounded = np.isfinite(curve)
         subject = "correlations" if name == "depth_scale" else "variance"
-        note = "" if bounded.any() else ": infinite"
+        note = "" if bounded.any() else ": ∞"
         left.plot(
             scan.sigma_w,
             np.where(bounded, curve, np.nan),
@@ -87,14 +87,14 @@ def criticality(scan: WeightScan, axes: Panels = None) -> Figure:
         curve = np.array([getattr(point, name) for point in scan.points])
         bounded = np.isfinite(curve)
         style = "--" if name == "chi_parallel" else "-"
-        note = "" if bounded.any() else ": infinite"
+        note = "" if bounded.any() else ": ∞"
         right.plot(scan.sigma_w, curve, color=colour, lw=1.4, ls=style, label=title + note)
         if bounded.any():
             measured(right, scan.measured_sigma_w, getattr(scan, name), colour)
     right.axhline(1, color=INK, lw=0.8)
     for ax in left, right:
         _mark_sigmas(ax, scan)
-    label(left, "Depth scales", "σw", "layers", loc="upper left")
+    label(left, "Depth scales", "σw", "layers", loc="best")
     label(right, "Susceptibilities", "σw", "factor per layer", loc="upper left")
     return figure
 

@@ -5,7 +5,7 @@ from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._estimate import Estimate, derive, jackknife, stack
 from nnft.sampling._fit import PowerLaw, fit_power_law
 from nnft.sampling._measure import cumulants, mean, measure, sample
-from nnft.sampling._normal import normal
+from nnft.sampling._normal import next_key, normal
 from nnft.sampling._runner import device_kind, progress_bar, run
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "jackknife",
     "mean",
     "measure",
+    "next_key",
     "normal",
     "progress_bar",
     "run",

@@ -15,6 +15,7 @@ from nnft.algebra import economised, polynomial
 _SINE = economised([(-1) ** n / math.factorial(2 * n + 1) for n in range(16)], math.pi**2, 7)
 _COSINE = economised([(-1) ** n / math.factorial(2 * n) for n in range(16)], math.pi**2, 8)
 _ARTANH = economised([1 / (2 * n + 1) for n in range(16)], (3 - 8**0.5) ** 2, 5)
+_KEY_STEP = np.array([0x85EBCA6B, 0xC2B2AE35], np.uint32)
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -29,6 +30,14 @@ def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array
     angle = 2 * math.pi * (_uniform(words << 20) - 0.5).astype(dtype)
     pair = [radius * angle * polynomial(_SINE, angle**2), radius * polynomial(_COSINE, angle**2)]
     return jnp.concatenate(pair, axis=-1)[..., :last]
+
+
+def next_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """Another threefry key, by one addition where `jax.random.split` would run the cipher.
+
+    Threefry's streams are unrelated for any two distinct keys, however similar those are.
+    """
+    return jax.random.wrap_key_data(jax.random.key_data(key) + _KEY_STEP, impl="threefry2x32")
 
 
 def _uniform(words: Array) -> Array:

@@ -91,13 +91,17 @@ def fixed_point(
     if variance == 0:
         chi_parallel = signal / at
     correlation, chi_correlation = 1.0, chi_perp
-    if variance == math.inf or (bias == 0 and activations.scale_invariant(phi)):
-        # Correlations are measured against a variance that itself keeps changing.
+    if never_settles(phi, sigma_b, variance):
         chi_correlation = round(chi_perp * at / (bias + signal), 5)
     if chi_correlation > 1 + CRITICAL_BAND:
         correlation, chi_correlation = _chaotic_correlation(phi, sigma_w, sigma_b, at)
     phase = classify(chi_perp, exploding=variance == math.inf)
     return FixedPoint(phase, variance, correlation, chi_parallel, chi_perp, chi_correlation)
+
+
+def never_settles(phi: Activation, sigma_b: float, variance: float) -> bool:
+    """Whether correlations are relative to a variance that each layer rescales for ever."""
+    return variance == math.inf or (sigma_b == 0 and activations.scale_invariant(phi))
 
 
 def correlation_map(

@@ -9,7 +9,7 @@ from nnft import activations, sampling
 from nnft.activations import Activation
 from nnft.sampling import Estimate
 from nnft.theory._diagnosis import Diagnosis
-from nnft.theory._fixed_point import FixedPoint, correlation_map, fixed_point
+from nnft.theory._fixed_point import FixedPoint, correlation_map, fixed_point, never_settles
 from nnft.theory._probes import (
     WIDEST_MEASURED,
     affordable,
@@ -19,7 +19,7 @@ from nnft.theory._probes import (
 )
 from nnft.theory._stages import Stage
 
-_CURVE_POINTS, _MEASURED_EVERY = 49, 6
+_CURVE_POINTS, _MEASURED_EVERY = 41, 5
 _NUDGE = 1e-4
 
 
@@ -74,6 +74,7 @@ def scan_weights(found: Diagnosis, *, effort: float = 1.0) -> WeightScan:
     variance = own_point.variance if 0 < own_point.variance < math.inf else start
     curve, probed = np.cos(np.linspace(np.pi, 0, 41)), np.linspace(-0.9, 0.9, 7)
     mapped = [_map(own, variance, c, samples, found.seed + i) for i, c in enumerate(probed)]
+    curve_map, _ = correlation_map(own.activation, own.sigma_w, own.sigma_b, variance, curve)
     heights = max(1.0, 1.5 * own.sigma_b) * np.linspace(0, 1, 61) ** 2
     edges, critical = _boundary(own.activation, heights, start)
     return WeightScan(
@@ -87,9 +88,7 @@ def scan_weights(found: Diagnosis, *, effort: float = 1.0) -> WeightScan:
         variance_depth_scale=lengths[:, 0],
         depth_scale=lengths[:, 2],
         correlations=curve,
-        correlation_map=correlation_map(own.activation, own.sigma_w, own.sigma_b, variance, curve)[
-            0
-        ],
+        correlation_map=curve_map,
         measured_correlations=probed,
         measured_map=sampling.stack(mapped),
         own_point=own_point,
@@ -127,7 +126,7 @@ def _susceptibilities(stage: Stage, point: FixedPoint, samples: int, seed: int) 
     else:
         slope = perp
     means = sampling.mean(np.column_stack([parallel, perp, slope, after[:, 0, 0] / variance]))
-    if point.variance in (0, math.inf) and point.chi_correlation != point.chi_perp:
+    if never_settles(stage.activation, stage.sigma_b, point.variance):
         return sampling.derive(lambda m: m[:3] / [1, 1, m[3]], means)
     return means[:3]
 

@@ -95,7 +95,7 @@ def scan_widths(
 
     def draws_at(index: int) -> np.ndarray:
         scaled, units = _at_width(found, scanned[index])
-        samples = affordable(4e7 * effort, units, len(few), most=round(50_000 * effort) + 128)
+        samples = affordable(3e7 * effort, units, len(few), most=round(50_000 * effort) + 128)
         return kernels.sample(scaled, few, samples, found.seed + index).nngp
 
     jobs: list[Callable[[], Any]] = [
