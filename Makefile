@@ -9,7 +9,7 @@ report: $(INSTALLED)
 	$(BIN)/nnft report --activation tanh --depth 20 --width 256 --sigma-w 1.5 --sigma-b 0.1 --out out/report.html
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

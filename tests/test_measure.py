@@ -169,10 +169,12 @@ def test_memory_does_not_grow_with_the_sample_count():
 
 
 def test_sigmas_seeds_counts_widths_and_depths_are_data(caplog):
+    unseen = type("UnseenErf", (nn.Erf,), {})()
+
     def job(widths, sigma, seed):
-        net = nn.mlp(widths, "erf", sigma, sigma / 4)
+        net = nn.mlp(widths, unseen, sigma, sigma / 4)
         nnft.measure(net, X, 2, samples=1000 + seed, seed=seed)
-        nnft.kernel(nn.mlp(widths[:3], "erf", sigma, sigma / 4), X)
+        nnft.kernel(nn.mlp(widths[:3], unseen, sigma, sigma / 4), X)
 
     def compilations(*arguments):
         caplog.clear()
@@ -180,7 +182,6 @@ def test_sigmas_seeds_counts_widths_and_depths_are_data(caplog):
             job(*arguments)
         return caplog.text.count("Compiling")
 
-    jax.clear_caches()
     assert compilations([128] * 3, 1.0, 0) > 0
     assert compilations([200, 300, 100, 256, 256], 1.7, 12345) == 0
 
