@@ -57,6 +57,7 @@ def test_pairings_at_several_inputs(order):
         (nn.mlp([3, 4], "tanh", 1.6, 0.3), np.vstack([X, X[0], 0 * X[0]])),
         (nn.mlp([40, 30], "erf", 1.6, 0.1), MANY),
         (nn.mlp([6, 5], "erf", 1.6, 0.1), MANY),
+        (nn.Sequential(nn.Dense(20), "tanh", nn.Dense(16, 2, 0.5), "abs", nn.Dense(1)), X[:2]),
         (
             nn.Sequential(
                 nn.Dense(20), "sin", nn.Dense(16, 2, 0.5), nn.Dense(24), "tanh", nn.Dense(3)
@@ -64,7 +65,14 @@ def test_pairings_at_several_inputs(order):
             X,
         ),
     ],
-    ids=["few inputs", "more inputs than units", "many inputs", "many and narrow", "mixed layers"],
+    ids=[
+        "few inputs",
+        "more inputs than units",
+        "many inputs",
+        "many and narrow",
+        "two activations",
+        "mixed layers",
+    ],
 )
 def test_function_space_has_the_law_of_explicit_weights(net, x):
     at = np.random.default_rng(0).integers(len(x), size=(8, 4))
@@ -123,7 +131,7 @@ def test_large_tensors_count_every_draw_once():
 
 
 @pytest.mark.parametrize(
-    "net", [RELU, nn.Sequential(nn.Dense(9), "tanh", nn.Dense(9), "relu", nn.Dense(1))]
+    "net", [RELU, nn.Sequential(nn.Dense(9), "tanh", nn.Dense(9), nn.Dense(1))]
 )
 def test_every_layer(net):
     layers = kernels.sample(net, X, 50, every_layer=True).nngp

@@ -5,6 +5,7 @@ array shapes: one compiled program serves every MLP, in memory that does not gro
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -25,11 +26,13 @@ _SHORTEST_TABLE = 32
 class Chain(Ensemble):
     """An MLP after its first layer. Its input is the root of that layer's covariance."""
 
-    activation: Activation
+    activations: tuple[Activation, ...]
     depth: np.ndarray
+    kinds: np.ndarray
+    """Which of `activations` each hidden layer has. This and the next three tables are padded."""
     widths: np.ndarray
     gains: np.ndarray
-    """σw/√width of the layer that each hidden layer feeds. These three tables are padded."""
+    """σw/√width of the layer that each hidden layer feeds."""
     offsets: np.ndarray
     outputs: int = eqx.field(static=True)
     block: int = eqx.field(static=True)
@@ -45,6 +48,9 @@ class Chain(Ensemble):
         return _square(self._roots(key, x)[0])
 
     def _roots(self, key: PRNGKeyArray, first: Array) -> tuple[Array, PRNGKeyArray]:
+        # `switch` hashes its branches, which a module with traced fields does not allow.
+        branches = [partial(phi) for phi in self.activations]
+
         def add_layer(layer: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             roots, key = state
             root, width = roots[layer], self.widths[layer]
@@ -52,7 +58,8 @@ class Chain(Ensemble):
             def add_block(block: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 so_far, key = state
                 exists = block * self.block + jnp.arange(self.block) < width
-                h = jnp.where(exists, self.activation(_units(key, root, self.block)), 0)
+                z = _units(key, root, self.block)
+                h = jnp.where(exists, lax.switch(self.kinds[layer], branches, z), 0)
                 return gram_root(jnp.hstack([self.gains[layer] * h, so_far])), next_key(key)
 
             bias = jnp.zeros_like(root).at[:, 0].set(self.offsets[layer])
@@ -73,13 +80,13 @@ class Chain(Ensemble):
 
 
 def as_chain(layers: Sequence[Layer], x: np.ndarray) -> tuple[Chain, np.ndarray] | None:
-    """The chain and its input, if the layers are an MLP with one activation and `x` is few rows."""
+    """The chain and its input, if the layers are an MLP and `x` is few rows."""
     dense = [layer for layer in layers[::2] if type(layer) is Dense]
     between = [layer.activation for layer in layers[1::2] if type(layer) is Pointwise]
     if not between or len(dense) != len(between) + 1 or len(layers) != 2 * len(between) + 1:
         return None
-    if not all(phi is between[0] or eqx.tree_equal(phi, between[0]) for phi in between):
-        return None
+    distinct: list[Activation] = []
+    kinds = np.array([_place(phi, distinct) for phi in between])
     widths = np.array([layer.width for layer in dense[:-1]])
     typical = int(np.median(widths))
     if len(x) > MOST_UNROLLED_ROWS and not Dense(typical).factors(len(x), typical):
@@ -88,11 +95,20 @@ def as_chain(layers: Sequence[Layer], x: np.ndarray) -> tuple[Chain, np.ndarray]
     length = max(_SHORTEST_TABLE, 2 ** len(widths).bit_length())
     gains = np.array([layer.sigma_w for layer in dense[1:]]) / np.sqrt(widths)
     offsets = np.array([layer.sigma_b for layer in dense[1:]])
-    tables = widths, gains.astype(x.dtype), offsets.astype(x.dtype)
-    widths, gains, offsets = (np.pad(table, (0, length - len(table))) for table in tables)
+    tables = kinds, widths, gains.astype(x.dtype), offsets.astype(x.dtype)
+    kinds, widths, gains, offsets = (np.pad(table, (0, length - len(table))) for table in tables)
     depth, block = np.asarray(len(between)), _block_size(len(x), typical)
-    chain = Chain(between[0], depth, widths, gains, offsets, dense[-1].width, block)
+    chain = Chain(tuple(distinct), depth, kinds, widths, gains, offsets, dense[-1].width, block)
     return chain, _first_root(dense[0], x)
+
+
+def _place(phi: Activation, distinct: list[Activation]) -> int:
+    """The index of `phi` in `distinct`, to which it is added if it is new."""
+    for index, known in enumerate(distinct):
+        if phi is known or eqx.tree_equal(phi, known):
+            return index
+    distinct.append(phi)
+    return len(distinct) - 1
 
 
 def _block_size(points: int, width: int) -> int:

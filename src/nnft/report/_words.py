@@ -68,7 +68,9 @@ def verdict(found: Diagnosis) -> list[str]:
         depth = "The activation jumps, so no useful gradient passes through it."
     else:
         effect = "a mild factor"
-        if abs(gain) > _TOLERATED_DECADES:
+        if abs(gain) > _TOLERATED_DECADES and point.phase == "critical":
+            effect = "which comes from the first layers or from a power law"
+        elif abs(gain) > _TOLERATED_DECADES:
             effect = f"so expect gradients to {'explode' if gain > 0 else 'vanish'}"
         depth = (
             f"Between the output and the first layer, squared gradients are multiplied by "
@@ -140,11 +142,13 @@ def _sigmas(init: CriticalInit | None) -> str:
 def key_numbers(found: Diagnosis) -> list[tuple[str, str]]:
     point = found.fixed_point
     scale = f"{number(point.depth_scale)} layers"
-    if math.isinf(point.depth_scale):
+    gradients = f"{number(point.gradient_depth_scale)} layers for gradients"
+    if not found.uniform:
+        scale = gradients
+    elif math.isinf(point.depth_scale) and point.phase == "critical":
         scale = "infinite (a power law)"
-        if point.phase != "critical":
-            gradients = number(point.gradient_depth_scale)
-            scale = f"{gradients} layers for gradients, infinite for correlations"
+    elif math.isinf(point.depth_scale):
+        scale = f"{gradients}, infinite for correlations"
     coupling = f"{number(found.u)} at leading order"
     if found.measured_u is not None:
         measured = found.measured_u[-1]

@@ -42,7 +42,7 @@ class Diagnosis:
     data_shape: tuple[int, int]
     data_mean_square: float
     fixed_point: FixedPoint
-    """Of `bulk` if `uniform`; otherwise the geometric means over the actual layers."""
+    """Of `bulk` if `uniform`; otherwise only the phase and χ⊥, from the mean over the layers."""
     flow: Flow
     critical: CriticalInit | None
     """The critical σw at this σb, or else the critical point, if there is one."""
@@ -200,7 +200,7 @@ def _average(layers: Flow, hidden: list[Stage]) -> FixedPoint:
     growth = float(np.diff(late).mean())
     # Chaos stretches distances at a steady variance; instability stretches both alike.
     exploding = growth > max(CRITICAL_BAND, math.log(chi) / 2) if chi > 1 else False
-    return FixedPoint(classify(chi, exploding), math.nan, math.nan, math.nan, chi, chi)
+    return FixedPoint(classify(chi, exploding), math.nan, math.nan, math.nan, chi, math.nan)
 
 
 def critical_values(bulk: Stage) -> tuple[CriticalInit | None, str]:
