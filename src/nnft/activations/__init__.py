@@ -27,7 +27,7 @@ from nnft.activations._critical import (
     scale_invariant,
 )
 from nnft.activations._custom import Custom
-from nnft.activations._lookup import ActivationLike, by_name, get
+from nnft.activations._lookup import ActivationLike, by_name, get, unique
 from nnft.activations._moments import Moments, moments, unresolved
 from nnft.activations._pairs import PairMeans, pair_means
 
@@ -63,5 +63,6 @@ __all__ = [
     "moments",
     "pair_means",
     "scale_invariant",
+    "unique",
     "unresolved",
 ]

@@ -1,9 +1,11 @@
 """Activations from names and functions."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import equinox as eqx
+import numpy as np
 from jax import Array
 
 from nnft.activations._base import Activation
@@ -29,6 +31,20 @@ def _descendants(base: Any) -> Iterator[type[Activation]]:
 def _is_ready_made(kind: type[Activation]) -> bool:
     _, *parameters = inspect.signature(kind.__init__).parameters.values()
     return not inspect.isabstract(kind) and all(p.default is not p.empty for p in parameters)
+
+
+def unique(activations: Iterable[Activation]) -> tuple[tuple[Activation, ...], np.ndarray]:
+    """The distinct activations, and each given one's place among them."""
+    distinct: list[Activation] = []
+    places = []
+    for phi in activations:
+        equal = (
+            i for i, known in enumerate(distinct) if phi is known or eqx.tree_equal(phi, known)
+        )
+        places.append(next(equal, len(distinct)))
+        if places[-1] == len(distinct):
+            distinct.append(phi)
+    return tuple(distinct), np.array(places)
 
 
 def get(activation: ActivationLike) -> Activation:

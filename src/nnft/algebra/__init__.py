@@ -10,7 +10,7 @@ from nnft.algebra._hermite import hermite_rule, hermite_table, mehler_sums
 from nnft.algebra._partitions import pairings, set_partitions
 from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
 from nnft.algebra._roots import MOST_UNROLLED_ROWS, gram_root, pivoted_cholesky
-from nnft.algebra._rows import map_rows
+from nnft.algebra._rows import fill_rows, map_rows
 from nnft.algebra._symmetric import (
     packed_entries,
     packed_layout,
@@ -26,6 +26,7 @@ __all__ = [
     "correlation",
     "cumulants_from_moments",
     "economised",
+    "fill_rows",
     "gaussian_product",
     "gram_root",
     "hermite_rule",

@@ -1,4 +1,4 @@
-"""One compiled program for any number of small, independent integrals."""
+"""One compiled program for any number of small, independent jobs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,10 +32,19 @@ def map_rows(function: Callable[..., Array], shared: Any, *arrays: np.ndarray) -
 def _first_rows(
     function: Callable[..., Array], shared: Any, arrays: list[Any], count: Any
 ) -> Array:
-    @jax.jit  # traced once for both the shape and the loop
     def one(row: Array) -> Array:
         return function(shared, *(array[row] for array in arrays))
 
+    return fill_rows(one, count, _ROWS_PER_CALL)
+
+
+def fill_rows(one: Callable[[Array], Array], count: Array, capacity: int) -> Array:
+    """one(0) … one(count − 1), then zeros up to `capacity` rows. `count` may be traced."""
+    one = jax.jit(one)  # traced once for both the shape and the loop
     like = jax.eval_shape(one, count)
-    empty = jnp.zeros((_ROWS_PER_CALL, *like.shape), like.dtype)
-    return lax.fori_loop(0, count, lambda row, results: results.at[row].set(one(row)), empty)
+
+    def fill(row: Array, rows: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(rows, one(row), row, 0)
+
+    start = jnp.zeros_like(count)  # a weakly typed 0 would make the loop trace `one` again
+    return lax.fori_loop(start, count, fill, jnp.zeros((capacity, *like.shape), like.dtype))

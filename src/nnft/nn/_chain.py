@@ -1,7 +1,7 @@
 """The fast path for plain MLPs: a Markov chain on the root of the empirical kernel.
 
 Units are drawn a block at a time and never stored. Widths and depth are therefore loop counts, not
-array shapes: one compiled program serves every MLP, in memory that does not grow with width.
+array shapes: a few compiled programs serve all sizes, in memory that does not grow with width.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, PRNGKeyArray
 
-from nnft.activations import Activation
+from nnft.activations import Activation, unique
 from nnft.algebra import MOST_UNROLLED_ROWS, gram_root
 from nnft.nn._dense import Dense
 from nnft.nn._layer import Layer
@@ -85,8 +85,7 @@ def as_chain(layers: Sequence[Layer], x: np.ndarray) -> tuple[Chain, np.ndarray]
     between = [layer.activation for layer in layers[1::2] if type(layer) is Pointwise]
     if not between or len(dense) != len(between) + 1 or len(layers) != 2 * len(between) + 1:
         return None
-    distinct: list[Activation] = []
-    kinds = np.array([_place(phi, distinct) for phi in between])
+    distinct, kinds = unique(between)
     widths = np.array([layer.width for layer in dense[:-1]])
     typical = int(np.median(widths))
     if len(x) > MOST_UNROLLED_ROWS and not Dense(typical).factors(len(x), typical):
@@ -98,17 +97,8 @@ def as_chain(layers: Sequence[Layer], x: np.ndarray) -> tuple[Chain, np.ndarray]
     tables = kinds, widths, gains.astype(x.dtype), offsets.astype(x.dtype)
     kinds, widths, gains, offsets = (np.pad(table, (0, length - len(table))) for table in tables)
     depth, block = np.asarray(len(between)), _block_size(len(x), typical)
-    chain = Chain(tuple(distinct), depth, kinds, widths, gains, offsets, dense[-1].width, block)
+    chain = Chain(distinct, depth, kinds, widths, gains, offsets, dense[-1].width, block)
     return chain, _first_root(dense[0], x)
-
-
-def _place(phi: Activation, distinct: list[Activation]) -> int:
-    """The index of `phi` in `distinct`, to which it is added if it is new."""
-    for index, known in enumerate(distinct):
-        if phi is known or eqx.tree_equal(phi, known):
-            return index
-    distinct.append(phi)
-    return len(distinct) - 1
 
 
 def _block_size(points: int, width: int) -> int:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from nnft import _checks
 from nnft._checks import Memory
+from nnft.algebra import fill_rows
 from nnft.errors import NumericalError
 from nnft.sampling._ensemble import Cost
 from nnft.sampling._runner import device_kind, run, workers
@@ -72,17 +73,12 @@ class Drawer:
 def _draw_batches(draw: Draw, x: Array, keys: Array, batches: Array) -> Array:
     """The draws for the first `batches` rows of `keys`; the other rows are left zero."""
 
-    @jax.jit  # traced once for both the shape and the loop
     @jax.vmap
     def draw_batch(key: Array) -> Array:
         words = lax.bitcast_convert_type(key, jnp.uint32)
         return draw(jax.random.wrap_key_data(words, impl="threefry2x32"), x)
 
-    def fill(row: Array, draws: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(draws, draw_batch(keys[row]), row, 0)
-
-    one = jax.eval_shape(draw_batch, keys[0])
-    return lax.fori_loop(0, batches, fill, jnp.zeros((len(keys), *one.shape), one.dtype))
+    return fill_rows(lambda row: draw_batch(keys[row]), batches, len(keys))
 
 
 def collect(

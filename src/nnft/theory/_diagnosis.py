@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -111,9 +110,10 @@ def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0)
     layers = flow(net, used)
     bulk, uniform = _commonest(hidden)
     critical, note = critical_values(bulk)
-    point, input_scale = _average(layers, hidden), None
     if uniform:
         point, input_scale = _settled(first, bulk, float(layers.variance[0, 0]), critical)
+    else:
+        point, input_scale = _average(layers, hidden), None
     found = Diagnosis(
         first=first,
         hidden=hidden,
@@ -161,16 +161,12 @@ def _choose_rows(x: np.ndarray, count: int, seed: int) -> np.ndarray:
 def _commonest(hidden: list[Stage]) -> tuple[Stage, bool]:
     """The read-out's sigmas only scale the output, so they do not count unless they are alone."""
     inner = hidden[:-1] or hidden
-    kinds = [(_identity(stage), stage.sigma_w, stage.sigma_b) for stage in inner]
+    distinct, places = activations.unique(stage.activation for stage in hidden)
+    kinds = [(places[i], stage.sigma_w, stage.sigma_b) for i, stage in enumerate(inner)]
     counts = Counter(kinds)
     bulk = inner[kinds.index(counts.most_common(1)[0][0])]
     width = int(np.median([stage.width for stage in hidden]))
-    return bulk._replace(width=width), len(counts) == 1 and _identity(hidden[-1]) == _identity(bulk)
-
-
-def _identity(stage: Stage) -> tuple:
-    leaves, tree = jax.tree.flatten(stage.activation)
-    return tree, *(np.asarray(leaf).tobytes() for leaf in leaves)
+    return bulk._replace(width=width), len(counts) == len(distinct) == 1
 
 
 def _settled(
