@@ -4,7 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import typer
 
@@ -137,6 +137,23 @@ def check_output(out: Path, *inputs: Path | None) -> None:
         )
     if not out.parent.is_dir():
         raise InputError(f"--out {out} cannot be written: the folder {out.parent} does not exist.")
+
+
+class Result(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+    def html(self) -> str: ...
+
+
+def deliver(result: Result, out: Path | None, as_json: bool) -> None:
+    """Print the result as text or as JSON alone, and write its page."""
+    if not as_json:
+        typer.echo(result)
+    if out:
+        write_output(out, result.html())
+    if as_json:
+        typer.echo(json.dumps(result.to_dict(), indent=2, allow_nan=False))
+    elif out:
+        typer.echo(f"\nWrote {out}")
 
 
 def write_output(out: Path, text: str) -> None:

@@ -1,6 +1,5 @@
 """`nnft report`."""
 
-import json
 from typing import Annotated
 
 import typer
@@ -51,11 +50,4 @@ def report(
         source=inputs.name,
         notes=inputs.notes,
     )
-    if not as_json:
-        typer.echo(result)
-    if out:
-        options.write_output(out, result.html())
-    if as_json:
-        typer.echo(json.dumps(result.to_dict(), indent=2, allow_nan=False))
-    elif out:
-        typer.echo(f"\nWrote {out}")
+    options.deliver(result, out, as_json)

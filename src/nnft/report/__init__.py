@@ -1,5 +1,16 @@
-"""The main job in one call: a verdict in words, a JSON result and a page."""
+"""Results in words, as JSON and as pages. `make` is the main job in one call."""
 
+from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
 from nnft.report._report import RESULT_VERSION, Report, make
 
-__all__ = ["RESULT_VERSION", "Report", "make"]
+__all__ = [
+    "RESULT_VERSION",
+    "Page",
+    "Picture",
+    "Report",
+    "Table",
+    "as_image",
+    "make",
+    "strict_json",
+    "wrap",
+]

@@ -1,14 +1,12 @@
 """The report's figures: what each shows, and how to read it."""
 
-import base64
-import io
 from collections.abc import Callable
 from typing import NamedTuple
 
-import matplotlib
 from matplotlib.figure import Figure
 
 from nnft import plot
+from nnft.report._page import as_image
 
 
 class Entry(NamedTuple):
@@ -95,12 +93,5 @@ FIGURES = (
 )
 
 
-def as_image(entry: Entry, results: list[object]) -> str:
-    """The figure as a data URL."""
-    figure, svg = Figure(), io.BytesIO()
-    entry.draw(*results, axes=plot.new_axes(figure))
-    with matplotlib.rc_context({"svg.hashsalt": "nnft"}):  # equal runs give equal pages
-        figure.savefig(
-            svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+def drawn(entry: Entry, results: list[object]) -> str:
+    return as_image(entry.draw(*results, axes=plot.new_axes(Figure())))

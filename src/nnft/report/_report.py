@@ -1,18 +1,16 @@
 """A report: the results behind it, and its three forms."""
 
-import math
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import jinja2
 from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling, theory
 from nnft.errors import NnftError, NoTheoryError, NumericalError, TooLargeError
 from nnft.report import _words
+from nnft.report._page import Page, Picture, strict_json, wrap
 
 RESULT_VERSION = 1
 
@@ -44,11 +42,10 @@ class Report:
         return "\n\n".join(
             [
                 _words.headline(found),
-                "\n".join(_wrap(text, f"  {name:<17}") for name, text in table),
-                *(_wrap(paragraph) for paragraph in _words.verdict(found)),
-                "What to change\n"
-                + "\n".join(_wrap(step, "  - ") for step in _words.advice(found)),
-                *(_wrap(note, "Note: ") for note in self.notes),
+                "\n".join(wrap(text, f"  {name:<17}") for name, text in table),
+                *(wrap(paragraph) for paragraph in _words.verdict(found)),
+                "What to change\n" + "\n".join(wrap(step, "  - ") for step in _words.advice(found)),
+                *(wrap(note, "Note: ") for note in self.notes),
             ]
         )
 
@@ -63,7 +60,7 @@ class Report:
         """The result as strict JSON data, in which None stands for infinite or undefined."""
         found = self.diagnosis
         point, critical, measured = found.fixed_point, found.critical, found.measured_u
-        return _strict(
+        return strict_json(
             {
                 "version": RESULT_VERSION,
                 "phase": point.phase,
@@ -76,7 +73,9 @@ class Report:
                 "depth": found.depth,
                 "log10_gradient_gain": found.log10_gradient_gain,
                 "u": found.u,
-                "u_measured": None if measured is None else _record(measured[-1], found.seed),
+                "u_measured": None
+                if measured is None
+                else strict_json(measured[-1]) | {"seed": found.seed},
                 "regime": found.regime,
                 "critical": critical and {"sigma_w": critical.sigma_w, "sigma_b": critical.sigma_b},
                 "network": {
@@ -106,32 +105,31 @@ class Report:
         found, entries = self.diagnosis, (_figures.OVERVIEW, *_figures.FIGURES)
         scans = ("widths", "weights", "flows")
         results: dict[str, Any] = {"diagnosis": found}
-        figures = []
+        pictures = []
         with sampling.progress_bar("Report", len(scans) + len(entries)) as advance:
             for name in scans:
                 results[name] = _attempt(self, name)
                 advance()
-            for entry in entries:
+            for number, entry in enumerate(entries):
+                title = f"{number}. {entry.title}" if number else entry.title
                 needed = [results[name] for name in entry.needs]
-                failure = next((str(r) for r in needed if isinstance(r, NnftError)), None)
-                image = None if failure else _figures.as_image(entry, needed)
-                figures.append({"entry": entry, "image": image, "failure": failure})
+                if failure := next((str(r) for r in needed if isinstance(r, NnftError)), None):
+                    pictures.append(Picture(title, failure))
+                else:
+                    pictures.append(Picture(title, entry.reading, _figures.drawn(entry, needed)))
                 advance()
-        pages = jinja2.Environment(loader=jinja2.PackageLoader("nnft.report", "."), autoescape=True)
-        return pages.get_template("page.html").render(
-            phase=found.fixed_point.phase,
-            headline=_words.headline(found),
-            verdict=_words.verdict(found),
-            advice=_words.advice(found),
-            subject=self._subject(),
-            numbers=_words.key_numbers(found),
-            notes=self.notes,
-            overview=figures[0],
-            figures=figures[1:],
-            uniform=found.uniform,
-            rows=", ".join(str(row + 1) for row in found.rows),
-            seed=found.seed,
-        )
+        mixed = " The phase diagram and figures 5 to 7 repeat the commonest layer."
+        return Page(
+            "nnft report",
+            _words.headline(found),
+            _words.verdict(found),
+            _words.advice(found),
+            [*self._subject(), *_words.key_numbers(found), *(("Note", n) for n in self.notes)],
+            legend=_words.LEGEND + ("" if found.uniform else mixed),
+            pictures=pictures,
+            footer=[_words.NOTATION, _words.rows_used(found)],
+            tone=found.fixed_point.phase,
+        ).html()
 
 
 def make(
@@ -157,23 +155,3 @@ def _attempt(report: Report, scan: str) -> Any:
         return getattr(report, scan)
     except (NumericalError, NoTheoryError, TooLargeError) as error:
         return error
-
-
-def _wrap(text: str, lead: str = "") -> str:
-    return textwrap.fill(text, 96, initial_indent=lead, subsequent_indent=" " * len(lead))
-
-
-def _record(estimate: sampling.Estimate, seed: int) -> dict[str, Any]:
-    return {
-        "value": float(estimate.value),
-        "error": float(estimate.error),
-        "reliable": bool(estimate.reliable),
-        "samples": estimate.samples,
-        "seed": seed,
-    }
-
-
-def _strict(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _strict(value) for key, value in data.items()}
-    return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -162,3 +162,25 @@ def key_numbers(found: Diagnosis) -> list[tuple[str, str]]:
         ("u = V/K²", coupling),
         ("Critical values", critical_values(found)),
     ]
+
+
+LEGEND = (
+    "In every figure, lines are calculated and points are measured on sampled finite networks. "
+    "Bars show one standard error, and are often smaller than the points. A hollow point rests on "
+    "a few extreme draws: its bar is widened, or missing if the draws give no bound. A triangle is "
+    "an upper limit, for a measurement within two errors of zero."
+)
+NOTATION = (
+    "A layer is z = σw·W h/√fan_in + σb·b, with W and b standard normal. K is the output's "
+    "variance at infinite width, G its variance given one network's hidden layers, and V the "
+    "variance of G over networks. χ⊥ is the factor by which a deep layer scales squared gradients, "
+    "and χ∥ the factor on a change of variance. 0.973(45) means 0.973 ± 0.045."
+)
+
+
+def rows_used(found: Diagnosis) -> str:
+    return (
+        f"Inputs 0, 1, … in the figures are data rows {', '.join(str(r + 1) for r in found.rows)}. "
+        "The first has the median length, and is the one used wherever a single input is needed. "
+        f"Seed {found.seed}."
+    )

@@ -1,0 +1,82 @@
+"""The forms that every command's result takes: a page, strict JSON and wrapped text."""
+
+import base64
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jinja2
+import numpy as np
+
+from nnft.sampling import Estimate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Picture(NamedTuple):
+    title: str
+    reading: str
+    """How to read the figure or, without an image, why it is left out."""
+    image: str | None = None
+    """A data URL, from `as_image`."""
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+
+@dataclass(frozen=True)
+class Page:
+    """A self-contained web page, with its parts in this order. All text is escaped."""
+
+    command: str
+    headline: str
+    paragraphs: Sequence[str] = ()
+    advice: Sequence[str] = ()
+    facts: Sequence[tuple[str, str]] = ()
+    tables: Sequence[Table] = ()
+    legend: str = ""
+    pictures: Sequence[Picture] = ()
+    footer: Sequence[str] = ()
+    tone: str = ""
+    """Colours the headline: green for "critical", orange for "chaotic" and "unstable"."""
+
+    def html(self) -> str:
+        pages = jinja2.Environment(loader=jinja2.PackageLoader("nnft.report", "."), autoescape=True)
+        return pages.get_template("page.html").render(vars(self))
+
+
+def as_image(figure: "Figure") -> str:
+    """The figure as a data URL."""
+    import matplotlib
+
+    svg = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "nnft"}):  # equal runs give equal pages
+        figure.savefig(
+            svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def strict_json(data: Any) -> Any:
+    """Plain data, in which None stands for infinite or undefined, and estimates are records."""
+    if isinstance(data, Estimate):
+        data = {name: getattr(data, name) for name in ("value", "error", "reliable", "samples")}
+    if isinstance(data, np.ndarray | np.generic):
+        data = data.tolist()
+    if isinstance(data, dict):
+        return {key: strict_json(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [strict_json(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def wrap(text: str, lead: str = "") -> str:
+    """A paragraph for the terminal, hanging from `lead`."""
+    return textwrap.fill(text, 96, initial_indent=lead, subsequent_indent=" " * len(lead))
