@@ -8,7 +8,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nnft import activations, algebra, errors, kernels, nn, plot, report, sampling, theory
+    from nnft import (
+        activations,
+        adapters,
+        algebra,
+        errors,
+        fields,
+        kernels,
+        models,
+        nn,
+        plot,
+        report,
+        sampling,
+        theory,
+    )
     from nnft.api import Estimate, correlator, kernel, measure, sample
 
 _API = {"Estimate", "correlator", "kernel", "measure", "sample"}
@@ -16,12 +29,15 @@ _API = {"Estimate", "correlator", "kernel", "measure", "sample"}
 __all__ = [
     "Estimate",
     "activations",
+    "adapters",
     "algebra",
     "correlator",
     "errors",
+    "fields",
     "kernel",
     "kernels",
     "measure",
+    "models",
     "nn",
     "plot",
     "report",

@@ -5,7 +5,10 @@ import sys
 
 import typer
 
+from nnft.cli._check import check
+from nnft.cli._field import field
 from nnft.cli._report import report
+from nnft.cli._sweep import sweep
 from nnft.errors import NnftError
 
 app = typer.Typer(
@@ -14,7 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(report)
+for command in report, check, sweep:
+    app.command()(command)
+app.add_typer(field, name="field")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""Running, reading and writing PyTorch, Flax and Equinox models."""

@@ -1,0 +1,5 @@
+"""`nnft check`."""
+
+
+def check() -> None:
+    """Check the initialisation of a model."""

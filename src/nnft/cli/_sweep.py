@@ -1,0 +1,5 @@
+"""`nnft sweep`."""
+
+
+def sweep() -> None:
+    """Scan a setting of a network."""

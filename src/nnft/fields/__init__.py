@@ -1,0 +1,1 @@
+"""Field theories built from networks."""

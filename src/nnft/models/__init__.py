@@ -1,0 +1,1 @@
+"""Diagnosis and repair of a model's initialisation."""
