@@ -98,7 +98,7 @@ def test_extreme_scales_are_right_or_refused():
         ((RELU, [["a"]]), InputError, "real numbers"),
         ((RELU, X + 1j), InputError, "real numbers"),
         (("relu", X), InputError, "Expected a network"),
-        ((nn.Sequential("relu", nn.Dense(1)), X), NoTheoryError, "Layer 0 .*not Gaussian"),
+        ((nn.Sequential(nn.Dense(2), "relu", "erf"), X), NoTheoryError, "Layer 2 .*not Gaussian"),
         ((RELU, np.ones((10**7, 1))), TooLargeError, r"1\.6 PB"),
     ],
 )

@@ -124,7 +124,7 @@ class Centred(nn.Layer):
 def test_own_layer_is_measured_and_theory_points_to_measure():
     net = nn.Sequential(nn.Dense(16), Doubled(), nn.Dense(1))
     assert_within_errors(nnft.measure(net, X, 2), X @ X.T)
-    with pytest.raises(NoTheoryError, match=r"Doubled.*nnft\.measure"):
+    with pytest.raises(NoTheoryError, match=r"Layer 1 .*Doubled.*nnft\.measure"):
         nnft.kernel(net, X)
     with pytest.raises(NoTheoryError, match=r"Layer 1 .*nnft\.measure"):
         theory.vertex(net, X)

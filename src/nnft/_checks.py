@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -34,6 +35,16 @@ def real(name: str, value: Any, low: float = -1e100, high: float = 1e100) -> flo
     if not (_is_real(value) and low <= value <= high):
         raise InputError(f"`{name}` must be a number from {low:g} to {high:g}, but got {value!r}.")
     return float(value)
+
+
+def scalar(name: str, value: Any, low: float = 0, high: float = 1e100) -> Any:
+    """`real` as a NumPy scalar, which JAX treats as data. A value being traced passes as it is."""
+    return value if is_traced(value) else np.float64(real(name, value, low, high))
+
+
+def is_traced(value: Any) -> bool:
+    jax = sys.modules.get("jax")  # not imported here, so that the command line starts at once
+    return jax is not None and isinstance(value, jax.core.Tracer)
 
 
 def _is_real(value: Any) -> bool:

@@ -37,5 +37,9 @@ class PrecisionWarning(NnftWarning):
     """A run reached `max_samples` before the requested precision."""
 
 
+class ConvergenceWarning(NnftWarning):
+    """A Markov chain has not converged, so its result is flagged."""
+
+
 class ExpansionWarning(NnftWarning):
     """The leading order in 1/width describes this network poorly."""

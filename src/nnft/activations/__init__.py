@@ -27,6 +27,16 @@ from nnft.activations._critical import (
     scale_invariant,
 )
 from nnft.activations._custom import Custom
+from nnft.activations._families import (
+    Exp,
+    Gabor,
+    Gaussian,
+    Hermite,
+    Monomial,
+    Polynomial,
+    Rbf,
+    RectifiedMonomial,
+)
 from nnft.activations._lookup import ActivationLike, by_name, get, unique
 from nnft.activations._moments import Moments, moments, unresolved
 from nnft.activations._pairs import PairMeans, pair_means
@@ -40,12 +50,20 @@ __all__ = [
     "CriticalInit",
     "Custom",
     "Erf",
+    "Exp",
+    "Gabor",
+    "Gaussian",
     "Gelu",
+    "Hermite",
     "LeakyRelu",
     "Linear",
     "Moments",
+    "Monomial",
     "PairMeans",
     "PiecewiseLinear",
+    "Polynomial",
+    "Rbf",
+    "RectifiedMonomial",
     "Relu",
     "Sigmoid",
     "Sign",

@@ -91,6 +91,11 @@ class Activation(eqx.Module):
         blind = (std > 1e7) & (fine[1] == 0) & self.continuous
         return jnp.where(agree.all(0) & ~blind, fine, jnp.nan)
 
+    def mean(self, std: Array) -> Array:
+        """⟨φ⟩."""
+        u, weights = self.rule(std, 64, 10.0)
+        return (weights * self(std[..., None] * u)).sum(-1)
+
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         """⟨φ(z₁)φ(z₂)⟩ and ⟨φ′(z₁)φ′(z₂)⟩ for one centred Gaussian pair."""
         root = pair_root(std1, std2, correlation(covariance, std1, std2))
@@ -109,10 +114,10 @@ class Activation(eqx.Module):
 
         return gaussian_product([factor(i) for i in range(len(root))], root, self.landmarks)
 
-    def summarise(self, variance: Float[Array, " P"]) -> tuple[Array, Any]:
-        """⟨φ²⟩ for each input, and whatever `table` needs to know about it (inputs last)."""
-        std = safe_sqrt(variance)
-        squares = square, slope_square = self.squares(std)
+    def summarise(self, variance: Array) -> tuple[Array, Any]:
+        """`squares`, and what `table` needs to know, in arrays that end in the variance's shape."""
+        std = safe_sqrt(variance).ravel()
+        squares = _, slope_square = self.squares(std)
         kinks = jnp.array([point for point in self.landmarks.points if point], std.dtype)
 
         def basis(kinks: Array) -> tuple[Array, Array, Array]:
@@ -133,46 +138,44 @@ class Activation(eqx.Module):
         total = jnp.where(slope_square > 0, slope_square, 1)
         truncated = jnp.abs(energy - (coefficients**2).sum(1)) / total
         unresolved = jnp.abs(energy - slope_square) / total
-        return square, _Expansion(std, mean, squares, coefficients.T, truncated, unresolved)
+        flat = _Expansion(std, mean, squares, coefficients.T, truncated, unresolved)
+        expansion = jax.tree.map(lambda a: a.reshape(*a.shape[:-1], *variance.shape), flat)
+        return expansion.squares, expansion
 
-    def table(
-        self, covariance: Float[Array, "P1 P2"], left: Any, right: Any
-    ) -> tuple[Array, Array]:
-        """`pair` for every two inputs, given their summaries.
+    def table(self, covariance: Array, left: Any, right: Any) -> tuple[Array, Array]:
+        """`pair` for an array of covariances, given summaries that broadcast against it.
 
         The Hermite series of φ′ gives ⟨φ′φ′⟩, and its integral over the covariance gives ⟨φφ⟩.
         Pairs for which the series is not within 1e-10 are integrated directly.
         """
-        c = correlation(covariance, left.std[:, None], right.std)
+        c = correlation(covariance, left.std, right.std)
         slope, integral = mehler_sums(left.coefficients, right.coefficients, c)
-        value = left.mean[:, None] * right.mean + covariance * integral
+        value = left.mean * right.mean + covariance * integral
         # Equal inputs must reproduce the variances exactly, or chaos amplifies the difference.
         eps = float(jnp.finfo(c.dtype).eps)
-        equal = (c == 1) & (jnp.abs(left.std[:, None] - right.std) <= 16 * eps * right.std)
-        diagonal = (left.squares[:, :, None] + right.squares[:, None]) / 2
+        equal = (c == 1) & (jnp.abs(left.std - right.std) <= 16 * eps * right.std)
+        diagonal = (left.squares + right.squares) / 2
         tables = jnp.where(equal, diagonal, jnp.stack([value, slope]))
 
-        error = c ** len(left.coefficients) * safe_sqrt(left.truncated[:, None] * right.truncated)
-        error += left.unresolved[:, None] + right.unresolved
+        error = c ** len(left.coefficients) * safe_sqrt(left.truncated * right.truncated)
+        error += left.unresolved + right.unresolved
         redo = ~equal & ((error > max(1e-10, 30 * eps)) | (not self.continuous))
 
         def integrate(tables: Array) -> Array:
             groups = -(-redo.size // _PAIRS_AT_ONCE)
-            places = jnp.nonzero(redo, size=groups * _PAIRS_AT_ONCE, fill_value=max(redo.shape))
+            places = jnp.flatnonzero(redo, size=groups * _PAIRS_AT_ONCE, fill_value=redo.size)
+            pairs = jnp.stack(jnp.broadcast_arrays(left.std, right.std, covariance)).reshape(3, -1)
 
             @jax.checkpoint
-            def group(places: tuple[Array, Array]) -> Array:
-                i, j = (jnp.minimum(p, n - 1) for p, n in zip(places, redo.shape, strict=True))
+            def group(places: Array) -> Array:
                 return lax.cond(
-                    places[0][0] < len(redo),
-                    lambda: jnp.stack(
-                        jax.vmap(self.pair)(left.std[i], right.std[j], covariance[i, j])
-                    ),
+                    places[0] < redo.size,
+                    lambda: jnp.stack(jax.vmap(self.pair)(*pairs.take(places, 1, mode="clip"))),
                     lambda: jnp.zeros((2, _PAIRS_AT_ONCE), c.dtype),
                 )
 
-            exact = lax.map(group, tuple(p.reshape(groups, -1) for p in places))
-            return tables.at[:, *places].set(exact.swapaxes(0, 1).reshape(2, -1), mode="drop")
+            exact = lax.map(group, places.reshape(groups, -1)).swapaxes(0, 1).reshape(2, -1)
+            return tables.reshape(2, -1).at[:, places].set(exact, mode="drop").reshape(tables.shape)
 
         value, slope = lax.cond(redo.any(), integrate, lambda same: same, tables)
         return value, slope
@@ -188,9 +191,9 @@ class ClosedForm(Activation):
     def squares(self, std: Array) -> Array:
         return jnp.stack(self.pair(std, std, std * std))
 
-    def summarise(self, variance: Array) -> tuple[Array, Array]:
+    def summarise(self, variance: Array) -> tuple[Array, Any]:
         std = safe_sqrt(variance)
-        return self.squares(std)[0], std
+        return self.squares(std), std
 
-    def table(self, covariance: Array, left: Array, right: Array) -> tuple[Array, Array]:
-        return self.pair(left[:, None], right, covariance)
+    def table(self, covariance: Array, left: Any, right: Any) -> tuple[Array, Array]:
+        return self.pair(left, right, covariance)

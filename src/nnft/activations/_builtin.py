@@ -14,10 +14,10 @@ from nnft import _checks
 from nnft.activations._base import Activation, ClosedForm
 from nnft.algebra import Landmarks, arcsin, correlation, safe_sqrt
 
-_KINK_AT_ZERO = Landmarks(scale=math.inf, smooth=False)
+KINK_AT_ZERO = Landmarks(scale=math.inf, smooth=False)
 
 
-def _snapped(std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+def snapped(std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
     """The covariance and √determinant, exact for parallel inputs.
 
     Rounding on the diagonal would otherwise build up, or be amplified, layer after layer.
@@ -42,15 +42,18 @@ class PiecewiseLinear(ClosedForm):
 
     @property
     def landmarks(self) -> Landmarks:
-        return _KINK_AT_ZERO
+        return KINK_AT_ZERO
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         c = correlation(covariance, std1, std2)
         negative_slope = jnp.asarray(self.negative_slope, c.dtype)
         odd, even = (1 + negative_slope) ** 2 / 4, (1 - negative_slope) ** 2 / (2 * math.pi)
         slope = odd + even * arcsin(c)
-        covariance, area = _snapped(std1, std2, covariance)
+        covariance, area = snapped(std1, std2, covariance)
         return slope * covariance + even * area, slope
+
+    def mean(self, std: Array) -> Array:
+        return (1 - jnp.asarray(self.negative_slope, std.dtype)) * std / math.sqrt(2 * math.pi)
 
     def squares(self, std: Array) -> Array:
         gain = (1 + jnp.asarray(self.negative_slope, std.dtype) ** 2) / 2
@@ -81,8 +84,7 @@ class LeakyRelu(PiecewiseLinear):
     slope: Any
 
     def __init__(self, slope: float | Array = 0.01) -> None:
-        traced = isinstance(slope, jax.core.Tracer)
-        self.slope = slope if traced else np.float64(_checks.real("slope", slope))
+        self.slope = _checks.scalar("slope", slope, -1e100)
 
     @property
     def name(self) -> str:
@@ -101,7 +103,7 @@ class Sign(ClosedForm):
 
     @property
     def landmarks(self) -> Landmarks:
-        return _KINK_AT_ZERO._replace(continuous=False)
+        return KINK_AT_ZERO._replace(continuous=False)
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         value = 2 / math.pi * arcsin(correlation(covariance, std1, std2))
@@ -115,7 +117,7 @@ class Erf(ClosedForm):
         return lax.erf(z)
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        covariance, area = _snapped(std1, std2, covariance)
+        covariance, area = snapped(std1, std2, covariance)
         c = covariance * lax.rsqrt(0.5 + std1**2) * lax.rsqrt(0.5 + std2**2)
         determinant = area**2 + 0.25 + (std1**2 + std2**2) / 2
         return 2 / math.pi * arcsin(c), 2 / math.pi / jnp.sqrt(determinant)
@@ -128,7 +130,7 @@ class Gelu(ClosedForm):
         return jax.nn.gelu(z, approximate=False)
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        covariance, area = _snapped(std1, std2, covariance)
+        covariance, area = snapped(std1, std2, covariance)
         inverse1, inverse2 = 1 / (1 + std1**2), 1 / (1 + std2**2)
         shrink = jnp.sqrt(inverse1) * jnp.sqrt(inverse2)
         determinant = area**2 + 1 + std1**2 + std2**2
@@ -151,6 +153,9 @@ class _Sinusoid(ClosedForm):
     @property
     def settled_std(self) -> float:
         return 5.0
+
+    def mean(self, std: Array) -> Array:
+        return (1 - self.quarter_turns) * jnp.exp(-std * std / 2)
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         sign = jnp.where(covariance < 0, -1, 1)

@@ -20,7 +20,7 @@ def economised(taylor: Sequence[float], reach: float, degree: int) -> list[float
 _ARCSIN = economised([math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(30)], 0.25, 12)
 
 
-def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+def polynomial(coefficients: Sequence[float | Array], x: Array) -> Array:
     """Σ coefficients[n]·xⁿ, unrolled so that it fuses with its neighbours."""
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:

@@ -38,13 +38,13 @@ def hermite_table(u: Float[Array, " Q"], terms: int = TERMS) -> Float[Array, "te
 
 
 def mehler_sums(
-    left: Float[Array, "terms P1"], right: Float[Array, "terms P2"], c: Float[Array, "P1 P2"]
+    left: Float[Array, "terms ..."], right: Float[Array, "terms ..."], c: Array
 ) -> tuple[Array, Array]:
-    """Σ aₙbₙcⁿ and Σ aₙbₙcⁿ/(n+1) for every pair of columns.
+    """Σ aₙbₙcⁿ and Σ aₙbₙcⁿ/(n+1) for coefficients that broadcast against c.
 
     Blocks of terms are skipped once the Cauchy–Schwarz bound on the rest is below rounding.
     """
-    left, right = (a.reshape(-1, _BLOCK, a.shape[-1]) for a in (left, right))
+    left, right = (a.reshape(-1, _BLOCK, *a.shape[1:]) for a in (left, right))
     degrees = jnp.arange(len(left) * _BLOCK, dtype=c.dtype).reshape(-1, _BLOCK)
     bound = jnp.abs(c).max() ** degrees[:, 0] * jnp.sqrt(_rest(left) * _rest(right))
     needed = ~(lax.stop_gradient(bound) <= 16 * jnp.finfo(c.dtype).eps)
@@ -52,7 +52,7 @@ def mehler_sums(
 
     def add_block(sums: Array, a: Array, b: Array, degree: Array) -> Array:
         # Both series run in one array, so that they share one loop over memory.
-        a = jnp.stack([a, a / (degree[:, None] + 1)], axis=1)[..., None]
+        a = jnp.stack([a, a / (degree[:, *[None] * c.ndim] + 1)], axis=1)
         block = a[-1] * b[-1]
         for n in reversed(range(_BLOCK - 1)):
             block = block * c + a[n] * b[n]
@@ -70,4 +70,4 @@ def mehler_sums(
 def _rest(blocks: Array) -> Array:
     """The largest share of a column's energy that lies in each block and those after it."""
     rest = lax.cumsum((lax.stop_gradient(blocks) ** 2).sum(1), reverse=True)
-    return (rest / jnp.where(rest[0] > 0, rest[0], 1)).max(1)
+    return (rest / jnp.where(rest[0] > 0, rest[0], 1)).reshape(len(rest), -1).max(1)

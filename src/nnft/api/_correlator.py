@@ -38,6 +38,8 @@ def correlator(
         normalize: Divide by the standard deviation at each index, as `measure` does.
         memory: The budget for working memory.
     """
+    if hasattr(net, "correlator"):  # a field theory knows its own, at all orders in 1/width
+        return net.correlator(x, order, at=at, normalize=normalize, memory=memory)
     _, hidden = theory.stages(net)
     x, order = _checks.inputs("x", x), _checks.integer("order", order, 1, 64)
     nn.check_rows("x", x.shape)

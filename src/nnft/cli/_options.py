@@ -76,6 +76,16 @@ Drop = Annotated[
         "option, or separate columns by commas.",
     ),
 ]
+Target = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The column of labels, by name or by number.")
+]
+InputShape = Annotated[
+    str | None,
+    typer.Option(
+        metavar="N,N,…",
+        help="The shape of one input, channels last, such as 8,8,1.  [default: as in the file]",
+    ),
+]
 Header = Annotated[
     bool | None,
     typer.Option(
@@ -116,6 +126,19 @@ def network(
         return nn.mlp([width or DEFAULT_WIDTH] * (depth or DEFAULT_DEPTH), phi, sigma_w, sigma_b)
     except NoCriticalPointError as error:
         raise InputError(f"{error} The options are --sigma-w and --sigma-b.") from None
+
+
+def input_shape(text: str | None, net: "nn.Sequential") -> tuple[int, ...] | None:
+    """`shape` for `load`: as given or, for a network that uses positions, as in the file."""
+    if text is None:
+        return () if any(layer.spatial for layer in net.walk()) else None
+    sizes = text.replace("x", ",").split(",")
+    if not all(size.strip().isdecimal() and int(size[:12]) > 0 for size in sizes):
+        raise InputError(f"--input-shape must list sizes, such as 8,8,1, but got {text!r}.")
+    shape = tuple(int(size[:12]) for size in sizes)
+    if math.prod(shape) > 10**7 or len(shape) > 8:
+        raise InputError("--input-shape may have at most 8 axes and ten million numbers.")
+    return shape
 
 
 def _read_spec(path: Path) -> object:
@@ -163,6 +186,6 @@ def write_output(out: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         partial.replace(out)
     except OSError as error:
-        raise InputError(f"--out {out} cannot be written: {error.strerror}.") from None
+        raise InputError(f"{out} cannot be written: {error.strerror}.") from None
     finally:
         partial.unlink(missing_ok=True)

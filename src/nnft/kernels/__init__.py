@@ -1,7 +1,7 @@
 """Infinite-width kernels in tiles, and the random kernels of finite networks."""
 
 from nnft.kernels._sampled import KernelDraws, sample
-from nnft.kernels._tiled import kernel
+from nnft.kernels._tiled import by_layer, diagonal, kernel
 from nnft.nn import Kernel
 
-__all__ = ["Kernel", "KernelDraws", "kernel", "sample"]
+__all__ = ["Kernel", "KernelDraws", "by_layer", "diagonal", "kernel", "sample"]

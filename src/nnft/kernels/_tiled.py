@@ -1,8 +1,7 @@
 """The NNGP and NTK of many inputs, in tiles that stay in the cache."""
 
 import math
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,142 +13,238 @@ from numpy.typing import ArrayLike, DTypeLike
 from nnft import _checks, activations, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft.errors import NumericalError
-from nnft.nn import Kernel
+from nnft.kernels._assembly import (
+    Blocks,
+    PathLike,
+    as_kernel,
+    assemble,
+    kinds_of,
+    padded_rows,
+    storage,
+)
+from nnft.nn import Inputs, Kernel
 
 # A tile goes through every layer at once; a block is the square of tiles in one compiled call.
-_TILE_AND_BLOCK = {"cpu": (64, 512), "accelerator": (4096, 4096)}
-_SMALLEST_BLOCK = 8
-_LIVE_BLOCKS = 12
+# These are the numbers in a tile's largest array, in all of a block's arrays, and a block's side.
+_SIZES = {"cpu": (2**14, 2**24, 512), "accelerator": (2**26, 2**26, 4096)}
+_LARGEST_CPU_TILE = 64
+_LIVE_ARRAYS = 10
+# On CPU, XLA drops optimisation barriers before it fuses, and then repeats shared work in every
+# loop. Its own threads only get in the way of the runner's.
+_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
+_compiled = eqx.filter_jit(compiler_options=_OPTIONS)  # type: ignore[call-overload]
+
+
+class _Job(NamedTuple):
+    net: nn.Sequential
+    limit: nn.Limit
+    inputs: tuple[Inputs, Inputs]
+    """The columns, then the rows."""
+    inner: tuple[int, ...]
+    """The shape of one entry: empty, or the output's positions twice."""
+    tile: int
+    blocks: Blocks
+
+    def summarise(self, of_rows: bool, start: int, kinds: tuple[str, ...] = ()) -> Any:
+        part = padded_rows(self.inputs[of_rows], start, self.blocks.size)
+        own, summaries, finite = _summarise(self.limit, part, self.tile, kinds)
+        if not (finite := np.asarray(finite)).all():
+            raise _explain(self, part[finite.argmin() * self.tile :][: self.tile])
+        return own if kinds else (part, summaries)
 
 
 def kernel(
     net: nn.Sequential,
-    x1: ArrayLike,
-    x2: ArrayLike | None = None,
+    x1: ArrayLike | Inputs,
+    x2: ArrayLike | Inputs | None = None,
     *,
+    kind: str = "both",
+    blocks: bool = False,
+    out: PathLike | None = None,
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
 ) -> Kernel:
     """The infinite-width NNGP and NTK of one output, as NumPy arrays of shape (P1, P2).
 
-    Without `x2` the result is exactly symmetric, and only half of it is calculated. `memory`
-    bounds the working memory beyond the result.
+    Args:
+        net: A network. If its output has positions, the shape is (P1, P2, positions…, positions…).
+        x1: Inputs of shape (P1, positions…, channels), or `nn.Inputs`.
+        x2: Other inputs. Without them the result is symmetric, and half of it is calculated.
+        kind: "nngp" or "ntk" for that kernel alone, which is faster. The other is then None.
+        blocks: Add two last axes over the outputs, which are independent at infinite width.
+        out: A .npy file that receives the result and is mapped to memory, for kernels beyond RAM.
+            With both kinds, its first axis is (NNGP, NTK).
+        dtype: "float64" or "float32".
+        memory: The budget for working memory beyond the inputs and the result.
     """
-    net, symmetric = nn.as_network(net), x2 is None
-    rows = _checks.inputs("x1", x1, dtype)
-    columns = rows if x2 is None else _checks.inputs("x2", x2, dtype)
-    nn.check_rows("x1", rows.shape)
-    nn.check_rows("x2", columns.shape, like=rows.shape)
-    _checks.within_ram(
-        f"Holding two {len(rows):,} × {len(columns):,} kernels",
-        2 * len(rows) * len(columns) * rows.itemsize,
-        "Pass fewer inputs at a time as `x1` and `x2`, or use dtype='float32'",
-    )
-    wide = net.infinite(gaussian=False)[0]
+    kinds = kinds_of(kind)
+    job = _job(net, x1, x2, dtype, memory)
+    (columns, rows), tile, size = job.inputs, job.tile, job.blocks.size
+
+    def combine(left: Any, right: Any, extent: tuple[int, int], diagonal: bool) -> np.ndarray:
+        places = np.argwhere(np.ones([math.ceil(n / tile) for n in extent], bool))
+        places = places[places[:, 0] <= places[:, 1]] if diagonal else places
+        padded, count = np.resize(places, ((size // tile) ** 2, 2)), np.asarray(len(places))
+        block, finite = _block(job.limit, left[1], right[1], padded, count, kinds)
+        if not finite:
+            i, j = np.argwhere(~np.isfinite(block))[0, 1:3]
+            raise _explain(job, left[0][[i]].joined(right[0][[j]]))
+        return np.asarray(block)
+
+    with storage((len(kinds), len(rows), len(columns), *job.inner), rows.x.dtype, out) as result:
+        assemble(result, job.blocks, x2 is None, job.summarise, combine)
+    if blocks:
+        identity = np.eye(job.net.output_shape(rows.shape[1:])[-1], dtype=result.dtype)
+        _checks.within_ram("All blocks", result.nbytes * identity.size, "Leave out `blocks`")
+        result = np.multiply.outer(result, identity)
+    return as_kernel(kinds, result)
+
+
+def diagonal(
+    net: nn.Sequential,
+    x: ArrayLike | Inputs,
+    *,
+    dtype: DTypeLike = "float64",
+    memory: Memory = DEFAULT_MEMORY,
+) -> Kernel:
+    """The diagonals of `kernel(net, x)`, shape (P,), without the rest."""
+    job = _job(net, x, None, dtype, memory)
+    size, count = job.blocks.size, len(job.inputs[0])
+
+    def part(chunk: int) -> np.ndarray:
+        return np.asarray(job.summarise(True, chunk * size, kinds_of("both")))
+
+    parts = sampling.run(part, math.ceil(count / size), "Kernel", most_workers=job.blocks.workers)
+    return Kernel(*np.concatenate(list(parts), axis=1)[:, :count])
+
+
+def by_layer(net: nn.Sequential, x: ArrayLike | Inputs) -> dict[int, np.ndarray]:
+    """The NNGP of a few inputs after each layer, by its index, from the first with parameters.
+
+    Where a layer has positions, it is the mean over equal ones.
+    """
+    net, inputs = nn.as_network(net), nn.checked_inputs("x", x)
+    net.check_shape("x", inputs.shape)
+    inputs = nn.matched(inputs, inputs)[0]
+    return _by_layer(net, net.infinite(nn.law_of(inputs, len(inputs), full=False))[0], inputs)
+
+
+def _by_layer(net: nn.Sequential, limit: nn.Limit, inputs: Inputs) -> dict[int, np.ndarray]:
+    if net.deterministic:
+        return {}
     with jax.enable_x64():
-        row_bytes = _numbers_per_summary(wide) * rows.itemsize + rows[0].nbytes
-    size, tile, workers, kept = _plan(
-        max(len(rows), len(columns)), row_bytes, rows.itemsize, memory
-    )
-
-    @lru_cache(maxsize=kept)
-    def summary(of_rows: bool, start: int) -> tuple[Array, Any]:
-        x = (rows if of_rows else columns)[start : start + size]
-        variance, prepared = _summarise(wide, np.resize(x, (size, x.shape[1])))
-        if not np.isfinite(variance).all():
-            raise _explain(net, x)
-        return prepared
-
-    result = np.empty((2, len(rows), len(columns)), rows.dtype)
-    corners = [
-        (i, j) for i in range(0, len(rows), size) for j in range(i * symmetric, len(columns), size)
-    ]
-
-    def job(chunk: int) -> None:
-        i, j = corners[chunk]
-        height, width = min(size, len(rows) - i), min(size, len(columns) - j)
-        on_diagonal = symmetric and i == j
-        places = np.argwhere(np.ones((math.ceil(height / tile), math.ceil(width / tile)), bool))
-        places = places[places[:, 0] <= places[:, 1]] if on_diagonal else places
-        padded = np.resize(places * tile, ((size // tile) ** 2, 2))
-        left, right = summary(True, i), summary(symmetric, j)
-        block = np.asarray(_block(wide, left, right, padded, np.asarray(len(places)), tile))
-        block = block[:, :height, :width]
-        if not np.isfinite(block).all():
-            raise _explain(net, rows[i : i + size])
-        if on_diagonal:
-            block = np.where(np.tri(height, dtype=bool), block.mT, block)
-        elif symmetric:
-            result[:, j : j + width, i : i + height] = block.mT
-        result[:, i : i + height, j : j + width] = block
-
-    for _ in sampling.run(job, len(corners), "Kernel", most_workers=workers):
-        pass
-    return Kernel(*result)
+        kernels = np.asarray(_layer_kernels(limit, inputs))
+    return dict(enumerate(kernels, len(net.layers) - len(kernels)))
 
 
-def _plan(points: int, row_bytes: int, itemsize: int, memory: Memory) -> tuple[int, int, int, int]:
-    """The block size, tile size, number of threads and number of summaries kept."""
-    tile, size = _TILE_AND_BLOCK[sampling.device_kind()]
+def _job(net: Any, x1: Any, x2: Any, dtype: DTypeLike, memory: Memory) -> _Job:
+    net, rows = nn.as_network(net), nn.checked_inputs("x1", x1, dtype)
+    net.check_shape("x1", rows.shape)
+    rows, columns = nn.matched(rows, rows if x2 is None else nn.checked_inputs("x2", x2, dtype))
+    limit, law = net.infinite(nn.law_of(rows, len(rows) + len(columns) * (x2 is not None)))
+    with jax.enable_x64():
+        row_bytes = _bytes_per_summary(limit, rows[:1])
+    sizes = _sizes(law, max(len(rows), len(columns)), row_bytes, rows.x.itemsize, memory)
+    return _Job(net, limit, (rows if x2 is None else columns, rows), law.shape[:-1] * 2, *sizes)
 
-    def working(size: int) -> int:
-        return _LIVE_BLOCKS * size * size * itemsize + 4 * size * row_bytes
+
+def _sizes(
+    law: nn.Law, points: int, row_bytes: int, itemsize: int, memory: Memory
+) -> tuple[int, Blocks]:
+    """The side of a tile, and the blocks. Sides are powers of two, so few programs are compiled."""
+    per_tile, per_block, longest = _SIZES[device := sampling.device_kind()]
+    pair_bytes = (_LIVE_ARRAYS * law.largest + 2 * law.held) * itemsize
+    entry_bytes = 4 * math.prod(law.shape[:-1]) ** 2 * itemsize
+    tile = _side(per_tile / law.largest, _LARGEST_CPU_TILE if device == "cpu" else longest)
+    size = max(tile, _side(per_block / law.work, longest))
+    # Few inputs get a small block. Where pairs are cheap, fewer sizes save more than padding costs.
+    step = 8 if law.largest == 1 else 2
+    while size >= step * max(points, step):
+        size //= step
+
+    def working() -> int:
+        return min(tile, size) ** 2 * pair_bytes + size**2 * entry_bytes + 4 * size * row_bytes
 
     budget = _checks.memory_bytes(memory)
-    while size > _SMALLEST_BLOCK and (size >= 8 * points or 2 * working(size) > budget):
-        size //= 8 if size >= 8 * points and size >= 8 * _SMALLEST_BLOCK else 2
-    _checks.within_budget("The smallest tile", working(size), memory, "Use fewer layers")
-    workers = max(1, budget // (2 * working(size)))
-    return size, min(tile, size), workers, budget // (2 * size * row_bytes)
+    while size > 1 and 2 * working() > budget:
+        tile, size = (
+            (tile // 2, size)
+            if 2 * tile**2 * pair_bytes > working() and tile > 1
+            else (tile, size // 2)
+        )
+    _checks.within_budget("One pair of inputs", working(), memory, "Use smaller inputs")
+    workers = min(max(1, 3 * budget // (4 * working())), sampling.workers())
+    kept = (budget - workers * working()) // (size * row_bytes)
+    return min(tile, size), Blocks(size, workers, kept)
 
 
-@eqx.filter_jit
-def _summarise(net: nn.Sequential, x: Any) -> tuple[Array, tuple[Array, Any]]:
-    variance, summaries = net.variance_map((x * x).mean(-1))
-    return variance, (x, summaries)
+def _side(area: float, longest: int) -> int:
+    return min(2 ** (max(int(area), 1).bit_length() - 1 >> 1), longest)
 
 
 @eqx.filter_jit  # only to remember the answer: nothing is computed
-def _numbers_per_summary(net: nn.Sequential) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(net.variance_map(jnp.zeros(1))))
+def _bytes_per_summary(limit: nn.Limit, row: Inputs) -> int:
+    leaves = jax.tree.leaves((row, limit.summarise(row)[1]))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
-@eqx.filter_jit
-def _block(net: nn.Sequential, left: Any, right: Any, corners: Any, count: Any, tile: int) -> Array:
-    """Both kernels on the first `count` tiles, stacked; zero elsewhere."""
-    (x1, left), (x2, right) = left, right
-    overlap = jnp.matmul(x1, x2.T, precision="highest") / x1.shape[1]
+@_compiled
+def _summarise(limit: nn.Limit, inputs: Inputs, tile: int, kinds: tuple[str, ...]) -> Any:
+    """The inputs' own kernels of these kinds, their summaries by tile, and which are finite."""
 
-    def cut(summaries: Any, start: Array) -> Any:
-        return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, tile, -1), summaries)
+    def one_tile(inputs: Inputs) -> tuple[Any, Any, Array]:
+        own, summary = limit.summarise(inputs)
+        wanted = [getattr(own, kind)[:, 0] for kind in kinds]
+        finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((wanted, summary))]
+        return wanted, None if kinds else summary, jnp.stack(finite).all()
+
+    tiles = jax.tree.map(lambda array: array.reshape(-1, tile, *array.shape[1:]), inputs)
+    own, summaries, finite = lax.map(one_tile, tiles)
+    return jnp.stack([jnp.concatenate(part) for part in own]) if own else None, summaries, finite
+
+
+@_compiled
+def _block(
+    limit: nn.Limit, left: Any, right: Any, places: Any, count: Any, kinds: tuple[str, ...]
+) -> tuple[Array, Array]:
+    """The kernels on the first `count` tiles, stacked and zero elsewhere, and if all are finite."""
+
+    @jax.jit  # traced once for both the shape and the loop
+    def one_tile(i: Array, j: Array) -> Array:
+        sides = (jax.tree.map(lambda a: a[k], side) for side, k in ((left, i), (right, j)))  # noqa: B023
+        done = limit.between(*lax.optimization_barrier(tuple(sides)))
+        return jnp.stack([getattr(done, kind) for kind in kinds])
+
+    like = jax.eval_shape(one_tile, *places[0])
+    tiles, tile = left[0].shape
 
     def fill(index: Array, block: Array) -> Array:
-        i, j = corners[index]
-        nngp = lax.dynamic_slice(overlap, (i, j), (tile, tile))
-        done = net.kernel_map(Kernel(nngp, jnp.zeros_like(nngp)), cut(left, i), cut(right, j))
-        return lax.dynamic_update_slice(block, jnp.stack(done), (0 * i, i, j))
+        i, j = places[index]
+        corner = 0 * i, i * tile, j * tile, *[0 * i] * (like.ndim - 3)
+        return lax.dynamic_update_slice(block, lax.optimization_barrier(one_tile(i, j)), corner)
 
-    return lax.fori_loop(0, count, fill, jnp.zeros((2, *overlap.shape), overlap.dtype))
-
-
-def _explain(net: nn.Sequential, x: np.ndarray) -> NumericalError:
-    """Find the first layer that fails, by following the variances."""
-    with np.errstate(over="ignore"):
-        variance = (x * x).mean(-1)
-    culprit = "The kernel"
-    for index, layer in enumerate(net.layers if np.isfinite(variance).all() else ()):
-        before = variance.max()
-        variance = np.asarray(_variance_after(layer.infinite(gaussian=True)[0], variance))
-        if not np.isfinite(variance).all():
-            culprit = f"{net.describe(index)}: the kernel"
-            if isinstance(layer, nn.Pointwise) and before < np.finfo(x.dtype).max ** 0.25:
-                return activations.unresolved(layer.activation, before, net.describe(index))
-            break
-    return NumericalError(
-        f"{culprit} overflows {x.dtype}. Lower sigma_w, the depth or the size of the inputs."
-    )
+    empty = jnp.zeros((len(kinds), tiles * tile, tiles * tile, *like.shape[3:]), like.dtype)
+    block = lax.fori_loop(jnp.zeros_like(count), count, fill, empty)
+    return block, jnp.isfinite(block).all()
 
 
 @eqx.filter_jit
-def _variance_after(layer: nn.Layer, variance: Array) -> Array:
-    return layer.variance_map(variance)[0]
+def _layer_kernels(limit: nn.Limit, inputs: Inputs) -> Array:
+    return limit.by_layer(limit.summarise(inputs)[1])
+
+
+def _explain(job: _Job, inputs: Inputs) -> NumericalError:
+    """Find the first layer that fails on these inputs."""
+    culprit, before, dtype = "The kernel", np.inf, inputs.x.dtype
+    for index, nngp in _by_layer(job.net, job.limit, inputs).items():
+        if not np.isfinite(nngp).all():
+            layer, place = job.net.layers[index], job.net.describe(index)
+            culprit, phi = f"{place}: the kernel", getattr(layer, "activation", None)
+            integrated = phi is not None and not isinstance(phi, activations.ClosedForm)
+            if integrated and before < np.finfo(dtype).max ** 0.25:
+                return activations.unresolved(layer.activation, before, place)  # type: ignore[attr-defined]
+            break
+        before = nngp.max()
+    return NumericalError(
+        f"{culprit} overflows {dtype}. Lower sigma_w, the depth or the size of the inputs."
+    )

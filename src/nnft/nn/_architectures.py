@@ -1,24 +1,42 @@
-"""Ready-made architectures."""
+"""Ready-made architectures. Each ends in a linear read-out of `outputs` units."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from jax import Array
 
-from nnft import activations
+from nnft import _checks, activations
 from nnft.activations import ActivationLike
 from nnft.errors import InputError
+from nnft.nn._attention import Attention, PositionalEmbedding
+from nnft.nn._branches import Residual
+from nnft.nn._conv import Conv, Sizes
 from nnft.nn._dense import Dense
+from nnft.nn._graph import Aggregate
+from nnft.nn._layer import Layer
+from nnft.nn._norms import LayerNorm
 from nnft.nn._pointwise import Pointwise
+from nnft.nn._pooling import AvgPool, GlobalAvgPool, GlobalSumPool, Last
+from nnft.nn._position_maps import Flatten
+from nnft.nn._recurrent import Gru, Lstm, Recurrent
 from nnft.nn._sequential import Sequential
+from nnft.nn._window import Padding
+
+Sigma = float | Array | None
+
+_READOUTS = {"mean": GlobalAvgPool, "sum": GlobalSumPool, "flatten": Flatten, "last": Last}
+_MYRTLE_STAGES = {"5": (2, 1, 1), "7": (2, 2, 2), "10": (3, 3, 3)}
 
 
 def mlp(
     widths: Iterable[int],
     activation: ActivationLike = "relu",
-    sigma_w: float | Array | None = None,
-    sigma_b: float | Array | None = None,
+    sigma_w: Sigma = None,
+    sigma_b: Sigma = None,
     *,
     outputs: int = 1,
+    parameterization: str = "ntk",
+    weights: str = "gaussian",
 ) -> Sequential:
     """Hidden layers of the given widths, then a linear read-out, all with the same sigmas.
 
@@ -26,13 +44,178 @@ def mlp(
     of the critical line at the given `sigma_b`. With `sigma_w` alone, `sigma_b` is that of the
     critical point, which is zero except for gelu, silu and their like, or zero if there is none.
     """
+    widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b, fewest=0)
+    dense = [Dense(width, *sigmas, parameterization, weights) for width in (*widths, outputs)]
+    return Sequential(*(layer for hidden in dense[:-1] for layer in (hidden, phi)), dense[-1])
+
+
+def cnn(
+    widths: Iterable[int],
+    activation: ActivationLike = "relu",
+    sigma_w: Sigma = None,
+    sigma_b: Sigma = None,
+    *,
+    kernel: Sizes = (3, 3),
+    padding: Padding = "same",
+    readout: str = "mean",
+    outputs: int = 1,
+) -> Sequential:
+    """Convolutions with these numbers of channels. Sigmas default as in `mlp`.
+
+    `readout` is "mean", "sum", "flatten", "last", or "none" for an output at every position.
+    """
+    widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
+    blocks = (Sequential(Conv(width, kernel, None, padding, *sigmas), phi) for width in widths)
+    return Sequential(*blocks, *_readout(readout), Dense(outputs, *sigmas))
+
+
+def myrtle(
+    depth: int = 5,
+    width: int = 128,
+    activation: ActivationLike = "relu",
+    sigma_w: Sigma = None,
+    sigma_b: Sigma = None,
+    *,
+    outputs: int = 1,
+) -> Sequential:
+    """Myrtle-5, 7 or 10: three stages of 3×3 convolutions, with average pools between and after."""
+    stages = _MYRTLE_STAGES[_checks.choice("depth", str(depth), _MYRTLE_STAGES)]
+    _, phi, sigmas = _settings([width], activation, sigma_w, sigma_b)
+    block = Sequential(Conv(width, (3, 3), None, "same", *sigmas), phi)
+    each = zip(stages, (AvgPool(), AvgPool(), GlobalAvgPool()), strict=True)
+    return Sequential(
+        *(Sequential(*[block] * n, pool) for n, pool in each), Dense(outputs, *sigmas)
+    )
+
+
+def resnet(
+    widths: Iterable[int],
+    activation: ActivationLike = "relu",
+    sigma_w: Sigma = None,
+    sigma_b: Sigma = None,
+    *,
+    kernel: Sizes | None = None,
+    norm: bool = False,
+    scale: Sigma = None,
+    readout: str = "mean",
+    outputs: int = 1,
+) -> Sequential:
+    """One block h + scale·W₂φ(W₁h) for each width, dense or with convolutions of size `kernel`.
+
+    `scale` is 1/√blocks, or 1 with `norm`, which starts each branch with a layer norm. The layers
+    that make or change the width, and W₁, keep the variance: they have σw = 1.
+    """
+    widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
+    scale = (1.0 if norm else len(widths) ** -0.5) if scale is None else scale
+    norms = [LayerNorm()] * norm
+
+    def weights(width: int, *sigmas: Any) -> Layer:
+        return (
+            Dense(width, *sigmas) if kernel is None else Conv(width, kernel, None, "same", *sigmas)
+        )
+
+    layers: list[Layer] = []
+    for previous, width in zip([None, *widths], widths, strict=False):
+        layers += [weights(width)] * (width != previous)
+        branch = *norms, weights(width, 1.0, sigmas[1]), phi, weights(width, *sigmas)
+        layers.append(Residual(*branch, scale=scale))
+    return Sequential(*layers, *norms, *_readout(readout) * (kernel is not None), Dense(outputs))
+
+
+def rnn(
+    widths: Iterable[int],
+    activation: ActivationLike = "tanh",
+    sigma_w: Sigma = None,
+    sigma_b: Sigma = None,
+    *,
+    sigma_u: float | Array = 1.0,
+    cell: str = "simple",
+    readout: str = "last",
+    outputs: int = 1,
+) -> Sequential:
+    """Stacked recurrent layers. `cell` is "lstm", "gru" or "simple", which alone has formulas."""
+    widths, phi, (sigma_w, sigma_b) = _settings(widths, activation, sigma_w, sigma_b)
+    gated = {"simple": None, "lstm": Lstm, "gru": Gru}
+    kind = gated[_checks.choice("cell", cell, gated)]
+    blocks = (
+        kind(width, sigma_w, sigma_u, sigma_b)
+        if kind
+        else Sequential(Recurrent(width, phi.activation, sigma_w, sigma_u, sigma_b), phi)
+        for width in widths
+    )
+    return Sequential(*blocks, *_readout(readout), Dense(outputs, sigma_w, sigma_b))
+
+
+def gnn(
+    widths: Iterable[int],
+    activation: ActivationLike = "relu",
+    sigma_w: Sigma = None,
+    sigma_b: Sigma = None,
+    *,
+    graph: Any = None,
+    readout: str = "mean",
+    outputs: int = 1,
+) -> Sequential:
+    """Blocks of aggregation, Dense and the activation, on `graph` or on each input's own."""
+    widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
+    aggregate = Aggregate(graph)
+    blocks = (Sequential(aggregate, Dense(width, *sigmas), phi) for width in widths)
+    return Sequential(*blocks, *_readout(readout), Dense(outputs, *sigmas))
+
+
+def transformer(
+    widths: Iterable[int],
+    activation: ActivationLike = "gelu",
+    sigma_w: Sigma = 1.0,
+    sigma_b: Sigma = 0.0,
+    *,
+    heads: int | None = None,
+    scaling: str = "linear",
+    causal: bool = False,
+    norm: str = "pre",
+    sigma_position: float | Array = 1.0,
+    readout: str = "mean",
+    outputs: int = 1,
+) -> Sequential:
+    """An embedding, then for each width a block of attention and a four times wider MLP.
+
+    Layer norms come "pre" or "post". `heads` defaults to about √width, since the infinite-width
+    kernel needs many heads and large keys at once.
+    """
+    widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
+    before = _checks.choice("norm", norm, ("pre", "post")) == "pre"
+    layers: list[Layer] = []
+    for previous, width in zip([None, *widths], widths, strict=False):
+        layers += [Dense(width)] * (width != previous)
+        layers += [PositionalEmbedding(sigma_position)] * (previous is None)
+        count = 2 ** ((int(width).bit_length() - 1) // 2) if heads is None else heads
+        attention = Attention(width, count, scaling=scaling, causal=causal, sigma_b=sigmas[1])
+        for branch in [attention], [Dense(4 * width, *sigmas), phi, Dense(width, *sigmas)]:
+            layers += (
+                [Residual(LayerNorm(), *branch)] if before else [Residual(*branch), LayerNorm()]
+            )
+    return Sequential(*layers, *[LayerNorm()] * before, *_readout(readout), Dense(outputs))
+
+
+def _settings(
+    widths: Iterable[int],
+    activation: ActivationLike,
+    sigma_w: Sigma,
+    sigma_b: Sigma,
+    fewest: int = 1,
+) -> tuple[list[int], Pointwise, tuple[Any, Any]]:
     if not isinstance(widths, Iterable) or isinstance(widths, str):
         raise InputError(f"`widths` must list the hidden widths, such as [{widths}] * depth.")
+    if len(widths := list(widths)) < fewest:
+        raise InputError("`widths` must list at least one hidden width.")
     phi = activations.get(activation)
     if sigma_w is None:
         sigma_w, sigma_b, *_ = activations.critical_init(phi, sigma_b)  # type: ignore[arg-type]
     elif sigma_b is None:
         sigma_b = activations.default_sigma_b(phi)
-    hidden = [(Dense(width, sigma_w, sigma_b), Pointwise(phi)) for width in widths]
-    readout = Dense(outputs, sigma_w, sigma_b)
-    return Sequential(*(layer for pair in hidden for layer in pair), readout)
+    return widths, Pointwise(phi), (sigma_w, sigma_b)
+
+
+def _readout(name: str) -> list[Layer]:
+    _checks.choice("readout", name, (*_READOUTS, "none"))
+    return [] if name == "none" else [_READOUTS[name]()]

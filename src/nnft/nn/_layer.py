@@ -1,6 +1,7 @@
 """What a layer is: a finite forward pass, a kernel map and a sampling step."""
 
 import abc
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -8,10 +9,14 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, PRNGKeyArray
 
-from nnft.errors import NoTheoryError
+from nnft.errors import InputError, NoTheoryError
+from nnft.nn._inputs import Inputs
+from nnft.nn._settings import as_call
+from nnft.nn._tile import Law, Own, Shape, Tile
 
-Shape = tuple[int, ...]
-"""The shape of one input, without the sample axis."""
+SAMPLE_INSTEAD = (
+    "kernels.estimate samples its kernels with error bars, and nnft.measure its correlators."
+)
 
 
 class Kernel(NamedTuple):
@@ -20,24 +25,36 @@ class Kernel(NamedTuple):
     nngp: Any
     """The covariance of the outputs over initialisations."""
     ntk: Any
-    """The inner product of their gradients with respect to the standard normal parameters."""
+    """The inner product of their gradients with respect to the parameters."""
 
 
 class Layer(eqx.Module):
-    """A layer. With `apply` alone it can be run and measured; two more methods give it kernels."""
+    """A layer. With `apply` alone it can be run and measured; `kernel_map` gives it kernels."""
 
     spec_type: ClassVar[str | None] = None
-    """The "type" that names this class in a spec, where its fields are the other keys."""
+    """The "type" that names this class in a spec, where its arguments are the other keys."""
+    spatial: ClassVar[bool] = False
+    """Whether it makes use of position axes."""
+
+    def __repr__(self) -> str:
+        return as_call(self)
+
+    # The finite layer
 
     @abc.abstractmethod
     def apply(self, params: Any, h: Float[Array, "P ..."]) -> Float[Array, "P ..."]:
         """The finite forward pass."""
+
+    def forward(self, params: Any, inputs: Inputs) -> Inputs:
+        """`apply`, with masks and graphs carried along."""
+        return inputs.holding(self.apply(params, inputs.x))
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> Any:
         """Random parameters for inputs of this shape."""
         return None
 
     def output_shape(self, shape: Shape) -> Shape:
+        """Raises `InputError` for a shape that does not fit."""
         return shape
 
     @property
@@ -45,37 +62,79 @@ class Layer(eqx.Module):
         """True promises that each row of the output depends on that row of the input alone."""
         return False
 
-    def sample(self, key: PRNGKeyArray, h: Array) -> Array:
+    @property
+    def deterministic(self) -> bool:
+        """True promises that the layer has no parameters, and can be applied to any rows."""
+        return False
+
+    @property
+    def parts(self) -> tuple["Layer", ...]:
+        """The layers inside this one."""
+        return ()
+
+    def sample(self, key: PRNGKeyArray, inputs: Inputs) -> Inputs:
         """The output under fresh parameters. Override it with any shortcut of the same law."""
-        return self.apply(self.init(key, h.shape[1:], h.dtype), h)
+        return self.forward(self.init(key, inputs.shape[1:], inputs.x.dtype), inputs)
 
     def sample_size(self, points: int, shape: Shape) -> int:
-        """How many random numbers `sample` draws, if that is not the number of parameters."""
-        return self.parameter_count(shape)
+        """The size of the largest array in `sample`."""
+        return max(self.parameter_count(shape), points * math.prod(self.output_shape(shape)))
 
     def parameter_count(self, shape: Shape) -> int:
         return 0
 
-    def infinite(self, gaussian: bool) -> tuple["Layer", bool]:
-        """This layer at infinite width, and whether its output is Gaussian, given if its input is.
+    # The infinitely wide layer
+
+    def infinite(self, law: Law) -> tuple["Layer", Law]:
+        """This layer at infinite width, and what is then known of its output.
 
         Dropping sizes that no longer matter lets unequal layers share compiled code.
         """
-        return self, False
+        if type(self).kernel_map is Layer.kernel_map:
+            raise NoTheoryError(f"it has no formula at infinite width. {SAMPLE_INSTEAD}")
+        return self, law._replace(gaussian=False)
 
-    def variance_map(self, variance: Float[Array, " P"]) -> tuple[Array, Any]:
-        """The NNGP diagonal after this layer, and a summary of each input for `kernel_map`.
+    def check_job(self, law: Law) -> None:
+        """Raise `InputError` if the layer does not fit the job's inputs as a whole."""
+        for part in self.parts:
+            part.check_job(law)
 
-        The summary is a pytree of arrays whose last axis runs over the inputs.
+    def needs_pairs(self, later: bool, masked: bool) -> bool:
+        """Whether it needs unequal positions of its input, given whether later layers do."""
+        return later
+
+    def own_map(self, own: Own) -> tuple[Own, Any]:
+        """Each input's own kernels after this layer, and a summary of it for `kernel_map`.
+
+        The default has no summary, and suits a layer that is linear in its input.
         """
-        raise self._no_kernel()
+        mean = self.forward(None, own.inputs)
+        return Own(mean, self.kernel_map(own.tile, None, None)), None
 
-    def kernel_map(self, kernel: Kernel, left: Any, right: Any) -> Kernel:
+    def kernel_map(self, tile: Tile, left: Any, right: Any) -> Tile:
         """The kernels after this layer, given the summaries of their rows and columns."""
-        raise self._no_kernel()
+        raise NotImplementedError
 
-    def _no_kernel(self) -> NoTheoryError:
-        return NoTheoryError(
-            f"{type(self).__name__} has no infinite-width kernel. Give it `variance_map` and "
-            "`kernel_map`, or sample the network with nnft.measure."
+
+class ContextLayer(Layer):
+    """A layer that reads masks or graphs. It writes `forward`, from which `apply` follows."""
+
+    @abc.abstractmethod
+    def forward(self, params: Any, inputs: Inputs) -> Inputs: ...
+
+    def apply(self, params: Any, h: Array) -> Array:
+        return self.forward(params, Inputs(h)).x
+
+    @property
+    def pointwise(self) -> bool:
+        return True
+
+
+def positions_of(shape: Shape, rank: int | None = None) -> Shape:
+    """The position axes of a shape, which must have `rank` of them, or else at least one."""
+    if len(shape) < 2 or len(shape) - 1 != (rank or len(shape) - 1):
+        axes = {None: "positions…", 1: "length", 2: "height, width"}.get(rank, f"{rank} positions")
+        raise InputError(
+            f"it needs inputs of shape (inputs, {axes}, channels), but each has shape {shape}."
         )
+    return shape[:-1]

@@ -1,13 +1,20 @@
-"""An activation as a layer."""
+"""Layers that act on each unit alone: activations, scaling and dropout."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
 
 from nnft import activations
+from nnft._checks import scalar
 from nnft.activations import Activation, ActivationLike
+from nnft.algebra import safe_sqrt
 from nnft.errors import NoTheoryError
-from nnft.nn._layer import Kernel, Layer
+from nnft.nn._layer import SAMPLE_INSTEAD, Layer
+from nnft.nn._tile import Law, Own, Shape, Tile
 
 
 class Pointwise(Layer):
@@ -28,18 +35,102 @@ class Pointwise(Layer):
     def pointwise(self) -> bool:
         return True
 
-    def infinite(self, gaussian: bool) -> tuple[Layer, bool]:
-        linear = isinstance(self.activation, activations.Linear)
-        if not (gaussian or linear):
+    @property
+    def deterministic(self) -> bool:
+        return True
+
+    def infinite(self, law: Law) -> tuple[Layer, Law]:
+        if isinstance(self.activation, activations.Linear):
+            return Scale(), law
+        if not law.gaussian:
             raise NoTheoryError(
-                "its input is not Gaussian, so its kernel has no formula. Put a Dense layer before "
-                "it, merge it with the activation before it, or sample with nnft.measure."
+                "its input is not Gaussian, so its kernel has no formula. Put it straight after a "
+                f"layer with weights, or merge it with the activation before it. {SAMPLE_INSTEAD}"
             )
-        return self, gaussian and linear
+        return self, law._replace(gaussian=False)
 
-    def variance_map(self, variance: Array) -> tuple[Array, Any]:
-        return self.activation.summarise(variance)
+    def own_map(self, own: Own) -> tuple[Own, Any]:
+        variance, tile = own.variance, own.tile
+        squares, summary = self.activation.summarise(variance)
+        if tile.full:
+            tile = self.kernel_map(tile, summary, summary)
+        else:
+            tile = tile.holding(squares[0][:, None], squares[1][:, None] * tile.ntk)
+        return own.after(tile, self.activation.mean(safe_sqrt(variance))), summary
 
-    def kernel_map(self, kernel: Kernel, left: Any, right: Any) -> Kernel:
-        value, slope = self.activation.table(kernel.nngp, left, right)
-        return Kernel(value, slope * kernel.ntk)
+    def kernel_map(self, tile: Tile, left: Any, right: Any) -> Tile:
+        value, slope = self.activation.table(tile.nngp, *tile.spread(left, right))
+        return tile.holding(value, slope * tile.ntk)
+
+
+class Scale(Layer):
+    """factor·h + shift, with nothing to train."""
+
+    spec_type: ClassVar[str] = "scale"
+
+    factor: Any
+    shift: Any
+
+    def __init__(self, factor: float | Array = 1.0, shift: float | Array | None = None) -> None:
+        self.factor = scalar("factor", factor, -1e100)
+        self.shift = None if shift is None else scalar("shift", shift, -1e100)
+
+    def apply(self, params: None, h: Array) -> Array:
+        h = jnp.asarray(self.factor, h.dtype) * h
+        return h if self.shift is None else h + jnp.asarray(self.shift, h.dtype)
+
+    @property
+    def pointwise(self) -> bool:
+        return True
+
+    @property
+    def deterministic(self) -> bool:
+        return True
+
+    def infinite(self, law: Law) -> tuple[Layer, Law]:
+        return self, law._replace(gaussian=law.gaussian and self.shift is None)
+
+    def own_map(self, own: Own) -> tuple[Own, Any]:
+        mean = None if self.shift is None else own.mean
+        return own.after(self.kernel_map(own.tile, mean, mean), self.apply(None, own.mean)), mean
+
+    def kernel_map(self, tile: Tile, left: Any, right: Any) -> Tile:
+        factor = jnp.asarray(self.factor, tile.nngp.dtype)
+        tile = tile.map(lambda kernel: factor**2 * kernel)
+        if self.shift is None:
+            return tile
+        shift = jnp.asarray(self.shift, factor.dtype)
+        means = jnp.add(*tile.spread(left, right))
+        return tile.holding(tile.nngp + shift * (factor * means + shift), tile.ntk)
+
+
+class Dropout(Layer):
+    """Drop each unit with probability `rate` and scale the rest by 1/(1 − rate), as in training.
+
+    Every row has its own mask. The parameters hold the masks' seed, which has no gradient.
+    """
+
+    spec_type: ClassVar[str] = "dropout"
+
+    rate: Any
+
+    def __init__(self, rate: float | Array) -> None:
+        self.rate = scalar("rate", rate, 0, 0.999)
+
+    def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
+        # Whole numbers as floats, so that `jax.grad` and optimisers accept all parameters.
+        return {"seed": jax.random.randint(key, (2,), 0, 2**24).astype(dtype)}
+
+    def apply(self, params: dict[str, Array], h: Array) -> Array:
+        words = lax.stop_gradient(params["seed"]).astype(jnp.uint32)
+        key, keep = jax.random.wrap_key_data(words, impl="threefry2x32"), 1 - self.rate
+        kept = jax.random.uniform(key, h.shape, jnp.float32) < keep
+        return jnp.where(kept, h / jnp.asarray(keep, h.dtype), 0)
+
+    def own_map(self, own: Own) -> tuple[Own, None]:
+        return Own(own.inputs, self.kernel_map(own.tile, None, None)), None
+
+    def kernel_map(self, tile: Tile, left: None, right: None) -> Tile:
+        one_mask = tile.same[..., *[None] * (tile.nngp.ndim - 2)] & tile.equal_positions()
+        gain = jnp.where(one_mask, 1 / jnp.asarray(1 - self.rate, tile.nngp.dtype), 1)
+        return tile.map(lambda kernel: gain * kernel)

@@ -1,89 +1,115 @@
 """Runs of equal blocks become one `lax.scan`, so compile time does not grow with depth."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from nnft.nn._layer import Layer
 
-_LONGEST_BLOCK = 6
+_LONGEST_BLOCK = 64
 
 
-class Run(NamedTuple):
-    """Layers start … start + period·repeats − 1, which repeat with that period."""
+class Run(eqx.Module):
+    """Layers from number `start` on, which repeat. Their arrays have an axis over the repeats."""
 
-    start: int
-    period: int
-    repeats: int
+    block: tuple[Layer, ...]
+    start: int = eqx.field(static=True)
+    repeats: int = eqx.field(static=True)
 
 
-def find_runs(layers: Sequence[Layer], shapes: Sequence[Any] | None = None) -> list[Run]:
-    """Cover the layers with runs. `shapes[i]` is the shape that enters layer i, if it matters."""
-    shapes = shapes or [None] * (len(layers) + 1)
-    kinds = [(_structure(layer), *shapes[i : i + 2]) for i, layer in enumerate(layers)]
+def find_runs(layers: Sequence[Layer], shapes: Sequence[Any]) -> list[Run]:
+    """Cover the layers with runs. `shapes[i]` describes what enters layer i."""
+    codes: dict[Any, int] = {}
+    kinds = [
+        codes.setdefault((_structure(layer), *shapes[i : i + 2]), len(codes))
+        for i, layer in enumerate(layers)
+    ]
     runs, start = [], 0
     while start < len(layers):
-        best = Run(start, 1, 1)
+        best = 1, 1
         for period in range(1, _LONGEST_BLOCK + 1):
             block, repeats = kinds[start : start + period], 1
             while kinds[start + repeats * period : start + (repeats + 1) * period] == block:
                 repeats += 1
-            if repeats > 1 and period * repeats > best.period * best.repeats:
-                best = Run(start, period, repeats)
-        runs.append(best)
-        start += best.period * best.repeats
+            if repeats > 1 and period * repeats > best[0] * best[1]:
+                best = period, repeats
+        period, repeats = best
+        blocks = [
+            tuple(layers[start + r * period : start + (r + 1) * period]) for r in range(repeats)
+        ]
+        runs.append(Run(jax.tree.map(_stack, *blocks), start, repeats))
+        start += period * repeats
     return runs
 
 
 def _structure(layer: Layer) -> Any:
     leaves, tree = jax.tree.flatten(layer)
-    return tree, [(leaf.shape, leaf.dtype) if eqx.is_array(leaf) else leaf for leaf in leaves]
+    return tree, tuple((leaf.shape, leaf.dtype) if eqx.is_array(leaf) else leaf for leaf in leaves)
+
+
+def _stack(*leaves: Any) -> Any:
+    if not eqx.is_array(leaves[0]):
+        return leaves[0]
+    on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
+    return np.stack(leaves) if on_host else jnp.stack(leaves)
 
 
 def fold(
     step: Callable[[Any, Layer, Any], tuple[Any, Any]],
     state: Any,
-    layers: Sequence[Layer],
     runs: Sequence[Run],
-    extras: Sequence[Any],
+    extras: Sequence[Any] | None = None,
 ) -> tuple[Any, list[Any]]:
     """Thread `state` through `step(state, layer, extra) -> (state, output)`.
 
-    `extras` and the outputs have one item for each run: a tuple over its period, whose arrays have
+    `extras` and the outputs have one item for each run: a tuple over its block, whose arrays have
     a first axis over its repeats.
     """
     outputs = []
-    for (start, period, repeats), extra in zip(runs, extras, strict=True):
-        blocks = [tuple(layers[start + r * period :][:period]) for r in range(repeats)]
-        fixed = eqx.filter(blocks[0], eqx.is_array, inverse=True)
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *eqx.filter(blocks, eqx.is_array))
-
-        def run_block(state: Any, inputs: Any, fixed: Any = fixed) -> tuple[Any, Any]:
-            arrays, block_extras = inputs
-            results = []
-            for layer, item in zip(eqx.combine(arrays, fixed), block_extras, strict=True):
-                state, result = step(state, layer, item)
-                results.append(result)
-            return state, tuple(results)
-
-        if repeats > 1:
-            state, output = lax.scan(run_block, state, (stacked, extra), length=repeats)
-        else:
-            state, output = run_block(state, jax.tree.map(lambda a: a[0], (stacked, extra)))
-            output = jax.tree.map(lambda a: a[None], output)
+    for index, run in enumerate(runs):
+        extra = (None,) * len(run.block) if extras is None else extras[index]
+        state, output = _fold_run(step, state, run, extra)
         outputs.append(output)
     return state, outputs
+
+
+def _fold_run(step: Callable[..., Any], state: Any, run: Run, extra: Any) -> tuple[Any, Any]:
+    arrays, fixed = eqx.partition(run.block, eqx.is_array)
+
+    def item(repeat: Any) -> Any:
+        return jax.tree.map(lambda array: jnp.asarray(array)[repeat], (arrays, extra))
+
+    def run_block(state: Any, item: Any) -> tuple[Any, Any]:
+        results = []
+        for layer, own in zip(eqx.combine(item[0], fixed), item[1], strict=True):
+            state, result = step(state, layer, own)
+            results.append(result)
+        return state, tuple(results)
+
+    if run.repeats == 1:
+        state, output = run_block(state, item(0))
+        return state, jax.tree.map(lambda array: array[None], output)
+
+    # Each item is fetched one turn early. XLA would otherwise fuse the fetch into the layer's
+    # loops, which on CPU keeps them from being vectorised.
+    def turn(carry: tuple[Any, Any], following: jax.Array) -> tuple[tuple[Any, Any], Any]:
+        state, output = run_block(*carry)
+        return (state, item(following)), output
+
+    (state, _), output = lax.scan(turn, (state, item(0)), np.roll(np.arange(run.repeats), -1))
+    return state, output
 
 
 def by_run(items: Any, runs: Sequence[Run]) -> list[Any]:
     """An array with one item for each layer, arranged as `fold` takes its extras."""
     return [
-        tuple(items[start + i : start + period * repeats : period] for i in range(period))
-        for start, period, repeats in runs
+        tuple(items[run.start + i :: len(run.block)][: run.repeats] for i in range(len(run.block)))
+        for run in runs
     ]
 
 

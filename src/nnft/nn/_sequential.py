@@ -1,29 +1,32 @@
 """A stack of layers: an ordinary network, an ensemble and a kernel in one."""
 
-import math
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, PRNGKeyArray
 
+from nnft import _checks
 from nnft.activations import ActivationLike
-from nnft.errors import InputError, NoTheoryError
+from nnft.errors import InputError
 from nnft.nn._chain import as_chain
 from nnft.nn._dense import Dense
-from nnft.nn._layer import Kernel, Layer, Shape
+from nnft.nn._inputs import Inputs, as_inputs, check_rows, checked_inputs, matched
+from nnft.nn._layer import Kernel, Layer
+from nnft.nn._limit import Limit, law_of, pair_needs, plan
 from nnft.nn._pointwise import Pointwise
 from nnft.nn._repeated_rows import RepeatedRows
 from nnft.nn._repeats import by_layer, by_run, find_runs, fold
+from nnft.nn._settings import replaced
+from nnft.nn._tile import Law, Shape
 from nnft.sampling import Cost, Ensemble
 
 MAX_LAYERS = 20_001
+_LONGEST_NAME = 70
 
 
 class Sequential(Layer, Ensemble):
@@ -31,8 +34,10 @@ class Sequential(Layer, Ensemble):
 
     layers: tuple[Layer, ...]
     all_weights: bool = eqx.field(static=True)
+    context: Inputs | None
+    """The masks and graphs of the inputs at which it is being drawn."""
 
-    def __init__(self, *layers: Layer | ActivationLike, all_weights: bool = False) -> None:
+    def __init__(self, *layers: Layer | ActivationLike) -> None:
         flat: list[Layer] = []
         for layer in layers:
             if isinstance(layer, Sequential):
@@ -41,91 +46,145 @@ class Sequential(Layer, Ensemble):
                 raise InputError("Pass the layers one by one: Sequential(*layers).")
             else:
                 flat.append(layer if isinstance(layer, Layer) else Pointwise(layer))
-        if not 0 < len(flat) <= MAX_LAYERS:
-            raise InputError(f"A network needs 1 to {MAX_LAYERS:,} layers, but got {len(flat):,}.")
-        self.layers, self.all_weights = tuple(flat), all_weights
+            if len(flat) > MAX_LAYERS:
+                break
+        self.layers, self.all_weights, self.context = tuple(flat), False, None
+        if not flat or any(count >= MAX_LAYERS for count, _ in enumerate(self.walk())):
+            raise InputError(f"A network needs 1 to {MAX_LAYERS:,} layers, branches included.")
 
     def __repr__(self) -> str:
         return f"Sequential({', '.join(map(repr, self.layers))})"
 
     def describe(self, index: int) -> str:
         """How messages name a layer."""
-        return f"Layer {index} ({self.layers[index]!r})"
+        name = repr(self.layers[index])
+        return (
+            f"Layer {index} ({name if len(name) <= _LONGEST_NAME else name[:_LONGEST_NAME] + '…)'})"
+        )
+
+    @property
+    def parts(self) -> tuple[Layer, ...]:
+        return self.layers
+
+    def walk(self) -> Iterator[Layer]:
+        """Every layer, those inside branches too."""
+        for layer in self.layers:
+            yield layer
+            for branch in layer.parts:
+                yield from branch.walk() if isinstance(branch, Sequential) else [branch]
 
     # The finite network
 
     def init(self, key: PRNGKeyArray, shape: int | Shape, dtype: DTypeLike = float) -> list[Any]:
-        """Standard normal parameters, one item for each layer. `shape` is that of one input."""
-        shapes = self._shapes((shape,) if isinstance(shape, int) else tuple(shape))
+        """Random parameters, one item for each layer. `shape` is that of one input."""
+        shapes = self.shapes((shape,) if isinstance(shape, int) else tuple(shape))
         keys = jax.random.split(key, len(self.layers))
         return [layer.init(keys[i], shapes[i], dtype) for i, layer in enumerate(self.layers)]
 
-    def apply(self, params: list[Any], h: ArrayLike) -> Array:
+    def apply(self, params: list[Any], h: ArrayLike | Inputs) -> Array:
         """The outputs, shape (P, outputs), of the network with these parameters."""
-        h = _floating(h)
-        for layer, own in zip(self.layers, params, strict=True):
-            h = layer.apply(own, h)
-        return h
+        inputs = as_inputs(h)
+        self.shapes(inputs.shape[1:])
+        return self.forward(params, inputs).x
+
+    def forward(self, params: list[Any] | None, inputs: Inputs) -> Inputs:
+        for layer, own in zip(self.layers, params or [None] * len(self.layers), strict=True):
+            inputs = layer.forward(own, inputs)
+        return inputs
 
     def output_shape(self, shape: Shape) -> Shape:
-        return self._shapes(shape)[-1]
+        return self.shapes(shape)[-1]
 
-    def _shapes(self, shape: Shape) -> list[Shape]:
-        return list(accumulate(self.layers, lambda s, layer: layer.output_shape(s), initial=shape))
+    def shapes(self, shape: Shape) -> list[Shape]:
+        """The shape of one input before each layer, and after the last."""
+        shapes = [shape]
+        for index, layer in enumerate(self.layers):
+            try:
+                shapes.append(layer.output_shape(shapes[-1]))
+            except InputError as error:
+                raise InputError(f"{self.describe(index)}: {error}") from None
+        return shapes
+
+    def parameter_count(self, shape: Shape) -> int:
+        each = zip(self.layers, self.shapes(shape), strict=False)
+        return sum(layer.parameter_count(before) for layer, before in each)
+
+    def check_shape(self, name: str, shape: Shape) -> None:
+        """Refuse inputs of this shape, sample axis included, unless they fit."""
+        # Images given to an MLP would otherwise pass, as so many separate pixels.
+        if len(shape) < 2 or not any(layer.spatial for layer in self.walk()):
+            check_rows(name, shape)
+        self.shapes(shape[1:])
+
+    @property
+    def pointwise(self) -> bool:
+        return self.context is None and all(layer.pointwise for layer in self.layers)
+
+    @property
+    def deterministic(self) -> bool:
+        return all(layer.deterministic for layer in self.layers)
 
     # The ensemble
 
+    def accept(self, x: Any, dtype: DTypeLike) -> tuple["Sequential", np.ndarray]:
+        inputs = checked_inputs("x", x, dtype)
+        self.check_shape("x", inputs.shape)
+        bare = inputs.mask is None and inputs.graph is None
+        return replaced(self, context=None if bare else inputs.holding(None)), inputs.x
+
+    def attached(self, x: Array) -> Inputs:
+        """Values from `accept`, with their masks and graphs again."""
+        return Inputs(x) if self.context is None else self.context.holding(x)
+
     def draw(self, key: PRNGKeyArray, x: Array) -> Array:
-        return self._propagate(key, x, len(self.layers))[0]
+        return self.sample(key, self.attached(x)).x
+
+    def sample(self, key: PRNGKeyArray, inputs: Inputs) -> Inputs:
+        return self._propagate(key, inputs, len(self.layers))[0]
 
     def draw_kernel(self, key: PRNGKeyArray, x: Array) -> Array:
         readout = self.layers[-1]
         if not isinstance(readout, Dense):
             return super().draw_kernel(key, x)
-        return readout.covariance(self._propagate(key, x, len(self.layers) - 1)[0])
+        return readout.covariance(self._propagate(key, self.attached(x), len(self.layers) - 1)[0].x)
 
     def draw_layer_kernels(self, key: PRNGKeyArray, x: Array) -> Float[Array, "dense P P"]:
-        """The empirical kernel G of every Dense layer in one draw."""
+        """The empirical kernel G of every Dense layer outside branches, in one draw."""
 
         def observe(layer: Layer, h: Array) -> Array | None:
             return layer.covariance(h) if isinstance(layer, Dense) else None
 
-        if not self.conditionally_gaussian:
+        if not isinstance(self.layers[-1], Dense):
             return super().draw_kernel(key, x)
-        return by_layer(self._propagate(key, x, len(self.layers), observe)[1])
+        return by_layer(self._propagate(key, self.attached(x), len(self.layers), observe)[1])
 
     def _propagate(
         self,
         key: PRNGKeyArray,
-        x: Array,
+        inputs: Inputs,
         stop: int,
         observe: Callable[[Layer, Array], Any] = lambda layer, h: None,
-    ) -> tuple[Array, list[Any]]:
-        def step(h: Array, layer: Layer, key: PRNGKeyArray) -> tuple[Array, Any]:
+    ) -> tuple[Inputs, list[Any]]:
+        def step(inputs: Inputs, layer: Layer, key: PRNGKeyArray) -> tuple[Inputs, Any]:
             sample = Layer.sample if self.all_weights else type(layer).sample
-            return sample(layer, key, h), observe(layer, h)
+            return sample(layer, key, inputs), observe(layer, inputs.x)
 
-        layers = self.layers[:stop]
-        runs = find_runs(layers, self._shapes(x.shape[1:]))
-        return fold(step, x, layers, runs, by_run(jax.random.split(key, len(self.layers)), runs))
+        runs = find_runs(self.layers[:stop], self.shapes(inputs.shape[1:]))
+        return fold(step, inputs, runs, by_run(jax.random.split(key, len(self.layers)), runs))
 
     @property
     def conditionally_gaussian(self) -> bool:
-        return isinstance(self.layers[-1], Dense)
-
-    @property
-    def pointwise(self) -> bool:
-        return all(layer.pointwise for layer in self.layers)
+        return isinstance(self.layers[-1], Dense) and self.layers[-1].weights == "gaussian"
 
     @property
     def method(self) -> str:
         return "weights" if self.all_weights else "function space"
 
     def explicit(self) -> "Sequential":
-        return Sequential(self, all_weights=True)
+        return replaced(self, all_weights=True)
 
     def prepared(self, x: np.ndarray) -> tuple[Ensemble, np.ndarray]:
-        check_rows("x", x.shape)
+        self.check_shape("x", x.shape)
         if self.all_weights or not self.pointwise:
             return self, x
         seen: dict[bytes, int] = {}
@@ -136,55 +195,45 @@ class Sequential(Layer, Ensemble):
         distinct, x = self.prepared(x[kept])
         return RepeatedRows(distinct, places), x
 
-    def cost(self, shape: tuple[int, ...]) -> Cost:
-        points, shapes = shape[0], self._shapes(shape[1:])
-        sizes = [
-            max(
-                layer.parameter_count(s) if self.all_weights else layer.sample_size(points, s),
-                points * math.prod(out),
-            )
-            for layer, s, out in zip(self.layers, shapes, shapes[1:], strict=False)
+    def _sample_sizes(self, points: int, shape: Shape) -> list[int]:
+        return [
+            max(layer.sample_size(points, before), layer.parameter_count(before) * self.all_weights)
+            for layer, before in zip(self.layers, self.shapes(shape), strict=False)
         ]
+
+    def sample_size(self, points: int, shape: Shape) -> int:
+        return max(self._sample_sizes(points, shape))
+
+    def cost(self, shape: tuple[int, ...]) -> Cost:
+        sizes = self._sample_sizes(shape[0], shape[1:])
         return Cost(max(sizes), sum(sizes) // 2 + 1)
 
     # The infinitely wide network
 
-    def kernel(self, x1: ArrayLike, x2: ArrayLike | None = None) -> Kernel:
+    def kernel(self, x1: ArrayLike | Inputs, x2: ArrayLike | Inputs | None = None) -> Kernel:
         """The NNGP and NTK, shape (P1, P2), as a pure function in the precision of `x1`.
 
         For jit, grad and vmap. `nnft.kernel` is faster on many inputs, and checks its result.
         """
-        x1 = _floating(x1)
-        x2 = x1 if x2 is None else _floating(x2).astype(x1.dtype)
-        check_rows("x1", x1.shape)
-        check_rows("x2", x2.shape, like=x1.shape)
-        net = self.infinite(gaussian=False)[0]
-        _, left = net.variance_map((x1 * x1).mean(-1))
-        _, right = (None, left) if x2 is x1 else net.variance_map((x2 * x2).mean(-1))
-        overlap = jnp.matmul(x1, x2.T, precision="highest") / x1.shape[-1]
-        return net.kernel_map(Kernel(overlap, jnp.zeros_like(overlap)), left, right)
+        first = as_inputs(x1)
+        second = first if x2 is None else as_inputs(x2)
+        self.check_shape("x1", first.shape)
+        first, second = matched(first, second.holding(second.x.astype(first.x.dtype)))
+        limit, _ = self.infinite(law_of(first, len(first) + len(second) * (x2 is not None)))
+        left = limit.summarise(first)[1]
+        tile = limit.between(left, left if x2 is None else limit.summarise(second)[1])
+        return Kernel(tile.nngp, tile.ntk)
 
-    def infinite(self, gaussian: bool) -> tuple["Sequential", bool]:
-        layers = []
-        for index, layer in enumerate(self.layers):
-            try:
-                layer, gaussian = layer.infinite(gaussian)
-            except NoTheoryError as error:
-                raise NoTheoryError(f"{self.describe(index)}: {error}") from None
-            layers.append(layer)
-        return Sequential(*layers), gaussian
+    def infinite(self, law: Law) -> tuple[Limit, Law]:
+        return plan(self.layers, law, self.describe)
 
-    def variance_map(self, variance: Array) -> tuple[Array, list[Any]]:
-        runs = find_runs(self.layers)
-        nothing = [(None,) * run.period for run in runs]
-        return fold(lambda v, layer, _: layer.variance_map(v), variance, self.layers, runs, nothing)
+    def needs_pairs(self, later: bool, masked: bool) -> bool:
+        return pair_needs(self.layers, later, masked)[0]
 
-    def kernel_map(self, kernel: Kernel, left: list[Any], right: list[Any]) -> Kernel:
-        def step(kernel: Kernel, layer: Layer, summaries: Any) -> tuple[Kernel, None]:
-            return layer.kernel_map(kernel, *summaries), None
 
-        summaries = [tuple(zip(*both, strict=True)) for both in zip(left, right, strict=True)]
-        return fold(step, kernel, self.layers, find_runs(self.layers), summaries)[0]
+def repeat(times: int, *layers: Layer | ActivationLike) -> Sequential:
+    """`layers` over and over, with new weights each time. Kernels and draws compile them once."""
+    return Sequential(*[Sequential(*layers)] * _checks.integer("times", times, 1, MAX_LAYERS))
 
 
 def as_network(net: Any) -> Sequential:
@@ -195,18 +244,3 @@ def as_network(net: Any) -> Sequential:
             "nn.Sequential or nn.from_spec."
         )
     return net if isinstance(net, Sequential) else Sequential(net)
-
-
-def check_rows(name: str, shape: tuple[int, ...], like: tuple[int, ...] | None = None) -> None:
-    if len(shape) != 2:
-        raise InputError(
-            f"`{name}` must have shape (inputs, features), but has shape {shape}. Flatten each "
-            f"input with {name}.reshape(len({name}), -1)."
-        )
-    if like and shape[1:] != like[1:]:
-        raise InputError(f"`{name}` has {shape[1]} features, but `x1` has {like[1]}.")
-
-
-def _floating(x: ArrayLike) -> Array:
-    x = jnp.asarray(x)
-    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)

@@ -1,18 +1,20 @@
 """Networks as JSON-like data."""
 
-import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from nnft import activations
 from nnft.errors import InputError
+from nnft.nn._inputs import Edges
 from nnft.nn._layer import Layer
 from nnft.nn._pointwise import Pointwise
-from nnft.nn._sequential import MAX_LAYERS, Sequential
+from nnft.nn._sequential import MAX_LAYERS, Sequential, repeat
+from nnft.nn._settings import parameters
 
 SPEC_VERSION = 1
+MAX_NESTING = 16
 
 
 def from_spec(spec: Any) -> Sequential:
@@ -37,46 +39,88 @@ def from_spec(spec: Any) -> Sequential:
             f"A spec needs a list of 1 to {MAX_LAYERS:,} layers, such as "
             '[{"type": "dense", "width": 64}, {"type": "relu"}, {"type": "dense", "width": 1}].'
         )
-    kinds = _kinds()
-    return Sequential(*(_layer(index, item, kinds) for index, item in enumerate(spec)))
+    return Sequential(*_Reader().layers(spec, 0))
 
 
 def to_spec(net: Sequential) -> dict[str, Any]:
     """The data from which `from_spec` rebuilds `net`."""
     names = {kind: name for name, kind in _kinds().items()}
-    layers = []
-    for index, layer in enumerate(net.layers):
-        part = layer.activation if isinstance(layer, Pointwise) else layer
+
+    def write(part: Any) -> Any:
+        part = part.activation if isinstance(part, Pointwise) else part
+        if isinstance(part, Sequential | tuple):
+            return [write(item) for item in getattr(part, "layers", part)]
+        if not isinstance(part, Layer | activations.Activation | Edges):
+            return np.asarray(part).tolist()
         if type(part) not in names:
-            raise InputError(f"{net.describe(index)} is Python code, which a spec cannot hold.")
-        settings = {key: np.asarray(getattr(part, key)).tolist() for key in _settings(type(part))}
-        layers.append({"type": names[type(part)], **settings})
-    return {"version": SPEC_VERSION, "layers": layers}
+            raise InputError(f"{part!r} is Python code, which a spec cannot hold.")
+        settings = {key: write(getattr(part, key)) for key in parameters(type(part))}
+        return {"type": names[type(part)], **settings}
+
+    return {"version": SPEC_VERSION, "layers": write(net)}
 
 
 def _kinds() -> dict[str, Any]:
-    layers = {kind.spec_type: kind for kind in Layer.__subclasses__() if kind.spec_type}
-    return layers | activations.by_name()
+    layers = {kind.spec_type: kind for kind in _descendants(Layer) if vars(kind).get("spec_type")}
+    return dict(sorted(layers.items())) | {"repeat": repeat, "edges": Edges} | activations.by_name()
 
 
-def _settings(kind: Any) -> dict[str, bool]:
-    """The keys that a layer takes, and whether each is required."""
-    _, *parameters = inspect.signature(kind.__init__).parameters.values()
-    return {p.name: p.default is p.empty for p in parameters}
+def _descendants(base: Any) -> Iterator[Any]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _descendants(kind)
 
 
-def _layer(index: int, item: Any, kinds: dict[str, Any]) -> Any:
-    name = item.get("type") if isinstance(item, Mapping) else None
-    if not isinstance(name, str) or name not in kinds:
-        found = f"has the unknown type {name!r}" if name else 'needs a "type"'
-        raise InputError(f"Layer {index} of the spec {found}. The types are {', '.join(kinds)}.")
-    given = {key: value for key, value in item.items() if key != "type"}
-    known = _settings(kinds[name])
-    try:
+class _Reader:
+    def __init__(self) -> None:
+        self.kinds, self.count = _kinds(), 0
+
+    def layers(self, items: Any, depth: int) -> list[Any]:
+        if not isinstance(items, list | tuple):
+            raise InputError(f"expected a list of layers, but got {type(items).__name__}.")
+        layers = []
+        for index, item in enumerate(items):
+            before = self.count
+            layers.append(layer := self.part(f"Layer {index}", item, depth))
+            # Counted as they come, since a short spec of nested repeats can describe billions.
+            inside = len(layer.layers) if isinstance(layer, Sequential) else 1
+            self.count = max(self.count, before + inside)
+            if self.count > MAX_LAYERS:
+                raise InputError(f"A spec may describe at most {MAX_LAYERS:,} layers.")
+        return layers
+
+    def part(self, place: str, item: Any, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise InputError(f"it is nested more than {MAX_NESTING} deep.")
+        name, whole = (
+            item.get("type") if isinstance(item, Mapping) else None,
+            "" if depth else " of the spec",
+        )
+        if not isinstance(name, str) or name not in self.kinds:
+            found = f"has the unknown type {name!r}" if name else 'needs a "type"'
+            raise InputError(f"{place}{whole} {found}. The types are {', '.join(self.kinds)}.")
+        try:
+            return self._build(
+                self.kinds[name], {k: v for k, v in item.items() if k != "type"}, depth
+            )
+        except InputError as error:
+            raise InputError(f"{place} ({name}){whole}: {error}") from None
+
+    def _build(self, kind: Any, given: dict[str, Any], depth: int) -> Any:
+        known = parameters(kind)
         if unknown := [key for key in given if key not in known]:
             raise InputError(f"unknown key {unknown[0]!r}; it takes {', '.join(known) or 'none'}.")
-        if missing := [key for key, required in known.items() if required and key not in given]:
+        if missing := [
+            key for key, p in known.items() if p.default is p.empty and key not in given
+        ]:
             raise InputError(f"the key {missing[0]!r} is missing.")
-        return kinds[name](**given)
-    except InputError as error:
-        raise InputError(f"Layer {index} ({name}) of the spec: {error}") from None
+        for key, value in given.items():
+            if key == "layers":
+                given[key] = self.layers(value, depth + 1)
+            elif key == "branches":
+                branches = value if isinstance(value, list | tuple) else [value]
+                given[key] = [self.layers(branch, depth + 1) for branch in branches]
+            elif isinstance(value, Mapping):
+                given[key] = self.part(f"`{key}`", value, depth + 1)
+        first = [given.pop("times")] if kind is repeat else []
+        return kind(*first, *given.pop("layers", ()), *given.pop("branches", ()), **given)

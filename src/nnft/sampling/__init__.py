@@ -6,7 +6,7 @@ from nnft.sampling._estimate import Estimate, derive, jackknife, stack
 from nnft.sampling._fit import PowerLaw, fit_power_law
 from nnft.sampling._measure import cumulants, mean, measure, sample
 from nnft.sampling._normal import next_key, normal
-from nnft.sampling._runner import device_kind, progress_bar, run
+from nnft.sampling._runner import device_kind, progress_bar, run, workers
 
 __all__ = [
     "Cost",
@@ -28,4 +28,5 @@ __all__ = [
     "sample",
     "stack",
     "with_method",
+    "workers",
 ]

@@ -2,13 +2,15 @@
 
 import abc
 import math
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
+from numpy.typing import DTypeLike
 
+from nnft import _checks
 from nnft.errors import InputError
 
 
@@ -59,6 +61,10 @@ class Ensemble(eqx.Module):
     def explicit(self) -> Self:
         """The same ensemble, drawn with all of its parameters and no shortcut."""
         return self
+
+    def accept(self, x: Any, dtype: DTypeLike) -> tuple["Ensemble", np.ndarray]:
+        """A user's inputs as a checked array, and the ensemble that takes that array."""
+        return self, _checks.inputs("x", x, dtype)
 
     def prepared(self, x: np.ndarray) -> tuple["Ensemble", np.ndarray]:
         """An ensemble and inputs of the same law that are faster to draw, found once per run."""

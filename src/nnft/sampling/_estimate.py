@@ -158,11 +158,12 @@ def jackknife(draws: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) ->
     Unlike `mean` and `cumulants`, this does not look for heavy tails.
     """
     draws = np.asarray(draws)
-    _checks.integer("len(draws)", len(draws), BLOCKS)
-    blocks = np.arange(len(draws)) % BLOCKS
+    count = min(_checks.integer("len(draws)", len(draws), 2), BLOCKS)
+    blocks = np.arange(len(draws)) % count
     value = np.asarray(statistic(draws), float)
-    replicas = np.array([statistic(draws[blocks != block]) for block in range(BLOCKS)])
-    deviations = (replicas.mean(0) - replicas) * (1 - 1 / BLOCKS) ** 0.5
+    replicas = np.array([statistic(draws[blocks != block]) for block in range(count)])
+    deviations = np.zeros((BLOCKS, *value.shape))
+    deviations[:count] = (replicas.mean(0) - replicas) * (1 - 1 / count) ** 0.5
     return _from_deviations(value, deviations, np.True_, len(draws), "jackknife", "given", None)
 
 

@@ -40,7 +40,7 @@ def sample(
     A longer run with the same seed starts with the same draws. `method="weights"` draws every
     weight instead of sampling in function space; the law is the same.
     """
-    ensemble, x = with_method(ensemble, method), _checks.inputs("x", x, dtype)
+    ensemble, x = with_method(ensemble, method).accept(x, dtype)
     ensemble, prepared = ensemble.prepared(x)
     cost = ensemble.cost(prepared.shape)._replace(kept=len(x))
     draws = collect(ensemble.draw, prepared, cost, samples=samples, seed=seed, memory=memory)
@@ -84,7 +84,7 @@ def measure(
         dtype: The precision of the draws. Statistics are always kept in float64.
         memory: The budget for working memory, which does not grow with `samples`.
     """
-    ensemble, x = with_method(ensemble, method), _checks.inputs("x", x, dtype)
+    ensemble, x = with_method(ensemble, method).accept(x, dtype)
     order = _checks.integer("order", order, 1, MAX_ORDER)
     estimator = _checks.choice("estimator", estimator, ("auto", "conditional", "plain"))
     if estimator == "conditional" and order % 2:

@@ -1,0 +1,153 @@
+"""Pools over a window, or over all positions."""
+
+import math
+from functools import reduce
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from nnft.nn._conv import Sizes
+from nnft.nn._inputs import Inputs
+from nnft.nn._layer import ContextLayer, positions_of
+from nnft.nn._position_maps import PositionMap
+from nnft.nn._settings import flag, replaced
+from nnft.nn._tile import Shape, Side
+from nnft.nn._window import Padding, Window
+
+
+class _Pool(ContextLayer):
+    spatial: ClassVar[bool] = True
+
+    geometry: Window = eqx.field(static=True)
+
+    def __init__(
+        self, window: Sizes = (2, 2), strides: Sizes | None = None, padding: Padding = "valid"
+    ) -> None:
+        strides = window if strides is None else strides
+        self.geometry = Window.checked("window", window, strides, padding)
+
+    @property
+    def window(self) -> Shape:
+        return self.geometry.setting("size")
+
+    @property
+    def strides(self) -> Shape:
+        return self.geometry.setting("stride")
+
+    @property
+    def padding(self) -> Padding:
+        return self.geometry.setting("padding")
+
+    @property
+    def deterministic(self) -> bool:
+        return True
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (*self.geometry.positions(shape), shape[-1])
+
+
+class MaxPool(_Pool):
+    """The largest value in each window. Its kernels can only be sampled."""
+
+    spec_type: ClassVar[str] = "max_pool"
+
+    def forward(self, params: None, inputs: Inputs) -> Inputs:
+        h, mask = inputs.x, inputs.mask
+        h = h if mask is None else jnp.where(mask[..., None], h, -jnp.inf)
+        largest = reduce(jnp.maximum, self.geometry.taps(h, -math.inf))
+        largest = jnp.where(largest == -jnp.inf, 0, largest)  # a window of nothing but padding
+        return replaced(inputs, x=largest, mask=self.geometry.mask(mask))
+
+
+class SumPool(_Pool, PositionMap):
+    """The sum over each window. `strides` is the window's size unless it is given."""
+
+    spec_type: ClassVar[str] = "sum_pool"
+
+    def act(self, array: Array, side: Side, extra: Any) -> Array:
+        for sweep, axis in zip(self.geometry.sweeps, side.axes, strict=True):
+            array = sweep.total(array, [axis])
+        return array
+
+    def next_mask(self, mask: Array) -> Array | None:
+        return self.geometry.mask(mask)
+
+
+class AvgPool(SumPool):
+    """The mean over each window. Padding counts as zeros, unless `count_padding` is false."""
+
+    spec_type: ClassVar[str] = "avg_pool"
+
+    count_padding: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        window: Sizes = (2, 2),
+        strides: Sizes | None = None,
+        padding: Padding = "valid",
+        count_padding: bool = True,
+    ) -> None:
+        super().__init__(window, strides, padding)
+        self.count_padding = flag("count_padding", count_padding)
+
+    def extra(self, inputs: Inputs) -> Array | None:
+        if self.count_padding:
+            return None
+        real = _real(inputs)
+        return 1 / jnp.maximum(super().act(real, Side(0, 1, real.ndim - 1), None), 1)
+
+    def act(self, array: Array, side: Side, extra: Array | None) -> Array:
+        share = 1 / self.geometry.area if extra is None else side.spread(extra, array.ndim)
+        return super().act(array, side, None) * share
+
+
+class GlobalSumPool(PositionMap):
+    """The sum over all real positions."""
+
+    spec_type: ClassVar[str] = "global_sum_pool"
+
+    def output_shape(self, shape: Shape) -> Shape:
+        positions_of(shape)
+        return shape[-1:]
+
+    def act(self, array: Array, side: Side, extra: Array | None) -> Array:
+        weighted = array if extra is None else array * side.spread(extra, array.ndim)
+        return weighted.sum(side.axes)
+
+
+class GlobalAvgPool(GlobalSumPool):
+    """The mean over all real positions."""
+
+    spec_type: ClassVar[str] = "global_avg_pool"
+
+    def extra(self, inputs: Inputs) -> Array | None:
+        if inputs.mask is None:
+            return None
+        real = _real(inputs)
+        return 1 / jnp.maximum(real.sum(tuple(range(1, real.ndim)), keepdims=True), 1)
+
+    def act(self, array: Array, side: Side, extra: Array | None) -> Array:
+        total = super().act(array, side, extra)
+        return total * (total.size / array.size) if extra is None else total
+
+
+class Last(GlobalSumPool):
+    """The last real position of each sequence."""
+
+    spec_type: ClassVar[str] = "last"
+
+    def output_shape(self, shape: Shape) -> Shape:
+        positions_of(shape, 1)
+        return shape[-1:]
+
+    def extra(self, inputs: Inputs) -> Array:
+        real = _real(inputs)
+        return real * (jnp.cumsum(real, axis=1) == real.sum(1, keepdims=True))
+
+
+def _real(inputs: Inputs) -> Array:
+    """One at real positions, and zero at padding."""
+    ones = jnp.ones(inputs.shape[:-1], inputs.x.dtype)
+    return ones if inputs.mask is None else ones * inputs.mask

@@ -1,0 +1,37 @@
+"""Distributions of weights. All have entries of mean zero and variance one."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+
+DISTRIBUTIONS = ("gaussian", "orthogonal", "uniform", "rademacher")
+
+
+def draw_weights(key: PRNGKeyArray, kind: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    if kind == "gaussian":
+        return jax.random.normal(key, shape, dtype)
+    if kind == "uniform":
+        return jax.random.uniform(key, shape, dtype, -math.sqrt(3), math.sqrt(3))
+    if kind == "rademacher":
+        return jax.random.rademacher(key, shape, dtype)
+    short, long = sorted(shape[-2:])
+    frame = jnp.vectorize(orthonormal, signature="(m,n)->(m,n)")
+    rows = math.sqrt(long) * frame(jax.random.normal(key, (*shape[:-2], short, long), dtype))
+    return rows if shape[-2] == short else rows.mT
+
+
+def orthonormal(rows: Array) -> Array:
+    """Gram–Schmidt, which makes Gaussian rows uniform. LAPACK may deadlock in worker threads."""
+
+    def add_row(done: Array, index: Array) -> tuple[Array, None]:
+        row = rows[index]
+        for _ in range(2):  # the second pass removes what rounding left
+            overlaps = jnp.matmul(done, row, precision="highest")
+            row = row - jnp.matmul(overlaps, done, precision="highest")
+        return done.at[index].set(row / jnp.linalg.norm(row)), None
+
+    return lax.scan(add_row, jnp.zeros_like(rows), jnp.arange(len(rows)))[0]
