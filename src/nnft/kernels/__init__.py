@@ -1,7 +1,47 @@
-"""Infinite-width kernels in tiles, and the random kernels of finite networks."""
+"""Infinite-width kernels in tiles, the kernels of finite networks, and predictions from both."""
 
+from typing import TYPE_CHECKING, Any
+
+from nnft.kernels._descent import Descent, descend, max_learning_rate
+from nnft.kernels._empirical import empirical
+from nnft.kernels._estimated import draw_cost, draw_kernels, estimate
+from nnft.kernels._likelihood import log_marginal_likelihood
+from nnft.kernels._linearized import linearize, ntk_vector_product
+from nnft.kernels._predictor import Prediction, Predictor
 from nnft.kernels._sampled import KernelDraws, sample
 from nnft.kernels._tiled import by_layer, diagonal, kernel
 from nnft.nn import Kernel
 
-__all__ = ["Kernel", "KernelDraws", "by_layer", "diagonal", "kernel", "sample"]
+if TYPE_CHECKING:
+    from nnft.kernels._estimators import KernelClassifier, KernelRegressor
+
+__all__ = [
+    "Descent",
+    "Kernel",
+    "KernelClassifier",
+    "KernelDraws",
+    "KernelRegressor",
+    "Prediction",
+    "Predictor",
+    "by_layer",
+    "descend",
+    "diagonal",
+    "draw_cost",
+    "draw_kernels",
+    "empirical",
+    "estimate",
+    "kernel",
+    "linearize",
+    "log_marginal_likelihood",
+    "max_learning_rate",
+    "ntk_vector_product",
+    "sample",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("KernelClassifier", "KernelRegressor"):  # scikit-learn takes a second to load
+        from nnft.kernels import _estimators
+
+        return getattr(_estimators, name)
+    raise AttributeError(f"module 'nnft.kernels' has no attribute {name!r}")

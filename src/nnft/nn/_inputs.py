@@ -142,10 +142,10 @@ class Inputs(eqx.Module):
 
 def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Arrays of unequal shape, padded with zeros."""
-    shape = np.max([array.shape for array in arrays], axis=0)
+    shape = map(max, zip(*(array.shape for array in arrays), strict=True))
     stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
-    for slot, array in zip(stacked, arrays, strict=True):
-        slot[tuple(map(slice, array.shape))] = array
+    for index, array in enumerate(arrays):
+        stacked[index, *map(slice, array.shape)] = array
     return stacked
 
 

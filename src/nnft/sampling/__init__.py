@@ -4,11 +4,12 @@ from nnft.sampling._draws import collect
 from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._estimate import Estimate, derive, jackknife, stack
 from nnft.sampling._fit import PowerLaw, fit_power_law
-from nnft.sampling._measure import cumulants, mean, measure, sample
+from nnft.sampling._measure import MIN_SAMPLES, cumulants, mean, measure, sample
 from nnft.sampling._normal import next_key, normal
 from nnft.sampling._runner import device_kind, progress_bar, run, workers
 
 __all__ = [
+    "MIN_SAMPLES",
     "Cost",
     "Ensemble",
     "Estimate",

@@ -1,0 +1,136 @@
+"""Gradient descent in function space, step by step, with any loss."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import ArrayLike
+from scipy.sparse.linalg import eigsh
+
+from nnft import _checks
+from nnft.errors import InputError, NumericalError
+
+Loss = Callable[[Array, Array], Array]
+
+
+class Descent(NamedTuple):
+    """Outputs after training. With several numbers of steps, they are the first axis."""
+
+    train: np.ndarray
+    test: Any
+    loss: np.ndarray
+
+
+def squared_error(outputs: Array, y: Array) -> Array:
+    return ((outputs - y) ** 2).mean() / 2
+
+
+def descend(
+    ntk: ArrayLike,
+    y: ArrayLike,
+    steps: ArrayLike,
+    learning_rate: float,
+    *,
+    loss: Loss = squared_error,
+    momentum: float = 0.0,
+    ntk_test: ArrayLike | None = None,
+    start: ArrayLike | None = None,
+    start_test: ArrayLike | None = None,
+) -> Descent:
+    """The outputs of a linearised network that `optax.sgd(learning_rate, momentum)` trains.
+
+    Args:
+        ntk: The training kernel: (P, P), or (P, P, outputs, outputs).
+        y: The targets, as `loss` takes them.
+        steps: A whole number, or a list of them.
+        learning_rate: See `max_learning_rate`.
+        loss: A JAX function of the outputs and `y` that gives one number.
+        momentum: From 0 up to 1.
+        ntk_test: The kernel between test and training inputs, for the outputs at the former.
+        start: The outputs before training; zeros in the shape of `y` if left out.
+        start_test: The same at the test inputs.
+    """
+    y, counts = np.asarray(y), np.asarray(steps)
+    whole = [_checks.integer("steps", n, 0, 10**9) for n in counts.ravel().tolist()]
+    first = np.zeros(y.shape) if start is None else np.asarray(start, float)
+    if counts.ndim > 1 or not whole or first.ndim not in (1, 2) or len(first) != len(y):
+        raise InputError(
+            "`steps` must be a number or a list, and `y` and `start` (P,) or (P, outputs)."
+        )
+    ntk = _kernel("ntk", ntk, first.shape, len(first))
+    rate = np.float64(_checks.real("learning_rate", learning_rate, 0))
+    momentum = np.float64(_checks.real("momentum", momentum, 0, 1 - 1e-9))
+    # The outputs are start − ntk·total, where `total` sums the steps taken in the loss's gradient.
+    state: Any = np.zeros_like(first), np.zeros_like(first)
+    reached, done = {}, 0
+    with jax.enable_x64():
+        arrays = jax.device_put((ntk, y, first))
+        for stop in sorted(set(whole)):
+            state, *found = _advance(loss, *arrays, state, np.asarray(stop - done), rate, momentum)
+            reached[stop], done = [np.asarray(a) for a in (state[0], *found)], stop
+            if not all(np.isfinite(array).all() for array in reached[stop]):
+                raise NumericalError(
+                    f"Training diverged within {stop:,} steps. Lower `learning_rate`; for the "
+                    "squared error, kernels.max_learning_rate gives the limit."
+                )
+        total, train, values = (np.array([reached[n][i] for n in whole]) for i in range(3))
+        test = None
+        if ntk_test is not None:
+            cross = _kernel("ntk_test", ntk_test, first.shape, None)
+            moved = np.asarray(jax.vmap(_times, (None, 0))(cross, total))
+            test = (0 if start_test is None else np.asarray(start_test)) - moved
+    chosen = slice(None) if counts.ndim else 0
+    return Descent(train[chosen], None if test is None else test[chosen], values[chosen])
+
+
+def max_learning_rate(ntk: ArrayLike, outputs: int = 1, momentum: float = 0.0) -> float:
+    """The rate 2(1 + momentum)·P·outputs/λ beyond which half the mean squared error diverges.
+
+    λ is the largest eigenvalue of the NTK, which is (P, P) or (P, P, outputs, outputs).
+    """
+    ntk = _checks.inputs("ntk", ntk)
+    outputs = ntk.shape[-1] if ntk.ndim == 4 else _checks.integer("outputs", outputs)
+    count, matrix = len(ntk) * outputs, _kernel("ntk", ntk, (len(ntk), outputs), len(ntk))
+    matrix = matrix.swapaxes(1, 2).reshape(count, count) if ntk.ndim == 4 else matrix
+    if not matrix.any():
+        return float("inf")
+    if len(matrix) < 64:
+        largest = np.linalg.eigvalsh(matrix)[-1]
+    else:
+        guess = np.random.default_rng(0).normal(size=len(matrix))
+        largest = eigsh(matrix, 1, which="LA", v0=guess, return_eigenvectors=False)[0]
+    return float(2 * (1 + _checks.real("momentum", momentum, 0, 1)) * count / largest)
+
+
+def _kernel(name: str, kernel: ArrayLike, outputs: tuple[int, ...], rows: int | None) -> np.ndarray:
+    kernel = _checks.inputs(name, kernel)
+    plain = (rows or len(kernel), outputs[0])
+    if kernel.shape not in (plain, plain + (outputs[1:] or (1,)) * 2):
+        raise InputError(f"`{name}` must have shape {plain}, or that and two axes over outputs.")
+    return kernel
+
+
+def _times(kernel: Array, weights: Array) -> Array:
+    if kernel.ndim == 2:
+        return jnp.matmul(kernel, weights, precision="highest")
+    columns = weights.reshape(len(weights), -1)
+    product = jnp.einsum("ijoq,jq->io", kernel, columns, precision="highest")
+    return product.reshape(-1, *weights.shape[1:])
+
+
+@eqx.filter_jit
+def _advance(
+    loss: Loss, ntk: Array, y: Array, start: Array, state: Any, steps: Any, rate: Any, momentum: Any
+) -> tuple[Any, Array, Array]:
+    def step(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, velocity = state
+        velocity = momentum * velocity + jax.grad(loss)(start - _times(ntk, total), y)
+        return total + rate * velocity, velocity
+
+    state = lax.fori_loop(0, steps, step, state)
+    outputs = start - _times(ntk, state[0])
+    return state, outputs, loss(outputs, y)

@@ -1,0 +1,238 @@
+"""Predictions of infinitely wide networks: Bayesian, or trained by gradient descent."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from nnft import _checks, nn
+from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft.errors import InputError, NumericalError
+from nnft.kernels._assembly import kinds_of
+from nnft.kernels._solver import Solver
+from nnft.kernels._tiled import diagonal, kernel
+
+Source = nn.Layer | Callable[[Any, Any], Any] | str
+
+_DIAGONAL_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A Gaussian over the outputs at test inputs. With several times, they are the first axis."""
+
+    mean: np.ndarray
+    """Shape (P,) or (P, outputs), like the targets."""
+    variance: Any = None
+    """Shape (P,), shared by all outputs. It is the function's own, without observation noise."""
+    covariance: Any = None
+
+    @property
+    def std(self) -> np.ndarray:
+        return self.noisy_std(0.0)
+
+    def noisy_std(self, noise: ArrayLike) -> np.ndarray:
+        """The standard deviation of an observation, whose `noise` is a variance or one for each."""
+        if self.variance is None:
+            raise InputError("This prediction has a mean only. Ask for spread='variance'.")
+        return np.sqrt(self.variance + _noise(noise, self.variance.shape[-1]))
+
+
+class Predictor:
+    """Regression of `y` on `x` with the kernels of `net`, which are calculated once.
+
+    Args:
+        net: A network; a function `k(x1, x2)` that gives a matrix or a `Kernel`; or "precomputed".
+            Then `x` is the training kernel, and test inputs are their kernel with the training
+            inputs, shape (test, train), each as a matrix or a `Kernel`. A matrix is both kinds.
+        x: The training inputs.
+        y: Targets of shape (P,) or (P, outputs).
+        ridge: Added to the training kernel's diagonal, relative to the mean of that diagonal.
+        noise: Added to it as it is: a variance, or one for each training input.
+        dtype: The precision of the kernels. Linear algebra is always in float64.
+        memory: The budget for calculating kernels, as in `nnft.kernel`.
+    """
+
+    def __init__(
+        self,
+        net: Source,
+        x: Any,
+        y: ArrayLike,
+        *,
+        ridge: float = 0.0,
+        noise: ArrayLike = 0.0,
+        dtype: DTypeLike = "float64",
+        memory: Memory = DEFAULT_MEMORY,
+    ) -> None:
+        if not (isinstance(net, nn.Layer) or callable(net) or net == "precomputed"):
+            raise InputError("`net` must be a network, a function k(x1, x2) or 'precomputed'.")
+        self.net, self.x, self.dtype, self.memory = net, x, _checks.float_type(dtype), memory
+        self._flat, self.y = np.ndim(y) == 1, targets(y)
+        self.ridge, self.noise = _checks.real("ridge", ridge, 0), _noise(noise, len(self.y))
+        self._grams: dict[str, np.ndarray] = {}
+        self._solvers: dict[str, Solver] = {}
+        count = len(x) if not isinstance(x, nn.Kernel) else max(len(k) for k in x if k is not None)
+        if count != len(self.y):
+            raise InputError(f"`x` has {count} rows, but `y` has {len(self.y)}.")
+
+    def posterior(
+        self, x: Any, *, kind: str = "nngp", spread: str | None = "variance", prior: Any = None
+    ) -> Prediction:
+        """The Bayesian posterior at `x`, for the Gaussian process with this kind of kernel.
+
+        `spread` is "variance", "covariance" or None. With precomputed kernels it needs `prior`: the
+        kernel among the test inputs, or its diagonal.
+        """
+        return self._predict(x, _kind(kind), kind, np.asarray(math.inf), spread, prior)
+
+    def gradient_descent(
+        self,
+        x: Any,
+        steps: ArrayLike = math.inf,
+        learning_rate: float = 1.0,
+        *,
+        kind: str = "ntk",
+        spread: str | None = "variance",
+        prior: Any = None,
+    ) -> Prediction:
+        """The outputs at `x` over an ensemble of networks, after one or several numbers of `steps`.
+
+        The loss is half the mean squared error over all targets, and the rate is taken to be small,
+        so that only learning_rate·steps matters. `kind="nngp"` trains the last layer alone.
+        """
+        steps = np.asarray(steps)
+        if (
+            steps.ndim > 1
+            or steps.dtype.kind not in "iuf"
+            or not (steps.size and (steps >= 0).all())
+        ):
+            raise InputError("`steps` must be a number of at least 0, or a list of them.")
+        times = _checks.real("learning_rate", learning_rate, 1e-300) * steps / self.y.size
+        return self._predict(x, _kind(kind), "nngp", times, spread, prior)
+
+    def log_marginal_likelihood(self, kind: str = "nngp") -> float:
+        """ln p(y) under the Gaussian process, with independent outputs."""
+        solver = self.solver(kind)
+        if solver.cholesky is None:
+            raise NumericalError(
+                "The training kernel is singular, so the targets have no density. Remove repeated "
+                "inputs, or set `noise` or `ridge`."
+            )
+        volume = np.log(math.sqrt(2 * math.pi) * np.diagonal(solver.cholesky)).sum()
+        return float(-(self.y * solver.solve(self.y)).sum() / 2 - self.y.shape[1] * volume)
+
+    def solver(self, kind: str) -> Solver:
+        if _kind(kind) not in self._solvers:
+            gram = self._train(kind)[kind]
+            noise = self.noise + self.ridge * np.diagonal(gram).mean()
+            self._solvers[kind] = Solver(gram, noise, float(np.finfo(self.dtype).eps))
+        return self._solvers[kind]
+
+    def _predict(
+        self, x: Any, kind: str, start: str, times: np.ndarray, spread: str | None, prior: Any
+    ) -> Prediction:
+        """Functions drawn from the `start` kernel, then moved to the data by that of `kind`."""
+        spread = spread and _checks.choice("spread", spread, ("variance", "covariance"))
+        needed = "both" if spread and kind != start else kind
+        grams, cross = self._train(needed), self._kernels(x, self.x, needed)
+        solver, full = self.solver(kind), spread == "covariance"
+        before = self._prior(x, start, full, prior, len(cross[kind])) if spread else None
+
+        def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+            return left.T @ right if full else np.einsum("ti,ti->i", left, right)
+
+        def change(time: float) -> np.ndarray:
+            if kind == start:
+                return -product(cross[kind].T, solver.solve(cross[kind].T, 2 * time))
+            weights = solver.solve(cross[kind].T, time)
+            mixed = product(weights, cross[start].T)
+            return product(weights, grams[start] @ weights) - mixed - mixed.T
+
+        mean = np.array([cross[kind] @ solver.solve(self.y, time) for time in times.flat])
+        mean = mean.reshape(*times.shape, -1, *self.y.shape[1 + self._flat :])
+        if before is None:
+            return Prediction(mean)
+        after = np.reshape(
+            [before + change(time) for time in times.flat], times.shape + before.shape
+        )
+        variance = np.diagonal(after, 0, -2, -1) if full else after
+        return Prediction(mean, variance.clip(0), (after + after.mT) / 2 if full else None)
+
+    def _train(self, kind: str) -> dict[str, np.ndarray]:
+        if missing := [name for name in kinds_of(kind) if name not in self._grams]:
+            # A solver needs a few more matrices of this size.
+            what, remedy = f"Regression on {len(self.y):,} inputs", "Use fewer training inputs"
+            _checks.within_ram(what, 8 * (len(missing) + 2) * len(self.y) ** 2, remedy)
+            found = self._kernels(self.x, None, "both" if len(missing) > 1 else missing[0])
+            for name, gram in found.items():
+                given = not isinstance(self.net, nn.Layer)
+                if given and not np.allclose(gram, gram.T, 0, 1e-5 * np.abs(gram).max()):
+                    raise InputError("The training kernel is not symmetric.")
+                self._grams[name] = gram
+        return self._grams
+
+    def _kernels(self, x1: Any, x2: Any, kind: str, train: bool = True) -> dict[str, np.ndarray]:
+        found: Any = x1
+        if isinstance(self.net, nn.Layer):
+            net = nn.as_network(self.net)
+            found = kernel(net, x1, x2, kind=kind, dtype=self.dtype, memory=self.memory)
+        elif callable(self.net):
+            found = self.net(x1, x1 if x2 is None else x2)
+        matrices = {name: _matrix(found, name) for name in kinds_of(kind)}
+        for matrix in matrices.values():
+            columns = len(self.y) if train else len(matrix)
+            if matrix.shape[1:] != (columns,) or (x2 is None and len(matrix) != columns):
+                raise InputError(
+                    f"The kernel must be a matrix with {columns} columns, but has shape "
+                    f"{matrix.shape}. A network must end without positions: pool or flatten them."
+                )
+        return matrices
+
+    def _prior(self, x: Any, kind: str, full: bool, given: Any, count: int) -> np.ndarray:
+        if given is not None:
+            matrix = np.asarray(getattr(given, kind, given), float)
+            if matrix.shape not in ((count, count), *[(count,)] * (not full)):
+                raise InputError(f"`prior` must have shape {(count, count)}, not {matrix.shape}.")
+            return matrix if full or matrix.ndim == 1 else np.diagonal(matrix)
+        if isinstance(self.net, str):
+            raise InputError(
+                "With precomputed kernels a spread needs `prior`, the kernel among the test "
+                "inputs. For the mean alone, pass spread=None."
+            )
+        if full:
+            return self._kernels(x, None, kind, train=False)[kind]
+        if isinstance(self.net, nn.Layer):
+            net = nn.as_network(self.net)
+            return getattr(diagonal(net, x, dtype=self.dtype, memory=self.memory), kind)
+        parts = (x[start : start + _DIAGONAL_ROWS] for start in range(0, count, _DIAGONAL_ROWS))
+        return np.concatenate([self._kernels(p, None, kind, False)[kind].diagonal() for p in parts])
+
+
+def targets(y: ArrayLike) -> np.ndarray:
+    """`y` as a finite array (P, outputs)."""
+    y = np.asarray(y)
+    if y.ndim not in (1, 2):
+        raise InputError(f"`y` must have shape (inputs,) or (inputs, outputs), not {y.shape}.")
+    return _checks.inputs("y", y[:, None] if y.ndim == 1 else y)
+
+
+def _kind(kind: str) -> str:
+    return _checks.choice("kind", kind, ("nngp", "ntk"))
+
+
+def _matrix(found: Any, kind: str) -> np.ndarray:
+    matrix = getattr(found, kind, found)
+    if matrix is None:
+        raise InputError(f"This needs the {kind.upper()}, which the given kernel lacks.")
+    return _checks.inputs("kernel", getattr(matrix, "value", matrix))
+
+
+def _noise(noise: ArrayLike, count: int) -> np.ndarray:
+    given = np.asarray(noise)
+    fits = given.shape in ((), (count,)) and given.dtype.kind in "iuf"
+    if not (fits and np.isfinite(given).all() and (given >= 0).all()):
+        raise InputError(f"`noise` must be a variance of at least 0, or {count} of them.")
+    return np.broadcast_to(given.astype(float), count)

@@ -1,0 +1,55 @@
+"""Functions of a regularised training kernel."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from nnft.errors import InputError
+
+_EPS = np.finfo(float).eps
+
+
+class Solver:
+    """G + diag(noise), factored on first use.
+
+    Where that is singular to working precision, as with repeated inputs and no ridge, its
+    pseudo-inverse stands for its inverse. Gradient descent converges to just that solution.
+    """
+
+    def __init__(self, gram: np.ndarray, noise: np.ndarray, precision: float = _EPS) -> None:
+        self.gram, self.noise, self.precision = gram, noise, precision
+
+    def _matrix(self) -> np.ndarray:
+        matrix = np.array(self.gram, float, order="F")
+        matrix[np.diag_indices(len(matrix))] += self.noise
+        return matrix
+
+    @cached_property
+    def cholesky(self) -> np.ndarray | None:
+        """The lower factor, or None for a singular matrix."""
+        matrix = self._matrix()
+        norm = linalg.lapack.dlange("1", matrix)
+        factor, failed = linalg.lapack.dpotrf(matrix, lower=True, overwrite_a=True)
+        if failed or linalg.lapack.dpocon(factor, norm, "L")[0] < 4 * self.precision:
+            return None
+        return factor
+
+    @cached_property
+    def spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        """The eigenvalues that stand out from rounding, and their vectors."""
+        values, vectors = linalg.eigh(self._matrix(), overwrite_a=True, check_finite=False)
+        if values[0] < -1e-5 * abs(values[-1]):
+            raise InputError(
+                f"The training kernel has the eigenvalue {values[0]:.3g}, so it is no covariance. "
+                "Pass a positive semidefinite kernel, or raise `ridge`."
+            )
+        kept = values > max(4 * len(values) ** 0.5 * self.precision * values[-1], -2 * values[0])
+        return values[kept], vectors[:, kept]
+
+    def solve(self, right: np.ndarray, time: float = np.inf) -> np.ndarray:
+        """G⁻¹(1 − exp(−time·G))·right, for a matrix `right`."""
+        if time == np.inf and self.cholesky is not None:
+            return linalg.cho_solve((self.cholesky, True), right, check_finite=False)
+        values, vectors = self.spectrum
+        return vectors @ ((-np.expm1(-time * values) / values)[:, None] * (vectors.T @ right))
