@@ -48,7 +48,7 @@ class PiecewiseLinear(ClosedForm):
         c = correlation(covariance, std1, std2)
         negative_slope = jnp.asarray(self.negative_slope, c.dtype)
         odd, even = (1 + negative_slope) ** 2 / 4, (1 - negative_slope) ** 2 / (2 * math.pi)
-        slope = odd + even * arcsin(c)
+        slope = lax.optimization_barrier(odd + even * arcsin(c))  # used twice, worked out once
         covariance, area = snapped(std1, std2, covariance)
         return slope * covariance + even * area, slope
 

@@ -69,10 +69,12 @@ def descend(
     reached, done = {}, 0
     with jax.enable_x64():
         arrays = jax.device_put((ntk, y, first))
-        for stop in sorted(set(whole)):
+        for stop in sorted({0, *whole}):
             state, *found = _advance(loss, *arrays, state, np.asarray(stop - done), rate, momentum)
             reached[stop], done = [np.asarray(a) for a in (state[0], *found)], stop
-            if not all(np.isfinite(array).all() for array in reached[stop]):
+            # A loss far above its start is divergence, even while it is still finite.
+            limit = 1e3 * (np.abs(reached[0][2]) + 1e-300)
+            if not (np.isfinite(reached[stop][1]).all() and reached[stop][2] <= limit):
                 raise NumericalError(
                     f"Training diverged within {stop:,} steps. Lower `learning_rate`; for the "
                     "squared error, kernels.max_learning_rate gives the limit."

@@ -23,12 +23,13 @@ from nnft.kernels._assembly import (
     padded_rows,
     storage,
 )
-from nnft.kernels._gradients import Factors, Features, Program, gram
+from nnft.kernels._gradients import Factors, Features, features, gram, passing_numbers
+from nnft.kernels._program import Program
 
 Apply = Callable[[Any, Any], Array]
 
-_NUMBERS_AT_ONCE = 2**23
-_LARGEST_BLOCK = 1024
+_NUMBERS_AT_ONCE = 2**24
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 1024
 _PROBED_ROWS = 4
 
 
@@ -72,17 +73,21 @@ class Model(eqx.Module):
                 tree.unflatten(arrays[: len(leaves)]), data_tree.unflatten(arrays[len(leaves) :])
             )
 
-        return Program(flat, leaves, [array[:1] for array in data])
+        return Program(flat, [*leaves, *(array[:1] for array in data)])
 
     def features(self, x: Any, at_once: int | None = None) -> Features:
         """For a function that treats each row of `x` alone, in batches of `at_once` rows."""
         program, leaves = self.program(x), jax.tree.leaves(self.trained)
 
         def one(row: list[Array]) -> Features:
-            return program.gradients(leaves, [array[None] for array in row])
+            return features(program, leaves, [array[None] for array in row])
 
         rows = jax.tree.leaves(x)
-        return lax.map(one, rows, batch_size=at_once) if at_once else jax.vmap(one)(rows)
+        return (
+            lax.map(one, rows, batch_size=at_once)
+            if at_once and at_once < len(rows[0])
+            else jax.vmap(one)(rows)
+        )
 
     def coupled_features(self, x: Any, rows: Array) -> Features:
         """For any function: those of the chosen rows, each by its own passes through all of `x`."""
@@ -93,7 +98,9 @@ class Model(eqx.Module):
 
         entries = rows[:, None] * output.shape[1] + jnp.arange(output.shape[1])
         found = jax.tree.leaves(lax.map(one, entries.ravel()))
-        return output[rows], [Factors(None, leaf.reshape(*entries.shape, -1)) for leaf in found]
+        return output[rows], [
+            Factors(None, leaf.reshape(len(rows), 1, output.shape[1], -1)) for leaf in found
+        ]
 
 
 def empirical(
@@ -188,7 +195,7 @@ def _plan(
     def working(size: int) -> int:
         return 4 * size * kept + min(at_once, size) * (passing + kept) + 8 * size**2 * entry
 
-    size = min(points, _LARGEST_BLOCK)
+    size = min(points, max(at_once, _SMALLEST_BLOCK), _LARGEST_BLOCK)
     while size > 1 and (working(size) > budget or size**2 * entry > _NUMBERS_AT_ONCE):
         size = math.ceil(size / 2)
     size = math.ceil(points / math.ceil(points / size))
@@ -207,7 +214,7 @@ def _sizes(model: Model, x: Any, coupled: bool) -> tuple[int, int, int]:
         parameters = sum(leaf.size for leaf in jax.tree.leaves(model.trained))
         return outputs, outputs * parameters, parameters
     kept = sum(leaf.size for leaf in jax.tree.leaves(model.features(x)))
-    return outputs, kept, model.program(x).numbers_per_input() + 1
+    return outputs, kept, passing_numbers(model.program(x), len(jax.tree.leaves(model.trained)))
 
 
 @eqx.filter_jit
@@ -231,6 +238,8 @@ def _kernels(left: Any, right: Any, kinds: tuple[str, ...], blocks: bool) -> Arr
     def one(kind: str) -> Array:
         if kind == "ntk":
             return gram(left[1], right[1], blocks)
-        return gram(*([Factors(None, side[0][..., None])] for side in (left, right)), blocks=blocks)
+        return gram(
+            *([Factors(None, side[0][:, None, :, None])] for side in (left, right)), blocks=blocks
+        )
 
     return jnp.stack([one(kind) for kind in kinds])

@@ -1,4 +1,4 @@
-"""Per-input gradients of any JAX function, left factored where a weight matrix allows it.
+"""One input's gradients for any JAX function, left factored where a weight matrix allows it.
 
 If z = a·W, the gradient with respect to W is the outer product of a and ∂f/∂z. Inner products of
 such gradients are products of two small inner products, and the gradient itself is never formed.
@@ -6,21 +6,21 @@ such gradients are products of two small inner products, and the gradient itself
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import count
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.extend.core import Literal
+from jax import Array, lax
+
+from nnft.kernels._program import Program, Step
+from nnft.nn import convolution_patches
 
 _REARRANGEMENTS = {"transpose", "reshape", "squeeze", "copy"}
 
 
 class Factors(NamedTuple):
-    """A gradient Σₜ seen[t] ⊗ back[o, t] for each output o. Without `seen`, it is `back` itself."""
+    """The gradient Σₜ seen[t] ⊗ back[t, o] of each output o. Without `seen`, it is back[0, o]."""
 
     seen: Array | None
     back: Array
@@ -30,159 +30,128 @@ Features = tuple[Array, list[Factors]]
 """Outputs and their gradients."""
 
 
-class _Step(NamedTuple):
-    primitive: Any
-    settings: dict[str, Any]
-    inputs: list[int]
-    outputs: list[int]
-
-
 class _Use(NamedTuple):
-    """The matrix product that is the only use of a parameter."""
+    """The matrix product or convolution that is the only use of a parameter."""
 
     leaf: int
+    step: Step
     side: int
     """Which operand the parameter is."""
-    scalings: list[_Step]
+    scalings: list[tuple[int, int]]
+    """The scalars that multiply it on the way, each with its power."""
 
 
-class Program:
-    """`function(*leaves, *data)` as one flat list of steps, in which values are numbered."""
+def features(program: Program, leaves: Sequence[Array], data: Sequence[Array]) -> Features:
+    """The outputs, and the gradient of each with respect to `leaves`, the first arguments."""
+    uses, outputs = _find_uses(program, len(leaves)), program.types[program.output].size
+    whole = dict(enumerate(leaves))
+    for use in uses.values():
+        del whole[use.leaf]
 
-    def __init__(self, function: Callable[..., Array], leaves: Sequence[Any], data: Any) -> None:
-        traced = jax.make_jaxpr(function)(*leaves, *data)
-        self.steps: list[_Step] = []
-        self.constants: dict[int, Any] = {}
-        self.types: dict[int, Any] = {}
-        self._numbers = count()
-        self.inputs = [self._new(aval) for aval in traced.in_avals]
-        (self.output,) = self._inline(traced, self.inputs)
-        self.outputs = self.types[self.output].size
-        self.leaves = self.inputs[: len(leaves)]
-        self.uses = self._find_uses()
+    def run(whole: dict[int, Array], nudges: dict[int, Array]) -> tuple[Array, dict[int, Array]]:
+        values = program.run([whole.get(n, a) for n, a in enumerate([*leaves, *data])], nudges)
+        return values[program.output].ravel(), {n: _seen(values, use) for n, use in uses.items()}
 
-    def _new(self, aval: Any, value: Any = None) -> int:
-        number = next(self._numbers)
-        self.types[number] = aval
-        if value is not None:
-            self.constants[number] = value
-        return number
+    nudges = {n: jnp.zeros(program.types[n].shape, program.types[n].dtype) for n in uses}
+    output, pull, seen = jax.vjp(run, whole, nudges, has_aux=True)
+    by_leaf, by_nudge = jax.vmap(pull)(jnp.eye(outputs, dtype=output.dtype))
+    factors = [Factors(None, gradient.reshape(1, outputs, -1)) for gradient in by_leaf.values()]
+    for n, use in uses.items():
+        (places, fan_in), back = seen[n].shape, _back(by_nudge[n], use, len(seen[n]))
+        if _worth_factoring(places, fan_in, back.shape[-1] * outputs):
+            factors.append(Factors(seen[n], back.swapaxes(0, 1)))
+        else:
+            gradient = jnp.matmul(seen[n].T, back, precision="highest")
+            factors.append(Factors(None, gradient.reshape(1, outputs, -1)))
+    return output, factors
 
-    def _inline(self, closed: Any, inputs: list[int]) -> list[int]:
-        jaxpr = closed.jaxpr
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
-        known |= {
-            v: self._new(v.aval, c) for v, c in zip(jaxpr.constvars, closed.consts, strict=True)
-        }
 
-        def read(atom: Any) -> int:
-            return self._new(atom.aval, atom.val) if isinstance(atom, Literal) else known[atom]
+def passing_numbers(program: Program, leaves: int) -> int:
+    """About how many numbers the forward and backward passes of one input hold."""
+    shared = set(range(leaves))
+    for step in program.steps:
+        if all(n in shared or not program.types[n].shape for n in step.inputs):
+            shared.update(step.outputs)
+    own = sum(program.types[n].size for s in program.steps for n in s.outputs if n not in shared)
+    return 1 + (1 + program.types[program.output].size) * own
 
-        for equation in jaxpr.eqns:
-            given = [read(atom) for atom in equation.invars]
-            if equation.primitive.name == "jit":
-                results = self._inline(equation.params["jaxpr"], given)
-            else:
-                results = [self._new(variable.aval) for variable in equation.outvars]
-                self.steps.append(_Step(equation.primitive, equation.params, given, results))
-            known.update(zip(equation.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
 
-    def _find_uses(self) -> dict[int, _Use]:
-        """By the number of its result, each product whose weights are cheaper left factored."""
-        readers = Counter([self.output, *(n for step in self.steps for n in step.inputs)])
-        reader = {n: step for step in self.steps for n in step.inputs}
-        uses: dict[int, _Use] = {}
-        for leaf, value in enumerate(self.leaves):
-            scalings = []
-            while readers[value] == 1 and (step := reader.get(value)):
-                side, name = step.inputs.index(value), step.primitive.name
-                if name == "dot_general":
-                    if step.outputs[0] not in uses and self._worth_factoring(step, side):
-                        uses[step.outputs[0]] = _Use(leaf, side, scalings)
+def _worth_factoring(places: int, fan_in: int, units: int) -> bool:
+    return places**2 * (fan_in + units) < fan_in * units
+
+
+def _find_uses(program: Program, leaves: int) -> dict[int, _Use]:
+    """The uses, by the number of their result."""
+    readers = Counter([program.output, *(n for step in program.steps for n in step.inputs)])
+    reader = {n: step for step in program.steps for n in step.inputs}
+    uses = {}
+    for leaf in range(leaves):
+        value, scalings = leaf, []
+        while readers[value] == 1 and (step := reader.get(value)):
+            side, name = step.inputs.index(value), step.primitive.name
+            if _is_plain_product(step, side):
+                uses[step.outputs[0]] = _Use(leaf, step, side, scalings)
+                break
+            if (name, side) in {("mul", 0), ("mul", 1), ("div", 0)}:
+                if program.types[factor := step.inputs[1 - side]].shape:
                     break
-                if name == "mul" or (name == "div" and side == 0):
-                    if self.types[step.inputs[1 - side]].shape:
-                        break
-                    scalings.append(step._replace(inputs=[step.inputs[1 - side]]))
-                elif name not in _REARRANGEMENTS:
-                    break
-                value = step.outputs[0]
-        return uses
-
-    def _worth_factoring(self, step: _Step, side: int) -> bool:
-        contracted, batched = step.settings["dimension_numbers"]
-        weight, seen = (self.types[step.inputs[i]] for i in (side, 1 - side))
-        fan_in = math.prod(weight.shape[axis] for axis in contracted[side])
-        places, units = seen.size // fan_in, weight.size // fan_in
-        return not batched[0] and (
-            places**2 * (fan_in + self.outputs * units) < self.outputs * weight.size
-        )
-
-    def numbers_per_input(self) -> int:
-        """About how many numbers the backward passes of one input hold."""
-        weights = set(self.leaves)
-        for step in self.steps:
-            if all(n in weights or not self.types[n].shape for n in step.inputs):
-                weights.update(step.outputs)
-        values = (n for step in self.steps for n in step.outputs if n not in weights)
-        return (1 + self.outputs) * sum(self.types[n].size for n in values)
-
-    def gradients(self, leaves: Sequence[Array], data: Sequence[Array]) -> Features:
-        """The outputs, and the gradient of each with respect to every leaf."""
-        factored = {use.leaf for use in self.uses.values()}
-        whole = {i: leaf for i, leaf in enumerate(leaves) if i not in factored}
-        nudges = {n: jnp.zeros(self.types[n].shape, self.types[n].dtype) for n in self.uses}
-
-        def run(
-            whole: dict[int, Array], nudges: dict[int, Array]
-        ) -> tuple[Array, dict[int, Array]]:
-            given = [whole.get(i, value) for i, value in enumerate([*leaves, *data])]
-            values, seen = self.constants | dict(zip(self.inputs, given, strict=True)), {}
-            for primitive, settings, inputs, outputs in self.steps:
-                results = primitive.bind(
-                    *(values[n] for n in inputs), **primitive.get_bind_params(settings)
-                )
-                if not primitive.multiple_results:
-                    results = [results + nudges[outputs[0]] if outputs[0] in nudges else results]
-                values.update(zip(outputs, results, strict=True))
-                if outputs and (use := self.uses.get(outputs[0])):
-                    seen[outputs[0]] = _seen(values, inputs, settings, use)
-            return values[self.output].ravel(), seen
-
-        output, pull, seen = jax.vjp(run, whole, nudges, has_aux=True)
-        by_leaf, by_nudge = jax.vmap(pull)(jnp.eye(self.outputs, dtype=output.dtype))
-        factors = [Factors(None, g.reshape(self.outputs, -1)) for g in by_leaf.values()]
-        for number, use in self.uses.items():
-            back, places = by_nudge[number], len(seen[number])
-            if use.side == 0:  # a product's result has its left operand's axes first
-                back = back.reshape(self.outputs, -1, places).mT
-            factors.append(Factors(seen[number], back.reshape(self.outputs, places, -1)))
-        return output, factors
+                scalings.append((factor, 1 if name == "mul" else -1))
+            elif name not in _REARRANGEMENTS:
+                break
+            value = step.outputs[0]
+    return uses
 
 
-def _seen(values: dict[int, Any], inputs: list[int], settings: dict[str, Any], use: _Use) -> Array:
-    """The operand that the weights multiply, as (places, fan-in), times their scalar factors."""
-    seen, axes = values[inputs[1 - use.side]], settings["dimension_numbers"][0][1 - use.side]
-    fan_in = math.prod(seen.shape[axis] for axis in axes)
-    seen = jnp.moveaxis(seen, axes, tuple(np.arange(-len(axes), 0))).reshape(-1, fan_in)
-    for step in use.scalings:
-        factor = values[step.inputs[0]]
-        seen = seen * factor if step.primitive.name == "mul" else seen / factor
-    return seen
+def _is_plain_product(step: Step, side: int) -> bool:
+    settings = step.settings
+    if step.primitive.name == "conv_general_dilated":
+        ungrouped = settings["feature_group_count"] == settings["batch_group_count"] == 1
+        either = zip(settings["window_strides"], settings["lhs_dilation"], strict=True)
+        return side == 1 and ungrouped and all(1 in both for both in either)
+    return step.primitive.name == "dot_general" and not settings["dimension_numbers"][1][0]
+
+
+def _seen(values: dict[int, Any], use: _Use) -> Array:
+    """What the weights multiply, as (places, fan-in), times their scalar factors."""
+    seen, layout = values[use.step.inputs[1 - use.side]], use.step.settings["dimension_numbers"]
+    if use.step.primitive.name == "dot_general":
+        axes = layout[0][1 - use.side]
+        fan_in = math.prod(seen.shape[axis] for axis in axes)
+        seen = jnp.moveaxis(seen, axes, range(-len(axes), 0))
+    else:
+        kernel = [values[use.step.inputs[1]].shape[axis] for axis in layout.rhs_spec[2:]]
+        names = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
+        seen = jnp.moveaxis(seen.transpose(layout.lhs_spec), 1, -1)
+        seen = convolution_patches(seen, kernel, *(use.step.settings[name] for name in names))
+        fan_in = seen.shape[-1]
+    return seen.reshape(-1, fan_in) * math.prod(values[n] ** power for n, power in use.scalings)
+
+
+def _back(gradient: Array, use: _Use, places: int) -> Array:
+    """The gradients with respect to a use's result, as (outputs, places, units)."""
+    if use.step.primitive.name != "dot_general":
+        batch, channel, *positions = use.step.settings["dimension_numbers"].out_spec
+        gradient = gradient.transpose(0, *(axis + 1 for axis in (batch, *positions, channel)))
+    elif use.side == 0:  # a product's result has its left operand's axes first
+        return gradient.reshape(len(gradient), -1, places).mT
+    return gradient.reshape(len(gradient), places, -1)
 
 
 def gram(left: Sequence[Factors], right: Sequence[Factors], blocks: bool) -> Array:
     """Inner products of two batches of gradients: (P1, P2), or (P1, P2, outputs, outputs)."""
 
-    def inner(one: Factors, other: Factors) -> Array:
-        o = "oq" if blocks else ""
-        q = "q" if blocks else "o"
-        if one.seen is None:
-            return jnp.einsum(f"iom,j{q}m->ij{o}", one.back, other.back, precision="highest")
-        seen = jnp.einsum("itk,juk->itju", one.seen, other.seen, precision="highest")
-        back = jnp.einsum(f"iotm,j{q}um->itju{o}", one.back, other.back, precision="highest")
-        return (back * seen[..., *[None] * len(o)]).sum((1, 3))
+    def products(one: Array, other: Array, axes: int) -> Array:
+        """Over the last axes. As plain matrices, which XLA multiplies without copying them."""
+        flat = (a.reshape(-1, math.prod(a.shape[-axes:])) for a in (one, other))
+        found = lax.dot_general(*flat, (((1,), (1,)), ((), ())), precision="highest")
+        return found.reshape(*one.shape[:-axes], *other.shape[:-axes])
 
-    total = sum(map(inner, left, right), jnp.zeros(()).astype(left[0].back.dtype))
-    return total if blocks else total / left[0].back.shape[1]
+    def inner(one: Factors, other: Factors) -> Array:
+        found = products(one.back, other.back, 1 if blocks else 2)
+        found = found.transpose(0, 1, 3, 4, 2, 5) if blocks else found
+        if one.seen is not None and other.seen is not None:
+            found *= products(one.seen, other.seen, 1)[..., *[None] * (2 * blocks)]
+        return found.sum((1, 3))
+
+    total = jnp.stack(list(map(inner, left, right))).sum(0)
+    return total if blocks else total / left[0].back.shape[2]

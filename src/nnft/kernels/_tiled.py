@@ -27,7 +27,7 @@ from nnft.nn import Inputs, Kernel
 # A tile goes through every layer at once; a block is the square of tiles in one compiled call.
 # These are the numbers in a tile's largest array, in all of a block's arrays, and a block's side.
 _SIZES = {"cpu": (2**14, 2**24, 512), "accelerator": (2**26, 2**26, 4096)}
-_LARGEST_CPU_TILE = 64
+_LARGEST_CPU_TILE = 128
 _LIVE_ARRAYS = 10
 # On CPU, XLA drops optimisation barriers before it fuses, and then repeats shared work in every
 # loop. Its own threads only get in the way of the runner's.
@@ -125,11 +125,11 @@ def by_layer(net: nn.Sequential, x: ArrayLike | Inputs) -> dict[int, np.ndarray]
     """
     net, inputs = nn.as_network(net), nn.checked_inputs("x", x)
     net.check_shape("x", inputs.shape)
-    inputs = nn.matched(inputs, inputs)[0]
-    return _by_layer(net, net.infinite(nn.law_of(inputs, len(inputs), full=False))[0], inputs)
+    return _by_layer(net, nn.matched(inputs, inputs)[0], len(inputs))
 
 
-def _by_layer(net: nn.Sequential, limit: nn.Limit, inputs: Inputs) -> dict[int, np.ndarray]:
+def _by_layer(net: nn.Sequential, inputs: Inputs, points: int) -> dict[int, np.ndarray]:
+    limit, _ = net.infinite(nn.law_of(inputs, points)._replace(full=False))
     if net.deterministic:
         return {}
     with jax.enable_x64():
@@ -141,7 +141,9 @@ def _job(net: Any, x1: Any, x2: Any, dtype: DTypeLike, memory: Memory) -> _Job:
     net, rows = nn.as_network(net), nn.checked_inputs("x1", x1, dtype)
     net.check_shape("x1", rows.shape)
     rows, columns = nn.matched(rows, rows if x2 is None else nn.checked_inputs("x2", x2, dtype))
-    limit, law = net.infinite(nn.law_of(rows, len(rows) + len(columns) * (x2 is not None)))
+    law = nn.law_of(rows, len(rows) + len(columns) * (x2 is not None))
+    whole = min(4 * _SIZES[sampling.device_kind()][0], _checks.memory_bytes(memory) / 400)
+    limit, law = net.infinite(law._replace(most_entries=whole))
     with jax.enable_x64():
         row_bytes = _bytes_per_summary(limit, rows[:1])
     sizes = _sizes(law, max(len(rows), len(columns)), row_bytes, rows.x.itemsize, memory)
@@ -236,7 +238,7 @@ def _layer_kernels(limit: nn.Limit, inputs: Inputs) -> Array:
 def _explain(job: _Job, inputs: Inputs) -> NumericalError:
     """Find the first layer that fails on these inputs."""
     culprit, before, dtype = "The kernel", np.inf, inputs.x.dtype
-    for index, nngp in _by_layer(job.net, job.limit, inputs).items():
+    for index, nngp in _by_layer(job.net, inputs, int(job.inputs[0].rows[-1]) + 1).items():
         if not np.isfinite(nngp).all():
             layer, place = job.net.layers[index], job.net.describe(index)
             culprit, phi = f"{place}: the kernel", getattr(layer, "activation", None)

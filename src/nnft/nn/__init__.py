@@ -42,6 +42,7 @@ from nnft.nn._recurrent import Gru, Lstm, Recurrent
 from nnft.nn._sequential import Sequential, as_network, repeat
 from nnft.nn._spec import from_spec, to_spec
 from nnft.nn._tile import Law, Own, Tile
+from nnft.nn._window import convolution_patches
 
 __all__ = [
     "Abs",
@@ -112,6 +113,7 @@ __all__ = [
     "check_rows",
     "checked_inputs",
     "cnn",
+    "convolution_patches",
     "from_spec",
     "gnn",
     "law_of",

@@ -122,6 +122,10 @@ class _Join(ContextLayer):
                 f"that has no formula. Write them as one activation if you can. {SAMPLE_INSTEAD}"
             )
 
+    @property
+    def slides(self) -> bool:
+        return all(branch.slides for branch in self.branches)
+
     def own_map(self, own: Own) -> tuple[Own, Any]:
         ends, summaries = zip(*(branch.own_map(own) for branch in self.branches), strict=True)
         means = [end.mean for end in ends]
@@ -262,6 +266,10 @@ class Concat(_Join):
 
     def _join_means(self, means: list[Array]) -> Array:
         return self._mixed(means) if self.axis < 0 else self._join(means)
+
+    @property
+    def slides(self) -> bool:
+        return self.axis < 0 and super().slides
 
     def _mixed(self, arrays: list[Array]) -> Array:
         shares = jnp.asarray(self.shares, arrays[0].dtype)

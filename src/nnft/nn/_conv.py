@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from nnft.nn._affine import Affine
@@ -74,18 +73,19 @@ class Conv(Affine):
         return (*self.window.positions(shape), self.width)
 
     def apply(self, params: dict[str, Array], h: Array) -> Array:
-        return self._units(params, self._patches(h))
+        return self._units(params, self.window.patches(h))
 
     def forward(self, params: dict[str, Array], inputs: Inputs) -> Inputs:
         z = self.apply(params, inputs.zeroed())
         return replaced(inputs, x=z, mask=self.window.mask(inputs.mask))
 
     def sample(self, key: PRNGKeyArray, inputs: Inputs) -> Inputs:
-        z = self._sample_units(key, self._patches(inputs.zeroed()))
+        z = self._sample_units(key, self.window.patches(inputs.zeroed()))
         return replaced(inputs, x=z, mask=self.window.mask(inputs.mask))
 
-    def _patches(self, h: Array) -> Array:
-        return jnp.concatenate(self.window.taps(h), axis=-1)
+    @property
+    def slides(self) -> bool:
+        return self.window.sweeps[0].keeps_length
 
     def own_map(self, own: Own) -> tuple[Own, Any]:
         mask = own.inputs.mask
@@ -93,12 +93,8 @@ class Conv(Affine):
         return own.after(tile).with_mask(self.window.mask(mask)), mask
 
     def kernel_map(self, tile: Tile, left: Array | None, right: Array | None) -> Tile:
-        first, second = tile.sides
-
         def mean_over_taps(kernel: Array) -> Array:
-            for sweep, *axes in zip(self.window.sweeps, first.axes, second.axes, strict=True):
-                kernel = sweep.total(lax.optimization_barrier(kernel), sorted(set(axes)))
-            return kernel * (1 / self.window.area)
+            return self.window.total(kernel, tile.axis_pairs, tile.offset) * (1 / self.window.area)
 
         return self._affine_map(tile.weighted(left, right).map(mean_over_taps))
 

@@ -42,6 +42,10 @@ class Dense(Affine):
     def sample(self, key: PRNGKeyArray, inputs: Inputs) -> Inputs:
         return inputs.holding(self._sample_units(key, inputs.x))
 
+    @property
+    def slides(self) -> bool:
+        return True
+
     def own_map(self, own: Own) -> tuple[Own, None]:
         return own.after(self._affine_map(own.tile)), None
 

@@ -103,6 +103,15 @@ class Layer(eqx.Module):
         """Whether it needs unequal positions of its input, given whether later layers do."""
         return later
 
+    @property
+    def slides(self) -> bool:
+        """True promises that `kernel_map` takes a tile with an `offset`, and keeps that."""
+        return False
+
+    def split(self) -> tuple["Layer | None", "Layer"]:
+        """A map of all position axes but the first, if it starts with one, and what remains."""
+        return None, self
+
     def own_map(self, own: Own) -> tuple[Own, Any]:
         """Each input's own kernels after this layer, and a summary of it for `kernel_map`.
 

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,58 +12,18 @@ from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Edges, Inputs
 from nnft.nn._layer import Layer
 from nnft.nn._repeats import Run, by_layer, find_runs, fold
-from nnft.nn._tile import Law, Own, Tile
+from nnft.nn._steps import FEW_CHANNELS, Diagonal, Fixed, Overlap, Sliced, Step
+from nnft.nn._tile import Law, Own, Shape, Tile
 
 
-class _Step(Layer):
-    """A step that only the infinitely wide network takes."""
-
-    def apply(self, params: None, h: Array) -> Array:
-        return h
-
-
-class _Fixed(_Step):
-    """A layer before the first parameters, which acts on the values themselves."""
-
-    layer: Layer
-
-    def own_map(self, own: Own) -> tuple[Own, None]:
-        return Own(self.layer.forward(None, own.inputs), own.tile), None
-
-    def kernel_map(self, tile: Tile, left: None, right: None) -> Tile:
-        return tile
-
-
-class _Overlap(_Step):
-    """From values to kernels: K = x·x′/channels, and no NTK yet."""
-
-    full: bool = eqx.field(static=True)
-
-    def own_map(self, own: Own) -> tuple[Own, Array]:
-        x = own.inputs.x
-        return own.after(self.kernel_map(own.tile, x, x), x.mean(-1)), x
-
-    def kernel_map(self, tile: Tile, left: Array, right: Array) -> Tile:
-        positions, channels = left.shape[1:-1], left.shape[-1]
-        j, q = "i" if tile.own else "j", "q" if self.full else "p"
-        result = "".join(dict.fromkeys(f"i{j}p{q}"))
-        flat = (x.reshape(len(x), -1, channels) for x in (left, right))
-        overlap = jnp.einsum(f"ipc,{j}{q}c->{result}", *flat, precision="highest") / channels
-        overlap = overlap.reshape(*tile.same.shape, *positions * (1 + self.full))
-        return tile.holding(overlap, jnp.zeros_like(overlap), self.full)
-
-
-class _Diagonal(_Step):
-    """Forget unequal positions, once no later layer needs them."""
-
-    def kernel_map(self, tile: Tile, left: None, right: None) -> Tile:
-        return tile.diagonal()
-
-
-class Limit(_Step):
+class Limit(Step):
     """The layers of a `Sequential` at infinite width, as `plan` leaves them."""
 
     runs: list[Run]
+
+    @property
+    def slides(self) -> bool:
+        return all(layer.slides for run in self.runs for layer in run.block)
 
     def own_map(self, own: Own) -> tuple[Own, list[Any]]:
         return fold(lambda own, layer, _: layer.own_map(own), own, self.runs)
@@ -86,7 +45,7 @@ class Limit(_Step):
         """The NNGP, averaged over equal positions, after each layer from the first random one."""
 
         def observe(layer: Layer, tile: Tile) -> Array | None:
-            if isinstance(layer, _Step):
+            if isinstance(layer, Step):
                 return None
             return tile.diagonal().nngp.reshape(*tile.same.shape, -1).mean(-1)
 
@@ -107,10 +66,10 @@ def _blank(left: Any, right: Any) -> Tile:
     return Tile(None, None, left[0][:, None] == right[0], own=False)
 
 
-def law_of(inputs: Inputs, points: int, full: bool = True) -> Law:
+def law_of(inputs: Inputs, points: int) -> Law:
     edges = inputs.graph.weights.shape[-1] if isinstance(inputs.graph, Edges) else 0
     masked, graphless = inputs.mask is not None, inputs.graph is None
-    return Law(inputs.shape[1:], points, masked, None if graphless else edges, full=full)
+    return Law(inputs.shape[1:], points, masked, None if graphless else edges, full=True)
 
 
 def pair_needs(layers: Sequence[Layer], later: bool, masked: bool) -> list[bool]:
@@ -121,51 +80,84 @@ def pair_needs(layers: Sequence[Layer], later: bool, masked: bool) -> list[bool]
     return list(needs)[::-1]
 
 
+class _Stage(NamedTuple):
+    step: Layer
+    shape: Shape
+    """The shape that it receives."""
+    entries: int
+    """The size of its kernels for one pair of inputs."""
+    form: Any
+    """What it hands on. Steps can share a loop only where that stays the same."""
+
+
 def plan(layers: Sequence[Layer], law: Law, describe: Callable[[int], str]) -> tuple[Limit, Law]:
     """Take each layer to infinite width, keeping only the pairs of positions that matter."""
-    needs = pair_needs(layers, law.full, law.masked)
-    steps: list[Layer] = []
-    # Steps can share a loop only if what passes between them has one form.
-    forms: list[Any] = []
+    needs, start = pair_needs(layers, law.full, law.masked), law
+    stages: list[_Stage] = []
 
-    def form(law: Law, full: bool) -> Any:
-        return len(forms) if law.fixed else (law.shape[:-1], full and len(law.shape) > 1)
+    def add(step: Layer, shape: Shape, full: bool) -> None:
+        entries = 0 if law.fixed else math.prod(law.shape[:-1]) ** (1 + full)
+        stages.append(_Stage(step, shape, entries, _form(law, full)))
 
-    def add(step: Layer, law: Law, full: bool) -> None:
-        steps.append(step)
-        forms.append(form(law, full))
-
-    def begin(law: Law, full: bool) -> Law:
-        law = law._replace(fixed=False)
-        add(_Overlap(full), law, full)
-        return _counted(law, math.prod(law.shape[:-1]) ** (1 + full))
-
-    forms.append(form(law, True))
     if not (law.fixed or needs[0]) and len(law.shape) > 1:
-        add(_Diagonal(), law, False)
+        add(Diagonal(), law.shape, False)
     for index, layer in enumerate(layers):
-        before, after = needs[index : index + 2]
+        (before, after), shape = needs[index : index + 2], law.shape
         try:
-            shape = layer.output_shape(law.shape)
+            output = layer.output_shape(shape)
             layer.check_job(law)
             if law.fixed and layer.deterministic:
-                law = law._replace(shape=shape, masked=law.masked and len(shape) > 1)
-                add(_Fixed(layer), law, False)
-                continue
-            if law.fixed and not layer.parts:
-                law = begin(law, before)
-            wide, law = layer.infinite(law._replace(full=after))
+                wide: Layer = Fixed(layer)
+            else:
+                if law.fixed and not layer.parts:
+                    law = law._replace(fixed=False)
+                    add(Overlap(before), shape, before)
+                wide, law = layer.infinite(law._replace(full=after, most_entries=math.inf))
+                law = law._replace(fixed=False)
         except (NoTheoryError, InputError) as error:
             raise type(error)(f"{describe(index)}: {error}") from None
-        law = law._replace(shape=shape, fixed=False, masked=law.masked and len(shape) > 1)
-        law = _counted(law, math.prod(shape[:-1]) ** (1 + (before or after)))
-        add(wide, law, before or after)
-        if before and not after and len(shape) > 1:
-            add(_Diagonal(), law, False)
+        law = law._replace(shape=output, masked=law.masked and len(output) > 1)
+        add(wide, shape, before or after)
+        if before and not (after or law.fixed) and len(output) > 1:
+            add(Diagonal(), output, False)
     if law.fixed:
-        law = begin(law, needs[-1])
-    return Limit(find_runs(steps, forms)), law
+        law = law._replace(fixed=False)
+        add(Overlap(needs[-1]), law.shape, needs[-1])
+    work = sum(stage.entries for stage in stages)
+    stages = _sliced(stages, start)
+    largest = max(law.largest, *(stage.entries for stage in stages))
+    return _limit(stages, _form(start, True)), law._replace(largest=largest, work=law.work + work)
 
 
-def _counted(law: Law, entries: int) -> Law:
-    return law._replace(largest=max(law.largest, entries), work=law.work + entries)
+def _form(law: Law, full: bool) -> Any:
+    return object() if law.fixed else (law.shape[:-1], full and len(law.shape) > 1)
+
+
+def _limit(stages: Sequence[_Stage], form: Any) -> Limit:
+    return Limit(find_runs([s.step for s in stages], [form, *(s.form for s in stages)]))
+
+
+def _sliced(stages: list[_Stage], law: Law) -> list[_Stage]:
+    """The stages, with each stretch that is too large to run whole, and need not, in slices."""
+
+    def slides(stage: _Stage) -> bool:
+        thin = isinstance(stage.step, Overlap) and stage.shape[-1] <= FEW_CHANNELS
+        return stage.entries > law.most_entries and stage.form[1] and (thin or stage.step.slides)
+
+    groups, result = [(fits, list(group)) for fits, group in groupby(stages, slides)], []
+    for (fits, group), (_, following) in zip(groups, [*groups[1:], (False, [])], strict=True):
+        if not fits or len(group) == 1:
+            result += group
+            continue
+        if isinstance(group[0].step, Overlap):
+            group[0] = group[0]._replace(step=Overlap(False))
+        length, pool, entries = group[0].shape[0], None, group[-1].entries
+        if following and not law.masked and len(shape := following[0].shape) > 2:
+            pool, rest = following[0].step.split()
+            following[0] = following[0]._replace(step=rest)
+            entries = math.prod(pool.output_shape(shape)[:-1]) ** 2 if pool else entries
+        step = Sliced(_limit(group, object()), pool, length)
+        # The slices are all held at the end, but in few copies.
+        entries = max(entries // 2, *(stage.entries // length for stage in group))
+        result.append(_Stage(step, group[0].shape, entries, object()))
+    return result

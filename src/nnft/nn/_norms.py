@@ -61,6 +61,10 @@ class LayerNorm(_Norm):
     def infinite(self, law: Law) -> tuple[Layer, Law]:
         return self, law
 
+    @property
+    def slides(self) -> bool:
+        return True
+
     def own_map(self, own: Own) -> tuple[Own, Any]:
         mean, mask = own.mean, own.inputs.mask
         square, centre = (self._mean(a[..., None], mask)[..., 0] for a in (own.variance, mean))

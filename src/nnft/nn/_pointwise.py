@@ -49,6 +49,10 @@ class Pointwise(Layer):
             )
         return self, law._replace(gaussian=False)
 
+    @property
+    def slides(self) -> bool:
+        return True
+
     def own_map(self, own: Own) -> tuple[Own, Any]:
         variance, tile = own.variance, own.tile
         squares, summary = self.activation.summarise(variance)
@@ -90,6 +94,10 @@ class Scale(Layer):
     def infinite(self, law: Law) -> tuple[Layer, Law]:
         return self, law._replace(gaussian=law.gaussian and self.shift is None)
 
+    @property
+    def slides(self) -> bool:
+        return True
+
     def own_map(self, own: Own) -> tuple[Own, Any]:
         mean = None if self.shift is None else own.mean
         return own.after(self.kernel_map(own.tile, mean, mean), self.apply(None, own.mean)), mean
@@ -126,6 +134,10 @@ class Dropout(Layer):
         key, keep = jax.random.wrap_key_data(words, impl="threefry2x32"), 1 - self.rate
         kept = jax.random.uniform(key, h.shape, jnp.float32) < keep
         return jnp.where(kept, h / jnp.asarray(keep, h.dtype), 0)
+
+    @property
+    def slides(self) -> bool:
+        return True
 
     def own_map(self, own: Own) -> tuple[Own, None]:
         return Own(own.inputs, self.kernel_map(own.tile, None, None)), None

@@ -10,11 +10,11 @@ from jax import Array
 
 from nnft.nn._conv import Sizes
 from nnft.nn._inputs import Inputs
-from nnft.nn._layer import ContextLayer, positions_of
-from nnft.nn._position_maps import PositionMap
+from nnft.nn._layer import ContextLayer, Layer, positions_of
+from nnft.nn._position_maps import PositionMap, Trailing
 from nnft.nn._settings import flag, replaced
 from nnft.nn._tile import Shape, Side
-from nnft.nn._window import Padding, Window
+from nnft.nn._window import Padding, Sweep, Window
 
 
 class _Pool(ContextLayer):
@@ -67,9 +67,14 @@ class SumPool(_Pool, PositionMap):
     spec_type: ClassVar[str] = "sum_pool"
 
     def act(self, array: Array, side: Side, extra: Any) -> Array:
-        for sweep, axis in zip(self.geometry.sweeps, side.axes, strict=True):
-            array = sweep.total(array, [axis])
-        return array
+        return self.geometry.total(array, [[axis] for axis in side.axes])
+
+    def split(self) -> tuple[Layer | None, Layer]:
+        first, *others = self.geometry.sweeps
+        single = [Sweep(1, 1, 1, "valid", False)] * len(others)
+        return Trailing(replaced(self, geometry=Window(tuple(others)))), replaced(
+            self, geometry=Window((first, *single))
+        )
 
     def next_mask(self, mask: Array) -> Array | None:
         return self.geometry.mask(mask)
@@ -91,6 +96,9 @@ class AvgPool(SumPool):
     ) -> None:
         super().__init__(window, strides, padding)
         self.count_padding = flag("count_padding", count_padding)
+
+    def split(self) -> tuple[Layer | None, Layer]:
+        return super().split() if self.count_padding else (None, self)
 
     def extra(self, inputs: Inputs) -> Array | None:
         if self.count_padding:
@@ -115,6 +123,9 @@ class GlobalSumPool(PositionMap):
     def act(self, array: Array, side: Side, extra: Array | None) -> Array:
         weighted = array if extra is None else array * side.spread(extra, array.ndim)
         return weighted.sum(side.axes)
+
+    def split(self) -> tuple[Layer | None, Layer]:
+        return Trailing(self), self
 
 
 class GlobalAvgPool(GlobalSumPool):

@@ -60,6 +60,18 @@ class PositionMap(ContextLayer):
         return tile.weighted(left[0], right[0]).transformed(self.act, left[1], right[1])
 
 
+class Trailing(PositionMap):
+    """A map that leaves the first position axis alone, for inputs without masks."""
+
+    inner: PositionMap
+
+    def output_shape(self, shape: Shape) -> Shape:
+        return (shape[0], *self.inner.output_shape(shape[1:]))
+
+    def act(self, array: Array, side: Side, extra: None) -> Array:
+        return self.inner.act(array, side._replace(first=side.first + 1, rank=side.rank - 1), None)
+
+
 class Slice(PositionMap):
     """Index the position axes, as in `Slice(0)` or `Slice(np.s_[::2, 1:-1])`.
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from nnft.nn._inputs import Inputs
 from nnft.nn._settings import replaced
@@ -35,6 +35,8 @@ class Law(NamedTuple):
     """New weights have mixed the channels since the enclosing branch began."""
     full: bool = False
     """The layers to come need every pair of positions, not only equal ones."""
+    most_entries: float = math.inf
+    """Beyond this many for one pair of inputs, kernels are taken in slices where they can be."""
     largest: int = 1
     """The largest array so far, in numbers for each pair of inputs."""
     held: int = 0
@@ -60,8 +62,7 @@ class Side(NamedTuple):
 
     def spread(self, values: Array, ndim: int) -> Array:
         """Values of shape (…, P, positions…), ready to broadcast against `ndim` axes."""
-        others = [axis - ndim for axis in range(ndim) if axis not in (self.batch, *self.axes)]
-        return jnp.expand_dims(values, others)
+        return _spread(values, [self.batch, *self.axes], ndim)
 
     def reshaped(self, array: Array, positions: Shape) -> Array:
         before, after = array.shape[: self.first], array.shape[self.first + self.rank :]
@@ -81,7 +82,9 @@ class Tile(eqx.Module):
     """Both kernels between I inputs on the left and J on the right.
 
     The shape is (I, J, positions…, positions…) if `full`, and otherwise (I, J, positions…), for
-    equal positions only. If `own`, each input meets only itself, and J is 1.
+    equal positions only. If `own`, each input meets only itself, and J is 1. With an
+    `offset` it is one slice of a full tile, at p′ = (p + offset) mod length along the first axis,
+    which then appears once.
     """
 
     nngp: Any
@@ -90,10 +93,11 @@ class Tile(eqx.Module):
     """Where the two inputs are one and the same row, shape (I, J)."""
     own: bool = eqx.field(static=True)
     full: bool = eqx.field(static=True, default=False)
+    offset: Any = None
 
     @property
     def rank(self) -> int:
-        return (self.nngp.ndim - 2) // (1 + self.full)
+        return (self.nngp.ndim - 1) // 2 if self.full else self.nngp.ndim - 2
 
     @property
     def positions(self) -> Shape:
@@ -101,15 +105,24 @@ class Tile(eqx.Module):
 
     @property
     def sides(self) -> tuple[Side, Side]:
-        rank = self.rank
-        return Side(0, 2, rank), Side(0 if self.own else 1, 2 + rank * self.full, rank)
+        return Side(0, 2, self.rank), Side(int(not self.own), self.nngp.ndim - self.rank, self.rank)
+
+    @property
+    def axis_pairs(self) -> list[tuple[int, int]]:
+        """Where each position axis of the left input is, and where that of the right."""
+        pairs = list(zip(*(side.axes for side in self.sides), strict=True))
+        return pairs if self.offset is None else [(2, 2), *pairs[1:]]
 
     def spread(self, left: Any, right: Any) -> tuple[Any, Any]:
         """Pytrees of arrays (…, inputs, positions…), ready to broadcast against the kernels."""
-        first, second, ndim = *self.sides, self.nngp.ndim
+        (first, second), ndim = self.sides, self.nngp.ndim
+        if self.offset is not None:
+            rolled = jax.tree.map(lambda values: jnp.roll(values, -self.offset, -self.rank), right)
+            right = lax.optimization_barrier(rolled)
+        axes = [pair[1] for pair in self.axis_pairs]
         return (
             jax.tree.map(lambda values: first.spread(values, ndim), left),
-            jax.tree.map(lambda values: second.spread(values, ndim), right),
+            jax.tree.map(lambda values: _spread(values, [second.batch, *axes], ndim), right),
         )
 
     def outer(self, left: Array, right: Array) -> Array:
@@ -143,7 +156,21 @@ class Tile(eqx.Module):
 
     def equal_positions(self) -> Any:
         """True where p = p′."""
+        if self.offset is not None:
+            return _identity(self.positions[1:]) & (self.offset == 0)
         return _identity(self.positions) if self.full else True
+
+    def at_offset(self, offset: Array) -> "Tile":
+        """One slice of a full tile, or of one that is still blank."""
+        if self.nngp is None:
+            return replaced(self, offset=offset)
+        first = jnp.arange(self.positions[0])
+
+        def cut(kernel: Array) -> Array:
+            both = jnp.moveaxis(kernel, self.axis_pairs[0], (0, 1))
+            return jnp.moveaxis(both[first, (first + offset) % len(first)], 0, 2)
+
+        return replaced(self.map(cut), offset=offset)
 
     def diagonal(self) -> "Tile":
         """The entries at equal positions."""
@@ -159,6 +186,10 @@ class Tile(eqx.Module):
         """The inverse of `diagonal`, with zeros at unequal positions."""
         equal = _identity(self.positions)
         return self.map(lambda k: jnp.where(equal, k[..., *[None] * self.rank], 0), full=True)
+
+
+def _spread(values: Array, axes: list[int], ndim: int) -> Array:
+    return jnp.expand_dims(values, [axis - ndim for axis in range(ndim) if axis not in axes])
 
 
 def _identity(positions: Shape) -> Array:

@@ -44,35 +44,28 @@ class Sweep(NamedTuple):
         low = span - 1 if self.padding == "valid" or stride >= span else math.ceil(total / 2)
         return low, total - low
 
+    @property
+    def gap(self) -> int:
+        return self.stride if self.transposed else 1
+
+    @property
+    def keeps_length(self) -> bool:
+        return self.stride == 1 and sum(self.margins(self.span)) == self.span - 1
+
     def outputs(self, length: int) -> int:
-        gap, step = (self.stride, 1) if self.transposed else (1, self.stride)
-        return ((length - 1) * gap + 1 + sum(self.margins(length)) - self.span) // step + 1
+        room = (length - 1) * self.gap + 1 + sum(self.margins(length)) - self.span
+        return room // (self.stride // self.gap) + 1
 
-    def taps(self, array: Array, axes: Sequence[int], fill: float = 0) -> list[Array]:
+    def taps(self, padded: Array, axes: Sequence[int], length: int) -> list[Array]:
         """What each tap reads, with the window moving along all of `axes` together."""
-        length = array.shape[axes[0]]
-        (low, high), count = self.margins(length), self.outputs(length)
-        gap, step = (self.stride, 1) if self.transposed else (1, self.stride)
-
-        def pad(array: Array, *widths: int) -> Array:
-            config = [widths if axis in axes else (0, 0, 0) for axis in range(array.ndim)]
-            return lax.pad(array, jnp.asarray(fill, array.dtype), config)  # type: ignore[arg-type]
-
-        if self.padding == "circular":
-            widths = [(low, high) if axis in axes else (0, 0) for axis in range(array.ndim)]
-            array = jnp.pad(pad(array, 0, gap - 1, gap - 1), widths, mode="wrap")
-        else:
-            array = pad(array, low, high, gap - 1)
-        taps = []
+        step, taps = self.stride // self.gap, []
         for start in range(0, self.span, self.dilation):
-            tap = array
-            for axis in axes:
-                tap = lax.slice_in_dim(tap, start, start + (count - 1) * step + 1, step, axis)
-            taps.append(tap)
+            stop = start + (self.outputs(length) - 1) * step + 1
+            index = (
+                slice(start, stop, step) if a in axes else slice(None) for a in range(padded.ndim)
+            )
+            taps.append(padded[*index])
         return taps
-
-    def total(self, array: Array, axes: Sequence[int]) -> Array:
-        return reduce(jnp.add, self.taps(array, axes))
 
     def mask(self, mask: Array, axis: int) -> Array:
         """The outputs that an input of just its real length would have."""
@@ -126,12 +119,46 @@ class Window(NamedTuple):
             )
         return found
 
+    def _padded(self, array: Array, axes: Sequence[Sequence[int]], fill: float = 0) -> Array:
+        """With the margins of each sweep on all of its `axes`."""
+        widths, wrapped = [(0, 0, 0)] * array.ndim, [(0, 0)] * array.ndim
+        for sweep, own in zip(self.sweeps, axes, strict=True):
+            for axis in own:
+                margins, between = sweep.margins(array.shape[axis]), sweep.gap - 1
+                if sweep.padding == "circular":
+                    margins, wrapped[axis] = (0, between), margins
+                widths[axis] = *margins, between
+        array = lax.pad(array, jnp.asarray(fill, array.dtype), widths)
+        return jnp.pad(array, wrapped, mode="wrap") if np.any(wrapped) else array
+
     def taps(self, h: Array, fill: float = 0) -> list[Array]:
         """What each tap reads of a signal (P, positions…, channels), in row-major order."""
-        taps = [h]
+        taps = [self._padded(h, [[axis] for axis in range(1, h.ndim - 1)], fill)]
         for axis, sweep in enumerate(self.sweeps, 1):
-            taps = [tap for whole in taps for tap in sweep.taps(whole, [axis], fill)]
+            taps = [tap for whole in taps for tap in sweep.taps(whole, [axis], h.shape[axis])]
         return taps
+
+    def patches(self, h: Array) -> Array:
+        return jnp.concatenate(self.taps(h), axis=-1)
+
+    def total(
+        self, array: Array, axes: Sequence[Sequence[int]], offset: Array | None = None
+    ) -> Array:
+        """The sum over the taps, with each sweep moving along all of its `axes` together.
+
+        With an `offset`, a tap of the first sweep counts only if it is in bounds from there too.
+        """
+        total = self._padded(array, axes)
+        for index, (sweep, own) in enumerate(zip(self.sweeps, axes, strict=True)):
+            length = array.shape[own[0]]
+            taps = sweep.taps(lax.optimization_barrier(total), own, length)
+            if offset is not None and not index:
+                inside = Window((sweep,)).taps(jnp.ones((1, length, 1), array.dtype))
+                inside = lax.optimization_barrier(jnp.roll(jnp.stack(inside), -offset, 2))
+                trailing = [1] * (array.ndim - own[0] - 1)
+                taps = [tap * inside[i].reshape(length, *trailing) for i, tap in enumerate(taps)]
+            total = reduce(jnp.add, taps)
+        return total
 
     def mask(self, mask: Array | None) -> Array | None:
         for axis, sweep in enumerate(self.sweeps, 1):
@@ -147,3 +174,12 @@ def _paddings(padding: Any, rank: int) -> list[Any]:
     if len(pairs) != rank or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
         raise InputError("`padding` must be a name, or a pair (low, high) for each position axis.")
     return [tuple(_checks.integer("padding", n, 0, 10**6) for n in pair) for pair in pairs]
+
+
+def convolution_patches(h: Array, *geometry: Sequence[Any]) -> Array:
+    """The patches of `h`, given the kernel, strides, padding and dilations of a JAX convolution."""
+    sweeps = (
+        Sweep(size, max(stride, gap), dilation, padding, gap > 1)
+        for size, stride, padding, gap, dilation in zip(*geometry, strict=True)
+    )
+    return Window(tuple(sweeps)).patches(h)

@@ -1,0 +1,105 @@
+"""One job in neural-tangents 0.6.5, for `kernels.py`: `python kernel_peer.py JOB RESULT.npz`."""
+
+import importlib.util
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from kernel_jobs import Job, data, jobs
+
+jax.config.update("jax_enable_x64", True)
+# The package's own __init__ needs TensorFlow, which its kernels do not.
+package = importlib.util.find_spec("neural_tangents")
+sys.modules["neural_tangents"] = importlib.util.module_from_spec(package)
+stax = importlib.import_module("neural_tangents.stax")
+
+# Gauss–Hermite degree 25 errs by 1e-4 here. nnft is held to 1e-9, so this favours the peer.
+TANH_DEGREE = 25
+
+
+def network(layers: list[dict[str, Any]]) -> Any:
+    def layer(item: dict[str, Any]) -> Any:
+        sigmas = {"W_std": item.get("sigma_w"), "b_std": item.get("sigma_b")}
+        return {
+            "dense": lambda: stax.Dense(item["width"], **sigmas),
+            "conv": lambda: stax.Conv(item["channels"], (3, 3), padding="SAME", **sigmas),
+            "relu": stax.Relu,
+            "tanh": lambda: stax.ElementwiseNumerical(jax.numpy.tanh, TANH_DEGREE),
+            "avg_pool": lambda: stax.AvgPool((2, 2), (2, 2)),
+            "global_avg_pool": stax.GlobalAvgPool,
+            "flatten": stax.Flatten,
+            "layer_norm": stax.LayerNorm,
+            "aggregate": lambda: stax.Aggregate(1, 0, 2),
+            "attention": lambda: stax.GlobalSelfAttention(item["width"], 16, 16, 4),
+            "residual": lambda: stax.serial(
+                stax.FanOut(2),
+                stax.parallel(stax.Identity(), network(item["layers"])),
+                stax.FanInSum(),
+            ),
+        }[item["type"]]()
+
+    return stax.serial(*map(layer, layers))
+
+
+def implementations(job: Job) -> dict[str, Callable[..., Any]]:
+    """Jitted functions of two batches, each a pair (inputs, graphs)."""
+    if job.layers:
+        kernel = network(job.layers)[2]
+
+        def analytic(a: Any, b: Any) -> Any:
+            graphs = {} if a[1] is None else {"pattern": (a[1], b[1])}
+            return kernel(a[0], b[0], "ntk", **graphs)
+
+        return {"": jax.jit(analytic)}
+    empirical = importlib.import_module("neural_tangents._src.empirical")
+    apply, params = job.model()
+    params = jax.device_put(params)
+
+    def by(method: Any) -> Callable[..., Any]:
+        ntk = jax.jit(empirical.empirical_ntk_fn(apply, vmap_axes=0, implementation=method))
+        return lambda a, b: ntk(a[0], None if a is b else b[0], params)
+
+    return {
+        f"{method.name.lower()}, ": by(method) for method in list(empirical.NtkImplementation)[1:]
+    }
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(*arguments))
+    return time.perf_counter() - start, result
+
+
+def main(name: str, path: str) -> None:
+    job, inputs = jobs()[name], data(name)
+    points = len(inputs[0])
+
+    def batches(size: int) -> list[Any]:
+        cuts = (slice(start, start + size) for start in range(0, points, size))
+        return jax.device_put([[None if a is None else a[cut] for a in inputs] for cut in cuts])
+
+    def whole(function: Callable[..., Any], size: int) -> np.ndarray:
+        parts = batches(size)
+        return np.block([[np.asarray(function(a, b)) for b in parts] for a in parts])
+
+    trials = []
+    for label, function in implementations(job).items():
+        for size in job.batches:
+            pair = (batches(size) * 2)[:2]
+            first = timed(function, *pair)[0]
+            later = min(timed(function, *pair)[0] for _ in range(1 if first > 2 else 5))
+            trials.append((later * (points / size) ** 2, first - later, label, size, function))
+            if trials[-1][0] > 3 * min(trial[0] for trial in trials) and first > 2:
+                break  # too far behind for a larger batch to catch up
+    estimate, compiling, label, size, function = min(trials, key=lambda trial: trial[0])
+    runs = [timed(whole, function, size) for _ in range(1 if estimate > 5 else 3)]
+    seconds = min(seconds for seconds, _ in runs)
+    setting = f"{label}batch {size}"
+    np.savez(path, ntk=runs[0][1], seconds=seconds, first=seconds + compiling, setting=setting)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
