@@ -88,7 +88,8 @@ def test_kernels_go_to_a_file_whole_or_not_at_all(tmp_path):
 def test_padding_changes_nothing():
     net = nn.Sequential(
         nn.Conv(4, 3, sigma_b=0.3), "relu", nn.Attention(4), nn.Recurrent(4, "erf", sigma_b=0.2),
-        nn.Conv(4, 2, padding="valid"), "erf", nn.Concat(nn.GlobalAvgPool(), nn.Last()), nn.Dense(1),
+        nn.Conv(4, 2, padding="valid"), "erf", nn.Concat(nn.GlobalAvgPool(), nn.Last()),
+        nn.Dense(1),
     )  # fmt: skip
     padded = nn.Inputs.padded([*SEQUENCES, RANDOM.normal(size=(5, 2))])
     padded = padded.holding(np.where(padded.mask[..., None], padded.x, np.nan))

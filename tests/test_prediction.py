@@ -117,6 +117,10 @@ def test_only_rate_times_steps_matters():
         for steps in (100, 1000)
     )
     assert coarse < 1e-2
+    stepped = kernels.descend(ntk, Y, [0, 1, 7], 0.9, ntk_test=cross).test
+    np.testing.assert_allclose(
+        predictor.gradient_descent(TEST, [0, 1, 7], 0.9, discrete=True).mean, stepped
+    )
     assert coarse / fine == pytest.approx(10, rel=0.1)
 
 

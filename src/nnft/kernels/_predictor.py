@@ -95,13 +95,15 @@ class Predictor:
         learning_rate: float = 1.0,
         *,
         kind: str = "ntk",
+        discrete: bool = False,
         spread: str | None = "variance",
         prior: Any = None,
     ) -> Prediction:
         """The outputs at `x` over an ensemble of networks, after one or several numbers of `steps`.
 
-        The loss is half the mean squared error over all targets, and the rate is taken to be small,
-        so that only learning_rate·steps matters. `kind="nngp"` trains the last layer alone.
+        The loss is half the mean squared error over all targets. Unless `discrete`, the rate is
+        taken to be small, so that only learning_rate·steps matters. `kind="nngp"` trains the last
+        layer alone.
         """
         steps = np.asarray(steps)
         if (
@@ -110,8 +112,10 @@ class Predictor:
             or not (steps.size and (steps >= 0).all())
         ):
             raise InputError("`steps` must be a number of at least 0, or a list of them.")
-        times = _checks.real("learning_rate", learning_rate, 1e-300) * steps / self.y.size
-        return self._predict(x, _kind(kind), "nngp", times, spread, prior)
+        if discrete and (np.floor(steps) != steps).any():
+            raise InputError("With discrete=True, `steps` must be whole numbers.")
+        rate = _checks.real("learning_rate", learning_rate, 1e-300) / self.y.size
+        return self._predict(x, _kind(kind), "nngp", steps, spread, prior, rate, discrete)
 
     def log_marginal_likelihood(self, kind: str = "nngp") -> float:
         """ln p(y) under the Gaussian process, with independent outputs."""
@@ -132,7 +136,14 @@ class Predictor:
         return self._solvers[kind]
 
     def _predict(
-        self, x: Any, kind: str, start: str, times: np.ndarray, spread: str | None, prior: Any
+        self,
+        x: Any,
+        kind: str,
+        start: str,
+        times: np.ndarray,
+        spread: str | None,
+        prior: Any,
+        *pace: Any,
     ) -> Prediction:
         """Functions drawn from the `start` kernel, then moved to the data by that of `kind`."""
         spread = spread and _checks.choice("spread", spread, ("variance", "covariance"))
@@ -146,12 +157,12 @@ class Predictor:
 
         def change(time: float) -> np.ndarray:
             if kind == start:
-                return -product(cross[kind].T, solver.solve(cross[kind].T, 2 * time))
-            weights = solver.solve(cross[kind].T, time)
+                return -product(cross[kind].T, solver.solve(cross[kind].T, 2 * time, *pace))
+            weights = solver.solve(cross[kind].T, time, *pace)
             mixed = product(weights, cross[start].T)
             return product(weights, grams[start] @ weights) - mixed - mixed.T
 
-        mean = np.array([cross[kind] @ solver.solve(self.y, time) for time in times.flat])
+        mean = np.array([cross[kind] @ solver.solve(self.y, time, *pace) for time in times.flat])
         mean = mean.reshape(*times.shape, -1, *self.y.shape[1 + self._flat :])
         if before is None:
             return Prediction(mean)

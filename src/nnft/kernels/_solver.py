@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
-from nnft.errors import InputError
+from nnft.errors import InputError, NumericalError
 
 _EPS = np.finfo(float).eps
 
@@ -47,9 +47,22 @@ class Solver:
         kept = values > max(4 * len(values) ** 0.5 * self.precision * values[-1], -2 * values[0])
         return values[kept], vectors[:, kept]
 
-    def solve(self, right: np.ndarray, time: float = np.inf) -> np.ndarray:
-        """G⁻¹(1 − exp(−time·G))·right, for a matrix `right`."""
-        if time == np.inf and self.cholesky is not None:
+    def solve(
+        self, right: np.ndarray, steps: float = np.inf, rate: float = 1.0, discrete: bool = False
+    ) -> np.ndarray:
+        """G⁻¹(1 − exp(−steps·rate·G))·right or, if `discrete`, G⁻¹(1 − (1 − rate·G)^steps)·right."""
+        if steps == np.inf and not discrete and self.cholesky is not None:
             return linalg.cho_solve((self.cholesky, True), right, check_finite=False)
         values, vectors = self.spectrum
-        return vectors @ ((-np.expm1(-time * values) / values)[:, None] * (vectors.T @ right))
+        pulls = rate * values
+        if not discrete:
+            learnt = -np.expm1(-steps * pulls)
+        elif pulls.max(initial=0) < 2:
+            gentle = -np.expm1(steps * np.log1p(-np.minimum(pulls, 0.5)))
+            learnt = np.where(pulls < 0.5, gentle, 1 - (1 - pulls) ** steps)
+        else:
+            raise NumericalError(
+                f"Gradient descent diverges: `learning_rate` is {pulls.max() / 2:.3g} times the "
+                "largest stable one. See kernels.max_learning_rate."
+            )
+        return vectors @ ((learnt / values)[:, None] * (vectors.T @ right))
