@@ -7,8 +7,10 @@ from nnft.algebra._cumulants import (
 )
 from nnft.algebra._elementary import arcsin, correlation, economised, polynomial, safe_sqrt
 from nnft.algebra._hermite import hermite_rule, hermite_table, mehler_sums
+from nnft.algebra._orthants import wedge_products
 from nnft.algebra._partitions import pairings, set_partitions
 from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
+from nnft.algebra._quartet_series import SLOPE_PATTERNS, Tabulated, pattern_index, quartet_series
 from nnft.algebra._roots import MOST_UNROLLED_ROWS, gram_root, pivoted_cholesky
 from nnft.algebra._rows import fill_rows, map_rows
 from nnft.algebra._symmetric import (
@@ -21,7 +23,9 @@ from nnft.algebra._symmetric import (
 
 __all__ = [
     "MOST_UNROLLED_ROWS",
+    "SLOPE_PATTERNS",
     "Landmarks",
+    "Tabulated",
     "arcsin",
     "correlation",
     "cumulants_from_moments",
@@ -41,9 +45,12 @@ __all__ = [
     "packed_position",
     "packed_size",
     "pairings",
+    "pattern_index",
     "pivoted_cholesky",
     "polynomial",
+    "quartet_series",
     "safe_sqrt",
     "set_partitions",
     "unique_rows",
+    "wedge_products",
 ]

@@ -156,7 +156,7 @@ def _smoothed(
     place = jnp.clip((jnp.arcsinh(means / bend) / reach + 1) * (size - 1) / 2, 0, size - 1)
     cell = jnp.clip(place.astype(jnp.int32), 1, size - 3)
     t = place - cell
-    below, left, right, above = (table[cell + shift] for shift in (-1, 0, 1, 2))
+    below, left, right, above = (table[..., cell + shift] for shift in (-1, 0, 1, 2))
     cubic = (t * (t - 1) * (above * (t + 1) - below * (t - 2))) / 6
     cubic += (t + 1) * (t - 2) * (left * (t - 1) - right * t) / 2
     return jnp.where(spread > 0, cubic, factor(means))

@@ -2,6 +2,7 @@
 
 from nnft.activations import CriticalInit, critical_init, critical_line, critical_points
 from nnft.theory._beta import BetaFunction, beta_function
+from nnft.theory._corrections import Corrections, corrections, four_point, vertex
 from nnft.theory._diagnosis import (
     NEAR_GAUSSIAN,
     STRONGLY_COUPLED,
@@ -14,7 +15,6 @@ from nnft.theory._fixed_point import FixedPoint, correlation_map, fixed_point
 from nnft.theory._flow import Flow, flow
 from nnft.theory._flow_scan import FlowScan, scan_flows
 from nnft.theory._stages import Stage, stages
-from nnft.theory._vertex import four_point, vertex
 from nnft.theory._weight_scan import WeightScan, scan_weights
 from nnft.theory._width_scan import WidthScan, scan_widths
 
@@ -23,6 +23,7 @@ __all__ = [
     "STRONGLY_COUPLED",
     "TARGET_COUPLING",
     "BetaFunction",
+    "Corrections",
     "CriticalInit",
     "Diagnosis",
     "FixedPoint",
@@ -32,6 +33,7 @@ __all__ = [
     "WeightScan",
     "WidthScan",
     "beta_function",
+    "corrections",
     "correlation_map",
     "critical_init",
     "critical_line",

@@ -1,66 +1,156 @@
-"""The noise that one layer adds to the kernel: Cov(φaφb, φcφd) over Gaussian z."""
+"""Averages of four activations or their slopes: the noise that one layer adds to the kernels.
 
-import equinox as eqx
+Each comes from a closed form or a Hermite series. Where the series is too slow, as for a sharp
+activation at nearly parallel inputs, nested quadrature takes over.
+"""
+
+from itertools import product
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import ndtri
 
-from nnft.activations import Activation
-from nnft.algebra import map_rows, pivoted_cholesky
+from nnft.activations import Activation, Cos, PiecewiseLinear, Sign, Sin
+from nnft.algebra import (
+    SLOPE_PATTERNS,
+    gaussian_product,
+    map_rows,
+    pivoted_cholesky,
+    quartet_series,
+    wedge_products,
+)
+from nnft.theory._units import Units, last_terms, powers_of
 
-_SOBOL_POINTS = 2**18
-_SOBOL_CHUNK = 2**11
+_WORTH_QUADRATURE = 10
+_PAIRS_AT_ONCE = 512
 
 
 def quartet_means(
-    phi: Activation, std: np.ndarray, correlation: np.ndarray, rms: np.ndarray, quartets: np.ndarray
+    units: Units,
+    correlation: np.ndarray,
+    quartets: np.ndarray,
+    *,
+    slopes: bool,
+    tolerance: float,
+    most_by_quadrature: int,
+) -> tuple[np.ndarray, float]:
+    """⟨f f f f⟩ for each sorted row of `quartets`, and an estimate of the largest error.
+
+    With `slopes` there is a column for each of `SLOPE_PATTERNS`, and otherwise one. The error is
+    relative to the largest variance of f², like `tolerance`.
+    """
+    phi, patterns = units.phi, SLOPE_PATTERNS[: 8 if slopes else 1]
+    if isinstance(phi, PiecewiseLinear | Sign):
+        return _wedges(units, correlation, quartets)[:, : len(patterns)], 0.0
+
+    values, weights, _ = units.functions
+    spread = float(np.clip(((values[:, 0] ** 2 - 1) ** 2 * weights).sum(1).max(), 1e-6, 1))
+    means, errors = np.empty((len(quartets), len(patterns))), np.zeros(len(quartets))
+    distinct = 1 + np.count_nonzero(np.diff(quartets), axis=1)
+    # For small variances the closed form cancels, while the series all but ends.
+    waves = isinstance(phi, Sin | Cos) & (units.std[quartets].min(1) > 0.1)
+    two, more = ~waves & (distinct <= 2), ~waves & (distinct > 2)
+    if waves.any():
+        means[waves] = _waves(units, correlation, quartets[waves], patterns)
+    if two.any():
+        means[two], errors[two] = _two_inputs(units, correlation, quartets[two], patterns)
+    if more.any():
+        means[more], errors[more] = quartet_series(
+            units.functions, correlation, quartets[more], slopes, tolerance * spread
+        )
+    errors = errors / spread + (~waves & ~units.resolved[quartets].all(1))
+
+    redo = two & (errors > min(tolerance, 1e-10))  # the shifts amplify these near c = 1
+    worst = np.flatnonzero(more & (errors > _WORTH_QUADRATURE * tolerance))
+    redo[worst[np.argsort(-errors[worst])[:most_by_quadrature]]] = True
+    if redo.any():
+        means[redo], errors[redo] = _by_quadrature(units, correlation, quartets[redo], patterns), 0
+    return means, float(errors.max())
+
+
+def _wedges(units: Units, correlation: np.ndarray, quartets: np.ndarray) -> np.ndarray:
+    if isinstance(units.phi, PiecewiseLinear):
+        slope = float(units.phi.negative_slope)
+        odd, even = np.array([1 + slope, 1 - slope]) / np.sqrt(2 + 2 * slope**2)
+        means = wedge_products(odd, even, correlation, quartets)
+    else:
+        means = wedge_products(0, 1, correlation, quartets)[:, -1:]
+    return means * (units.std > 0)[quartets].all(1, keepdims=True)
+
+
+def _waves(
+    units: Units, correlation: np.ndarray, quartets: np.ndarray, patterns: np.ndarray
 ) -> np.ndarray:
-    """⟨φaφbφcφd⟩ over the product of the four `rms`, for each sorted row of `quartets`."""
+    """A product of cosines is a sum of cosines, and a derivative is a quarter turn."""
+    std, total = units.std[quartets], np.zeros((len(quartets), len(patterns)))
+    turns = isinstance(units.phi, Sin) - patterns
+    for rest in product((1, -1), repeat=3):
+        signed = std * (1, *rest)
+        variance = sum(
+            signed[:, i] * signed[:, j] * correlation[quartets[:, i], quartets[:, j]]
+            for i, j in np.ndindex(4, 4)
+        )
+        total += np.outer(np.exp(-variance / 2), np.cos(turns @ (1, *rest) * np.pi / 2).round()) / 8
+    return total * (std[:, None] ** patterns / units.rms[quartets][:, None]).prod(-1)
+
+
+def _two_inputs(
+    units: Units, correlation: np.ndarray, quartets: np.ndarray, patterns: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Mehler's series for the products at the two inputs; one input needs only its mean."""
+    value, slope = units.functions.values.swapaxes(0, 1)
+    kinds = [(size, k) for size in range(5) for k in range(1 + size * (len(patterns) > 1))]
+    place = np.zeros((5, 5), int)
+    place[*np.transpose(kinds)] = range(len(kinds))
+    values, slopes = ([x**0, x, x * x, x * x * x, (x * x) ** 2] for x in (value, slope))
+    series = units.functions.expand(np.stack([values[n - k] * slopes[k] for n, k in kinds], 1))
+    series[:, 0] = np.arange(series.shape[-1]) == 0
+    ends = last_terms(series)
+
+    first, a, b = quartets == quartets[:, :1], quartets[:, :1], quartets[:, 3:]
+    left, right = (place[own.sum(1)[:, None], own @ patterns.T] for own in (first, ~first))
+    means = np.empty(left.shape)
+    for start in range(0, len(quartets), _PAIRS_AT_ONCE):
+        own = slice(start, start + _PAIRS_AT_ONCE)
+        powers = powers_of(correlation[a[own], b[own]], series.shape[-1])
+        means[own] = np.vecdot(series[a[own], left[own]] * powers, series[b[own], right[own]])
+    errors = np.abs(correlation[a, b]) ** series.shape[-1] * ends[a, left] * ends[b, right]
+    return means, errors.max(1)
+
+
+def _by_quadrature(
+    units: Units, correlation: np.ndarray, quartets: np.ndarray, patterns: np.ndarray
+) -> np.ndarray:
     is_new = np.diff(quartets, axis=1, prepend=-1) > 0
     is_new[~is_new[:, 1:].any(1), 2] = True  # one input counts as two equal ones
-    means = np.empty(len(quartets))
+    means = np.empty((len(quartets), len(patterns)))
     for size in np.unique(is_new.sum(1)):
         chosen = is_new.sum(1) == size
-        slots = np.nonzero(is_new[chosen])[1].reshape(-1, size)
-        points = np.take_along_axis(quartets[chosen], slots, 1)
+        points = quartets[chosen][is_new[chosen]].reshape(-1, size)
+        owns = np.cumsum(is_new[chosen], 1)[:, None] - 1 == np.arange(size)[:, None]
         among = correlation[points[:, :, None], points[:, None]]
-        powers = np.diff(slots, axis=1, append=4)
-        means[chosen] = map_rows(_product, phi, among, std[points], rms[points], powers)
+        counts = owns @ (1 - patterns.T), owns @ patterns.T
+        means[chosen] = map_rows(
+            _products, units.phi, among, units.std[points], units.rms[points], *counts
+        )
     return means
 
 
-def _product(phi: Activation, correlation: Array, std: Array, rms: Array, powers: Array) -> Array:
+def _products(
+    phi: Activation, correlation: Array, std: Array, rms: Array, values: Array, slopes: Array
+) -> Array:
+    """`values` and `slopes` count the factors of each kind, by input and pattern."""
     root, order = pivoted_cholesky(correlation)
-    return phi.product(jnp.tril((std[:, None] * root)[order]), powers[order], rms[order])
+    root = jnp.tril((std[:, None] * root)[order])
+    if values.shape[1] == 1:
+        return phi.product(root, values[order, 0], rms[order])[None]
 
+    def power(x: Array, counts: Array) -> Array:
+        return jnp.stack([jnp.ones_like(x), x, x * x, x * x * x])[counts]
 
-def sobol_noise(
-    phi: Activation, std: np.ndarray, correlation: np.ndarray, rms: np.ndarray, layer: int
-) -> np.ndarray:
-    """The normalised covariance of φaφb between all packed pairs at once, from Sobol points.
+    def factor(i: Array, z: Array) -> Array:
+        value, slope = phi.with_slope(z) / rms[i]
+        return power(value, values[i]) * power(slope * std[i], slopes[i])
 
-    Each layer has its own scrambling, so that errors average out with depth.
-    """
-    from scipy.stats import qmc  # slow to import, and seldom needed
-
-    eigenvalues, vectors = np.linalg.eigh(correlation)
-    # The first Sobol coordinates are the most even, so they get the largest eigenvalues.
-    root = (std[:, None] * vectors * np.sqrt(np.maximum(eigenvalues, 0)))[:, ::-1]
-    sobol = qmc.Sobol(len(std), rng=layer)
-    second, first = np.tril_indices(len(std))
-    origin, total, squares = None, 0.0, 0.0
-    for _ in range(_SOBOL_POINTS // _SOBOL_CHUNK):
-        z = root @ ndtri(sobol.random(_SOBOL_CHUNK) + 2.0**-31).T
-        values = (np.asarray(_evaluate(phi, z)) / rms[:, None]).astype(np.float32)
-        products = values[first] * values[second]
-        origin = products.mean(1, keepdims=True) if origin is None else origin
-        products -= origin
-        total += products.sum(1, dtype=float) / _SOBOL_POINTS
-        squares += (products @ products.T).astype(float)
-    return squares / _SOBOL_POINTS - np.outer(total, total)
-
-
-@eqx.filter_jit
-def _evaluate(phi: Activation, z: Array) -> Array:
-    return phi(z)
+    marks = phi.landmarks._replace(continuous=phi.landmarks.smooth)  # a kink makes the slope jump
+    return gaussian_product([lambda z, i=i: factor(i, z) for i in order], root, marks)  # type: ignore[misc]

@@ -18,13 +18,18 @@ class Stage(NamedTuple):
     sigma_b: float
 
 
-def stages(net: nn.Sequential) -> tuple[nn.Dense, list[Stage]]:
+def stages(net: nn.Sequential, *, any_weights: bool = False) -> tuple[nn.Dense, list[Stage]]:
     """The first Dense layer and the hidden layers, or an error that names the layer in the way."""
     net = nn.as_network(net)
     first, previous, activation, hidden = None, None, None, []
     for index, layer in enumerate(net.layers):
         last = index == len(net.layers) - 1
         if isinstance(layer, nn.Dense):
+            if getattr(layer, "weights", "gaussian") != "gaussian" and not any_weights:
+                raise NoTheoryError(
+                    f"{net.describe(index)} has weights that are not Gaussian, which this call "
+                    "does not cover. Use theory.corrections or nnft.measure."
+                )
             if previous is not None:
                 sigmas = float(layer.sigma_w), float(layer.sigma_b)
                 hidden.append(Stage(previous.width, activation or nn.Linear(), *sigmas))
@@ -38,6 +43,15 @@ def stages(net: nn.Sequential) -> tuple[nn.Dense, list[Stage]]:
     if first is None or activation:
         raise _no_theory(net.describe(len(net.layers) - 1))
     return first, hidden
+
+
+def is_dense(net: nn.Sequential) -> bool:
+    """Whether the network has `stages`."""
+    try:
+        stages(net, any_weights=True)
+    except NoTheoryError:
+        return False
+    return True
 
 
 def _no_theory(layer: str) -> NoTheoryError:
@@ -55,3 +69,13 @@ def embedded(first: nn.Dense, x: ArrayLike) -> np.ndarray:
     if np.abs(rows).max() > 1e100:
         raise NumericalError("The first layer's variance overflows. Scale the inputs down.")
     return rows
+
+
+def excess_kurtosis(layer: nn.Dense) -> float:
+    """That of one weight, if the weights are independent."""
+    return {"uniform": -1.2, "rademacher": -2.0}.get(getattr(layer, "weights", ""), 0.0)
+
+
+def ntk_rates(layer: nn.Dense, fan_in: int) -> tuple[float, float]:
+    """What the layer's own parameters add to the NTK: a factor on K − σb², and a constant."""
+    return 1.0, float(layer.sigma_b) ** 2

@@ -12,10 +12,10 @@ from scipy.special import ndtr, ndtri
 from nnft import _checks, kernels, nn, sampling
 from nnft.errors import NumericalError
 from nnft.sampling import Estimate
+from nnft.theory._corrections import vertex_only
 from nnft.theory._diagnosis import Diagnosis
 from nnft.theory._flow import flow_from
 from nnft.theory._probes import WIDEST_MEASURED, affordable, build, first_three
-from nnft.theory._vertex import kernel_and_vertex
 
 ORDERS = (4, 6, 8)
 _BIN_EDGES = np.linspace(-4.5, 4.5, 26)
@@ -99,7 +99,7 @@ def scan_widths(
         return kernels.sample(scaled, few, samples, found.seed + index).nngp
 
     jobs: list[Callable[[], Any]] = [
-        partial(kernel_and_vertex, net, x, entries),
+        partial(_kernel_and_vertex, net, x, entries),
         partial(kernels.sample, _at_width(found, scanned[nearest])[0], x, 1, found.seed),
         *(partial(draws_at, index) for index in range(len(scanned))),
     ]
@@ -129,6 +129,15 @@ def scan_widths(
         u_by_depth=flow_from(found.flow.variance[0, :1], deeper).u[1:, 0],
         depth=found.depth,
     )
+
+
+def _kernel_and_vertex(
+    net: nn.Sequential, x: np.ndarray, entries: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """K and V[entries] from one pass."""
+    pairs = np.tile(np.array(list(np.ndindex(len(x), len(x)))), 2)
+    found = vertex_only(net, x, np.vstack([pairs, entries]).tolist())
+    return found.kernel[: len(pairs)].reshape(len(x), -1), found.V[len(pairs) :]
 
 
 def _default_widths(own: int, u: float) -> list[int]:

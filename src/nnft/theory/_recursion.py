@@ -1,0 +1,239 @@
+"""The 1/width recursions of a dense network, layer by layer.
+
+Everything is divided by the standard deviations at its indices, so that no depth overflows it.
+In those units a layer's activation and σw make one function f of a standard normal variable.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from nnft import nn, sampling
+from nnft.theory._flow import flow_from
+from nnft.theory._layout import Layout
+from nnft.theory._pair_map import Jet, pair_jets
+from nnft.theory._quartets import quartet_means
+from nnft.theory._stages import Stage, embedded, excess_kurtosis, ntk_rates, stages
+from nnft.theory._units import Units
+
+
+@dataclass
+class Tensors:
+    """What a recursion found at the output, in a `Layout` and in units of `log_std`."""
+
+    log_std: np.ndarray
+    values: dict[str, np.ndarray]
+    error: float = 0.0
+    """An estimate of the worst integral's relative error."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """Why there is no theory for some of the tensors."""
+    first_kurtosis: float = 0.0
+
+
+class _Layer(NamedTuple):
+    """One hidden layer at infinite width. The jets are over the layout's pairs."""
+
+    units: Units
+    correlation: np.ndarray
+    gain: np.ndarray
+    """σw·rms over the next standard deviation, for each pair."""
+    value: Jet
+    slope: Jet
+
+
+NTK_TENSORS = ("ntk", "ntk_shift", "A", "B", "D", "F")
+
+
+def dense_tensors(
+    net: nn.Sequential, x: np.ndarray, layout: Layout, tolerance: float, *, shift: bool, ntk: bool
+) -> Tensors:
+    """K and V; with `shift` also S; with `ntk` the NTK and its five corrections as well."""
+    first, hidden = stages(net, any_weights=True)
+    dense = [layer for layer in net.layers if isinstance(layer, nn.Dense)]
+    rows = embedded(first, x)
+    log_std = flow_from((rows**2).sum(1), hidden).log_variance / 2
+    rows = rows / np.where(np.isfinite(log_std[0]), np.exp(log_std[0]), 1)[:, None]
+    layers = list(_infinite_width(hidden, rows @ rows.T, log_std, layout, shift))
+    found = Tensors(log_std[-1], {})
+    if ntk and not all(stage.activation.continuous for stage in hidden):
+        ntk, found.missing = False, dict.fromkeys(NTK_TENSORS, "an activation jumps")
+    quartets, places = layout.quartets
+
+    def integrate(number: int) -> tuple[np.ndarray, float]:
+        return quartet_means(
+            *layers[number][:2],
+            quartets,
+            slopes=ntk,
+            tolerance=tolerance,
+            most_by_quadrature=layout.most_by_quadrature,
+        )
+
+    state = _State(layout, shift, ntk)
+    state.enter(first, rows[:, :-1], log_std[0])
+    found.first_kurtosis = float(np.abs(state.kurtosis).max())
+    integrals = sampling.run(integrate, len(layers), "Four-point")
+    for number, (layer, (means, error)) in enumerate(zip(layers, integrals, strict=True)):
+        found.error = max(found.error, error)
+        state.cross(
+            layer, means, places, hidden[number].width, dense[number + 1], log_std[number + 1]
+        )
+    found.values = state.values()
+    return found
+
+
+def _infinite_width(
+    hidden: list[Stage], correlation: np.ndarray, log_std: np.ndarray, layout: Layout, shift: bool
+) -> Iterator[_Layer]:
+    for stage, log_now, log_next in zip(hidden, log_std, log_std[1:], strict=False):
+        std = np.where(np.isfinite(log_now), np.exp(np.clip(log_now, -50, 50)), 0)
+        units = Units(stage.activation, std)
+        jets = pair_jets(units, layout.pairs, correlation[*layout.pairs.T], curvature=shift)
+        offset = _over(stage.sigma_b, log_next)
+        # The signal's share of the next variance, free of cancellation when the bias is large.
+        direct = stage.sigma_w * units.rms * offset / (stage.sigma_b or 1)
+        gain = np.where(offset < 0.5, np.sqrt(np.abs(1 - offset**2)), direct)
+        gain[np.isinf(log_next)] = 0
+        pair_gain = layout.per_pair(gain)
+        value, slope = (jet.take(layout.pair_places).times(pair_gain) for jet in jets)
+        yield _Layer(units, correlation, pair_gain, value, slope)
+        correlation = np.outer(gain, gain) * layout.matrix(jets[0].value) + np.outer(offset, offset)
+        np.fill_diagonal(correlation, np.isfinite(log_next))
+
+
+def _over(size: float, log_std: np.ndarray) -> np.ndarray:
+    """`size` over each standard deviation; zero where either is."""
+    return size * np.exp(-np.where(np.isfinite(log_std) & (size > 0), log_std, np.inf))
+
+
+def _outer(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return x[..., None] * y[:, None]
+
+
+class _State:
+    """The tensors at one Dense layer. B and F have no symmetry, so they are kept unpacked."""
+
+    def __init__(self, layout: Layout, shift: bool, ntk: bool) -> None:
+        self.layout, self.with_shift, self.with_ntk = layout, shift, ntk
+        self.V = np.zeros(layout.shape)
+        self.kurtosis = np.zeros(layout.shape)
+        """The fourth cumulant that non-Gaussian weights give a unit."""
+        self.S, self.delta = np.zeros((2, *layout.a.shape))
+        if ntk:
+            self.A, self.D, self.own = np.zeros((3, *layout.shape))
+            self.B, self.F = np.zeros((2, len(layout.groups), *layout.square.shape * 2))
+
+    def enter(self, first: nn.Dense, rows: np.ndarray, log_std: np.ndarray) -> None:
+        """The first layer, from its weighted inputs."""
+        layout, fan_in = self.layout, rows.shape[1]
+        if excess := excess_kurtosis(first):
+            products = rows[layout.a] * rows[layout.b]
+            self.kurtosis = excess * products @ products.mT
+        signal = (rows @ rows.T)[layout.a, layout.b]
+        self._close(first, fan_in, log_std, signal, 0 * signal)
+
+    def cross(
+        self,
+        layer: _Layer,
+        means: np.ndarray,
+        places: np.ndarray,
+        width: int,
+        dense: nn.Dense,
+        log_std: np.ndarray,
+    ) -> None:
+        """Pass through an activation of this width into the next Dense layer."""
+        layout, value, excess = self.layout, layer.value, excess_kurtosis(dense)
+        scale = _outer(layer.gain / width, layer.gain)
+        fourth = means[places, 0] * scale
+        if self.with_shift:
+            errors = (
+                self.S[:, layout.sources],
+                layout.block(self.V) + layout.block(self.kurtosis) / 3,
+            )
+            self.S = value.bias(*errors)
+        carried = 0 * value.value
+        if self.with_ntk:
+            theta, rate = self.theta, ntk_rates(dense, width)[0]
+            mixed = means[places, layout.second_pair_slopes] * scale * theta[:, None]
+            slopes = means[places, -1] * scale * _outer(theta, theta)
+            omega = value.times(rate + 0 * theta).plus(layer.slope.times(theta))
+            self._shift_ntk(layer.slope, omega.bias(*errors))
+            self._spread_ntk(layer, omega, rate * fourth, mixed, slopes, rate, width)
+            self.own, carried = excess * mixed, layer.slope.value * theta
+        self.V = layout.both(value.gradient, self.V, value.gradient)
+        self.V += fourth - _outer(value.value / width, value.value)
+        if excess or self.kurtosis.any():
+            self.kurtosis = excess * fourth
+        self._close(dense, width, log_std, value.value, carried)
+
+    def _shift_ntk(self, slope: Jet, through_kernel: np.ndarray) -> None:
+        """Δ also moves because a unit's own NTK is correlated with the slope at that unit."""
+        layout = self.layout
+        first, second = layout.local.T
+        packed = (self.F + self.F.swapaxes(1, 2))[:, first, second][..., first, second]
+        linked = (self.D + packed + self.own)[:, layout.sources, layout.sources[:, :1]]
+        self.delta = slope.value * self.delta + through_kernel + (slope.gradient * linked).sum(-1)
+
+    def _spread_ntk(
+        self,
+        layer: _Layer,
+        omega: Jet,
+        fourth: np.ndarray,
+        mixed: np.ndarray,
+        slopes: np.ndarray,
+        rate: float,
+        width: int,
+    ) -> None:
+        layout, value, chi = self.layout, layer.value, layer.slope.value
+        through = layout.left(omega.gradient, self.D) * chi[:, None]
+        self.A = _outer(chi, chi) * self.A + through + through.mT
+        self.A += layout.both(omega.gradient, self.V, omega.gradient)
+        self.A += rate * (fourth + mixed + mixed.mT) + slopes
+        self.A -= _outer(omega.value / width, omega.value)
+        self.D = layout.left(value.gradient, self.D) * chi[:, None]
+        self.D += layout.both(value.gradient, self.V, omega.gradient)
+        self.D += fourth + mixed - _outer(value.value / width, omega.value)
+
+        # Over ordered pairs [a, c]: ⟨f′a f′c⟩ and ⟨fa f″c⟩, the two parts of M.
+        chi, index = chi[:, layout.square], np.arange(len(layout.square))
+        bend = 2 * value.gradient[:, layout.square, np.where(index[:, None] > index, 1, 2)]
+        by_ac, by_bd = np.s_[:, :, None, :, None], np.s_[:, None, :, None, :]
+        self.B *= chi[by_ac] * chi[by_bd]
+        self.B += layout.unpack(slopes)
+        self.F = chi[by_ac] * self.F + bend[by_ac] * np.einsum("gcbcd->gbcd", self.F)[:, None]
+        self.F = chi[by_bd] * self.F + bend[by_bd] * np.einsum("gadcd->gacd", self.F)[:, :, None]
+        self.F += layout.unpack(mixed)
+
+    def _close(
+        self,
+        dense: nn.Dense,
+        fan_in: int,
+        log_std: np.ndarray,
+        signal: np.ndarray,
+        carried: np.ndarray,
+    ) -> None:
+        """Add the layer's own parameters to the kernels, and any orthogonality to the tensors."""
+        layout = self.layout
+        self.kernel = signal + layout.per_pair(_over(float(dense.sigma_b), log_std))
+        if self.with_ntk:
+            weight_rate, bias_rate = ntk_rates(dense, fan_in)
+            self.theta = weight_rate * signal + carried
+            self.theta += layout.per_pair(_over(bias_rate**0.5, log_std))
+        if getattr(dense, "weights", "") == "orthogonal":
+            size = max(fan_in, dense.width)
+            matrix = np.zeros((layout.points,) * 2)
+            matrix[layout.a, layout.b] = matrix[layout.b, layout.a] = signal
+            self.V -= layout.crossed(matrix, matrix) / size
+            if self.with_ntk:
+                self.B -= layout.unpack(_outer(carried, carried)) / size
+                self.F -= layout.unpack(_outer(signal, carried)) / size
+
+    def values(self) -> dict[str, np.ndarray]:
+        found = {"kernel": self.kernel, "V": self.V, "kurtosis": self.kurtosis}
+        if self.with_shift:
+            found["kernel_shift"] = self.S
+        if self.with_ntk:
+            tensors = self.theta, self.delta, self.A, self.B, self.D, self.F
+            found |= zip(NTK_TENSORS, tensors, strict=True)
+        return found

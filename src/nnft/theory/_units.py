@@ -1,0 +1,68 @@
+"""One layer's activation at each input, as a function of a standard normal variable."""
+
+from functools import cached_property, lru_cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnft.activations import Activation
+from nnft.algebra import Tabulated, hermite_rule, hermite_table, map_rows
+
+_LAST_TERMS = 16
+
+
+class Units:
+    """f(u) = φ(std·u)/rms and its derivative in u, with rms = √⟨φ²⟩ or, if that is zero, 1."""
+
+    def __init__(self, phi: Activation, std: np.ndarray) -> None:
+        self.phi, self.std = phi, std
+        self._rows = map_rows(_tabulate, phi, std)
+        self.squares = self._rows[:, 4, :2]
+        """⟨φ²⟩ and ⟨φ′²⟩; NaN where they cannot be resolved."""
+        self.rms = np.sqrt(np.where(self.squares[:, 0] == 0, 1, self.squares[:, 0]))
+
+    @cached_property
+    def functions(self) -> Tabulated:
+        scale = np.column_stack([1 / self.rms, self.std / self.rms])
+        tables = [_table(nodes.tobytes()) for nodes in self._rows[:, 0]]
+        return Tabulated(self._rows[:, 2:4] * scale[..., None], self._rows[:, 1], tables)
+
+    @cached_property
+    def coefficients(self) -> np.ndarray:
+        """The Hermite coefficients of f and f′, shape (P, 2, terms)."""
+        return self.functions.expand(self.functions.values)
+
+    @cached_property
+    def resolved(self) -> np.ndarray:
+        """Whether the nodes behind the coefficients reproduce ⟨φ²⟩ and ⟨φ′²⟩."""
+        energy = (self._rows[:, 2:4] ** 2 * self._rows[:, 1:2]).sum(-1)
+        return (np.abs(energy - self.squares) <= 1e-8 * self.squares).all(1)
+
+
+def last_terms(coefficients: np.ndarray) -> np.ndarray:
+    """The size of the end of a series, which stands in for what follows it."""
+    return 4 * np.linalg.norm(coefficients[..., -_LAST_TERMS:], axis=-1)
+
+
+def powers_of(c: np.ndarray, terms: int) -> np.ndarray:
+    """c⁰ … c^(terms − 1) on a new last axis."""
+    steps = np.repeat(np.clip(c, -1, 1)[..., None], terms, -1)
+    steps[..., 0] = 1
+    # Ending each row before it turns subnormal keeps the products fast.
+    steps[np.arange(terms) * -np.log(np.abs(c[..., None]) + 1e-300) > 200] = 0
+    return np.cumprod(steps, -1)
+
+
+def _tabulate(phi: Activation, std: Array) -> Array:
+    kinks = jnp.array([point for point in phi.landmarks.points if point], std.dtype)
+    u, weights = hermite_rule(kinks / jnp.maximum(std, 1e-9))
+    squares = jnp.pad(phi.squares(std), (0, len(u) - 2))
+    return jnp.vstack([u, weights, phi.with_slope(std * u), squares])
+
+
+@lru_cache(maxsize=8)
+def _table(nodes: bytes) -> np.ndarray:
+    with jax.enable_x64():
+        return np.asarray(jax.jit(hermite_table)(np.frombuffer(nodes)))
