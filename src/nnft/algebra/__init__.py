@@ -6,12 +6,12 @@ from nnft.algebra._cumulants import (
     moments_from_cumulants,
 )
 from nnft.algebra._elementary import arcsin, correlation, economised, polynomial, safe_sqrt
-from nnft.algebra._hermite import hermite_rule, hermite_table, mehler_sums
+from nnft.algebra._hermite import hermite_rule, hermite_table, mehler_sums, power_table
 from nnft.algebra._orthants import wedge_products
 from nnft.algebra._partitions import pairings, set_partitions
 from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
 from nnft.algebra._quartet_series import SLOPE_PATTERNS, Tabulated, pattern_index, quartet_series
-from nnft.algebra._roots import MOST_UNROLLED_ROWS, gram_root, pivoted_cholesky
+from nnft.algebra._roots import MOST_UNROLLED_ROWS, gram_root, pivoted_cholesky, row_basis
 from nnft.algebra._rows import fill_rows, map_rows
 from nnft.algebra._symmetric import (
     packed_entries,
@@ -48,7 +48,9 @@ __all__ = [
     "pattern_index",
     "pivoted_cholesky",
     "polynomial",
+    "power_table",
     "quartet_series",
+    "row_basis",
     "safe_sqrt",
     "set_partitions",
     "unique_rows",

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from nnft.algebra._hermite import TERMS
+from nnft.algebra._hermite import TERMS, power_table
 from nnft.algebra._symmetric import unique_rows
 
 SLOPE_PATTERNS = np.array([(*bits, sum(bits) % 2) for bits in np.ndindex(2, 2, 2)])
@@ -85,8 +85,9 @@ class _Series:
         self.truncated = np.sqrt(np.abs(rest[..., -1]).max(1))
         # Small early terms prove nothing while much of a function is still to come.
         self.least_degree = 2 * (rest > 0.1 * energy).sum(-1).max()
-        matters = np.abs(self.coefficients).max((0, 1)) > 0.01 * tolerance
-        self.terms = np.flatnonzero(matters).max(initial=0) + 1
+        # A high coefficient only ever meets another that is about as small.
+        matters = np.abs(self.coefficients).max(1) > 0.03 * tolerance**0.5
+        self.reach = TERMS - matters[:, ::-1].argmax(1)
 
     def sum(self, quartets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pairs, sides = unique_rows(quartets.reshape(-1, 2))
@@ -113,9 +114,10 @@ class _Series:
                         added[:, parity] += term
                         sizes[part] += np.abs(term).reshape(len(own), -1).max(1)
                     sums[own] += added
-                ratio = np.minimum(sizes / (last[active] + 1e-300), 0.95)
-                # One block can be small by accident, so the one before has a say too.
-                errors[active] = np.maximum(sizes / (1 - ratio), 0.02 * last[active])
+                ratio = np.clip(sizes / (last[active] + 1e-300), 0.05, 0.95)
+                # The rest is taken for a geometric series, which never falls faster than this.
+                errors[active] = 2 * last[active] * ratio**2 / (1 - ratio)
+                errors[active] = np.maximum(errors[active], sizes * (ratio > 0.9))
                 last[active] = sizes
                 unfinished = (errors[active] > self.tolerance) | (start < self.least_degree)
                 active, places = active[unfinished], places[unfinished]
@@ -133,39 +135,49 @@ class _Series:
 
     def _modes(self, pairs: np.ndarray, low: int, high: int) -> list[tuple[int, int, np.ndarray]]:
         """(degree, parity, angular modes of shape (pairs, kinds, modes)), unless they vanish."""
-        degrees = np.arange(low, high)
+        degrees, kinds = np.arange(low, high), np.arange(self.kinds)
         second = np.concatenate([np.arange(n + 1) for n in degrees])
         first = np.repeat(degrees, degrees + 1) - second
-        kinds = range(self.kinds)
-        packed = np.empty((self.kinds, len(pairs), self.kinds, len(first)))
-        for a in np.unique(pairs[:, 0]):
-            own = pairs[:, 0] == a
-            products = self._products(a, pairs[own, 1], high)[..., first, second]
-            for parity in kinds:
-                packed[parity, own] = products[:, kinds, [kind ^ parity for kind in kinds]]
+        kind_b, kind_a = (kinds ^ kinds[:, None])[..., None], kinds[:, None]
+        wanted = ((kind_b * self.kinds + kind_a) * high + first) * high + second
+        packed = np.empty((len(pairs), *wanted.shape))
+        for own, products in self._products(pairs, high):
+            packed[own] = products.reshape(len(products), -1).take(wanted, 1)
+        starts = np.append(0, np.cumsum(degrees + 1))
+        sizes = np.maximum.reduceat(np.abs(packed).max((0, 2)), starts[:-1], axis=1)
         found = []
-        for n, chunk in zip(degrees, np.split(packed, np.cumsum(degrees + 1), -1), strict=False):
-            for parity in kinds:
-                if np.abs(chunk[parity]).max() > 1e-11:
-                    modes = chunk[parity].reshape(-1, n + 1) @ _angular_basis(n).T
-                    found.append((n, parity, modes.view(complex).reshape(*chunk.shape[1:3], -1)))
+        for index, parity in np.argwhere(sizes.T > 1e-11):
+            n, chunk = low + index, packed[:, parity, :, starts[index] : starts[index + 1]]
+            modes = chunk.reshape(-1, n + 1) @ _angular_basis(n).T
+            found.append((n, parity, modes.view(complex).reshape(len(pairs), self.kinds, -1)))
         return found
 
-    def _products(self, a: int, partners: np.ndarray, size: int) -> np.ndarray:
-        """[b, kind at a, kind at b, j, k]: ⟨f_a(x) f_b(cx + sy) Heⱼ(x) Heₖ(y)⟩, orthonormal."""
-        values, weights, table = (part[a] for part in self.functions)
-        weighted = (values[: self.kinds] * weights)[:, None] * table[:size]
-        times_f = weighted.reshape(-1, len(weights)) @ table[: self.terms].T
-        c = np.clip(self.correlation[a, partners], -1, 1)
-        along = _powers(c, self.terms)[:, None, :, None]
-        across = _powers(np.sqrt((1 - c) * (1 + c)), size)[:, None, None]
-        padded = np.zeros((len(partners), self.kinds, self.terms + size))
-        padded[..., : self.terms] = self.coefficients[partners, :, : self.terms]
-        shifted = np.lib.stride_tricks.sliding_window_view(padded, size, -1)[:, :, : self.terms]
-        products = times_f @ (shifted * (along * across * _root_binomials()[: self.terms, :size]))
-        products = products.reshape(-1, self.kinds, self.kinds, size, size).swapaxes(1, 2)
-        products[partners == a, ..., 0] = (weighted @ values[: self.kinds].T).swapaxes(1, 2)
-        return products
+    def _products(self, pairs: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each first input a, its pairs and ⟨f_a(x) f_b(cx + sy) Heⱼ(x) Heₖ(y)⟩, orthonormal.
+
+        The axes are [b, kind at b, kind at a, j, k].
+        """
+        c = np.clip(self.correlation[*pairs.T], -1, 1)
+        along, across = power_table(c, TERMS), power_table(np.sqrt((1 - c) * (1 + c)), size)
+        padded = np.pad(self.coefficients, ((0, 0), (0, 0), (0, size)))
+        shifted = np.lib.stride_tricks.sliding_window_view(padded, size, -1)
+        for own in np.split(np.arange(len(pairs)), np.flatnonzero(np.diff(pairs[:, 0])) + 1):
+            a, partners = pairs[own[0], 0], pairs[own, 1]
+            values, weights, table = (part[a] for part in self.functions)
+            weighted = (values[: self.kinds, None] * weights * table[:size]).reshape(
+                -1, len(weights)
+            )
+            if (same := partners == a).any():
+                products = np.zeros((1, self.kinds, len(weighted), size))
+                products[..., 0] = values[: self.kinds] @ weighted.T
+                yield own[same], products
+            if len(own := own[~same]):
+                terms = min(self.reach[partners].max() + size, TERMS)
+                split = (
+                    along[own, :terms, None] * across[own, None] * _root_binomials()[:terms, :size]
+                )
+                times_f = weighted @ table[:terms].T
+                yield own, times_f @ (shifted[pairs[own, 1], :, :terms] * split[:, None])
 
 
 def _terms(
@@ -175,11 +187,11 @@ def _terms(
     if not block:
         return
     top = block[-1][0] + 1
-    phases = _powers(np.exp(-1j * angles.T), top)
+    phases = power_table(np.exp(-1j * angles.T), top)
     by_parity = [np.ascontiguousarray(phases[..., None, odd::2]) for odd in (0, 1)]
     kept = min(top, int(23 / -np.log(np.clip(np.abs(rho[:, 1]).max(), 1e-12, 0.99))) + 1)
-    major = _powers(rho[:, 0], top)
-    minor = _powers(rho[:, 1] / np.maximum(rho[:, 0], 1e-300), kept)[:, None]
+    major = power_table(rho[:, 0], top)
+    minor = power_table(rho[:, 1] / np.maximum(rho[:, 0], 1e-300), kept)[:, None]
     for n, parity, modes in block:
         turned = modes.take(sides.T, 0)
         turned *= by_parity[n % 2][..., : modes.shape[-1]]
@@ -187,18 +199,6 @@ def _terms(
         left, right = flat.reshape(*turned.shape[:-1], -1)
         left *= minor[..., : n + 1]
         yield parity, np.vecdot(left[:, :, None], right[:, None]) * major[:, n, None, None]
-
-
-def _powers(base: np.ndarray, count: int) -> np.ndarray:
-    """base⁰ … base^(count − 1) on a new last axis, with no subnormal numbers to slow sums down."""
-    powers = np.ones((count, *base.shape), base.dtype)
-    done = 1
-    while done < count:
-        more = min(done, count - done)
-        np.multiply(powers[:more], base, out=powers[done : done + more])
-        base, done = base * base, done + more
-        base[np.abs(base) < 1e-50] = 0
-    return np.moveaxis(powers, 0, -1).copy()
 
 
 def _canonical(correlation: np.ndarray, quartets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -33,6 +33,24 @@ def gram_root(rows: Float[Array, "P n"]) -> Float[Array, "P P"]:
     return size * jnp.stack(columns, axis=1)
 
 
+def row_basis(rows: Float[Array, "P n"]) -> tuple[Float[Array, "P P"], Float[Array, "P n"]]:
+    """L and Q with L Q = rows. The rows of Q are orthonormal, or zero past the numerical rank."""
+    size = jnp.maximum(jnp.abs(rows).max(1, keepdims=True), jnp.finfo(rows.dtype).tiny)
+    rows = rows * (1 / size)
+
+    def add_row(basis: Array, index: Array) -> tuple[Array, None]:
+        row, squares = rows[index], []
+        for _ in range(2):  # a row that the second pass still shrinks was only rounding
+            overlaps = jnp.matmul(basis, row, precision="highest")
+            row = row - jnp.matmul(overlaps, basis, precision="highest")
+            squares.append(jnp.vdot(row, row, precision="highest"))
+        new = squares[1] > squares[0] / 2 + jnp.finfo(rows.dtype).eps ** 2
+        return basis.at[index].set(jnp.where(new, row * lax.rsqrt(squares[1]), 0)), None
+
+    basis = lax.scan(add_row, jnp.zeros_like(rows), jnp.arange(len(rows)))[0]
+    return size * jnp.matmul(rows, basis.T, precision="highest"), basis
+
+
 def pivoted_cholesky(matrix: Float[Array, "P P"]) -> tuple[Float[Array, "P P"], Int[Array, " P"]]:
     """L with L Lᵀ = matrix, and the row order that makes L lower triangular.
 

@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_ROWS_PER_CALL = 128
 
-
-def map_rows(function: Callable[..., Array], shared: Any, *arrays: np.ndarray) -> np.ndarray:
+def map_rows(
+    function: Callable[..., Array], shared: Any, *arrays: np.ndarray, per_call: int = 128
+) -> np.ndarray:
     """`function(shared, *row)` in float64 for each row of the arrays, which must not be empty.
 
     `function` should be defined at module level, since its identity keys the compiled code.
+    Each call allocates `per_call` results, so lower that if they are large.
     """
     parts = []
-    for start in range(0, len(arrays[0]), _ROWS_PER_CALL):
-        count = min(len(arrays[0]) - start, _ROWS_PER_CALL)
-        padded = [a[np.minimum(start + np.arange(_ROWS_PER_CALL), len(a) - 1)] for a in arrays]
+    for start in range(0, len(arrays[0]), per_call):
+        count = min(len(arrays[0]) - start, per_call)
+        padded = [a[np.minimum(start + np.arange(per_call), len(a) - 1)] for a in arrays]
         with jax.ensure_compile_time_eval(), jax.enable_x64():  # a caller may be under jit
             parts.append(
                 np.asarray(_first_rows(function, shared, padded, np.asarray(count)))[:count]
@@ -35,7 +36,7 @@ def _first_rows(
     def one(row: Array) -> Array:
         return function(shared, *(array[row] for array in arrays))
 
-    return fill_rows(one, count, _ROWS_PER_CALL)
+    return fill_rows(one, count, len(arrays[0]))
 
 
 def fill_rows(one: Callable[[Array], Array], count: Array, capacity: int) -> Array:

@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike
 from nnft import _checks, kernels, nn, theory
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
 from nnft.errors import ExpansionWarning, NoTheoryError
+from nnft.sampling import Ensemble
 
 _POOR_COUPLING = 0.25
 
 
 def correlator(
-    net: nn.Sequential,
+    net: Ensemble,
     x: ArrayLike,
     order: int = 2,
     *,
@@ -28,7 +29,8 @@ def correlator(
     error is about u = V/K², and an `ExpansionWarning` says when that is large.
 
     Args:
-        net: A network that starts and ends with a Dense layer.
+        net: A field theory, or a network. Order 2 needs one with a kernel, order 4 one that
+            `theory.corrections` covers, and other orders or `exact` a Gaussian MLP.
         x: The P inputs, of shape (P, features).
         order: The result has shape (P,)*order.
         at: Chosen entries, as tuples of row numbers. The result then has shape (len(at),).
@@ -40,10 +42,22 @@ def correlator(
     """
     if hasattr(net, "correlator"):  # a field theory knows its own, at all orders in 1/width
         return net.correlator(x, order, at=at, normalize=normalize, memory=memory)
+<<<<<<< HEAD
     _, hidden = theory.stages(net)
+=======
+    net = nn.as_network(net)
+>>>>>>> 2daa0e6 (Add the backward sampler, phase diagrams, RG flows and ensemble training)
     x, order = _checks.inputs("x", x), _checks.integer("order", order, 1, 64)
-    nn.check_rows("x", x.shape)
     entries = None if at is None else _checks.entries(at, order, len(x))
+    if not exact and order in (2, 4) and not theory.is_dense(net):
+        if order == 2:
+            return _two_point(net, x, entries, normalize, memory)
+        used = range(len(x)) if entries is None else np.unique(entries)
+        own = theory.four_point(net, x, at=[(i,) * 4 for i in used], normalize=True, memory=memory)
+        _warn_if_poor(own.max() / 3, order)
+        return theory.four_point(net, x, at=at, normalize=normalize, memory=memory)
+    _, hidden = theory.stages(net)
+    nn.check_rows("x", x.shape)
     if order % 2 or (not hidden and order > 2):
         if entries is None:
             _checks.tensor_fits(order, len(x), 8 * len(x) ** order, memory)
@@ -58,7 +72,9 @@ def correlator(
     else:
         result = _two_point(net, x, entries, normalize, memory)
     if not (exact or leading_is_exact):
-        _warn_if_poor(net, x if entries is None else x[np.unique(entries)], order)
+        rows = x if entries is None else x[np.unique(entries)]
+        norms = np.abs(rows).sum(1)
+        _warn_if_poor(theory.flow(net, rows[[norms.argmin(), norms.argmax()]]).u[-1].max(), order)
     return result
 
 
@@ -101,9 +117,7 @@ def _at_one_input(
     return np.reshape(values, (1,) * order if entries is None else -1)
 
 
-def _warn_if_poor(net: nn.Sequential, x: np.ndarray, order: int) -> None:
-    norms = np.abs(x).sum(1)
-    coupling = theory.flow(net, x[[norms.argmin(), norms.argmax()]]).u[-1].max()
+def _warn_if_poor(coupling: float, order: int) -> None:
     if coupling > (1 if order == 2 else _POOR_COUPLING):
         warnings.warn(
             f"The interaction u = V/K² is {coupling:.2g} at the output, so the leading order in "

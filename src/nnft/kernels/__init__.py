@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+from nnft.kernels._backprop import ntk_rates
 from nnft.kernels._descent import Descent, descend, max_learning_rate
 from nnft.kernels._empirical import empirical
 from nnft.kernels._estimated import draw_cost, draw_kernels, estimate
+from nnft.kernels._explicit import differentiate
 from nnft.kernels._likelihood import log_marginal_likelihood
 from nnft.kernels._linearized import linearize, ntk_vector_product
 from nnft.kernels._predictor import Prediction, Predictor
@@ -26,6 +28,7 @@ __all__ = [
     "by_layer",
     "descend",
     "diagonal",
+    "differentiate",
     "draw_cost",
     "draw_kernels",
     "empirical",
@@ -34,6 +37,7 @@ __all__ = [
     "linearize",
     "log_marginal_likelihood",
     "max_learning_rate",
+    "ntk_rates",
     "ntk_vector_product",
     "sample",
 ]

@@ -1,20 +1,52 @@
-"""Draws of the empirical kernel of finite networks."""
+"""Draws of the empirical kernels of finite networks."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft.kernels._backprop import Draw, as_backprop
+from nnft.kernels._explicit import ByAutodiff
 
 
 @dataclass(frozen=True)
 class KernelDraws:
-    """One kernel for each sampled network. `sampling.mean` averages them, with errors."""
+    """The first output of each sampled network. `sampling.mean` averages a field, with errors.
+
+    The fields belong to the same networks. With `ntk=False`, all but `nngp` are None.
+    """
 
     nngp: np.ndarray
     """G, the covariance of an output given the hidden layers, shape (samples, P, P)."""
+    ntk: Any = None
+    """The inner product of the output's gradients by the parameters, shape (samples, P, P)."""
+    outputs: Any = None
+    """The output itself, shape (samples, P)."""
+    gradient_norms: Any = None
+    """|∂f/∂z|² at the output z of each layer that has parameters, shape (samples, layers, P)."""
+
+
+class _Packed(eqx.Module):
+    """A draw as the one flat array that the runner collects."""
+
+    draw: Callable[[PRNGKeyArray, Any], Draw]
+    every_layer: bool = eqx.field(static=True)
+
+    def parts(self, key: PRNGKeyArray, x: Any) -> Draw:
+        draw = self.draw(key, x)
+        return draw if self.every_layer else draw._replace(nngp=draw.nngp[-1])
+
+    def __call__(self, key: PRNGKeyArray, x: Any) -> Array:
+        return jnp.concatenate([part.ravel() for part in self.parts(key, x)])
 
 
 def sample(
@@ -23,20 +55,43 @@ def sample(
     samples: int = 1000,
     seed: int = 0,
     *,
+    ntk: bool = True,
     every_layer: bool = False,
     method: str = "auto",
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
 ) -> KernelDraws:
-    """The empirical kernels of independent networks, which tend to the NNGP with width.
+    """The empirical kernels of independent networks, which tend to the NNGP and NTK with width.
 
-    With `every_layer` the shape is (samples, Dense layers, P, P). For one seed, these are the
-    networks that `nnft.sample` and `nnft.measure` draw at the same inputs.
+    A Gaussian MLP at few inputs is drawn exactly without its weights; any other network, or any
+    with `method="weights"`, by explicit weights and automatic differentiation.
+
+    `ntk=False` skips the backward pass. The networks are then those that `nnft.sample` and
+    `nnft.measure` draw for the same seed and inputs. With `every_layer`, `nngp` has shape
+    (samples, Dense layers, P, P).
     """
-    net, x = nn.as_network(net), _checks.inputs("x", x, dtype)
-    ensemble, prepared = sampling.with_method(net, method).prepared(x)
-    draw = ensemble.draw_layer_kernels if every_layer else ensemble.draw_kernel
+    net, x = sampling.with_method(nn.as_network(net), method), _checks.inputs("x", x, dtype)
+    options: dict[str, Any] = {"samples": samples, "seed": seed, "memory": memory}
+    points = len(x)
     dense = sum(isinstance(layer, nn.Dense) for layer in net.layers) if every_layer else 1
-    cost = ensemble.cost(prepared.shape)._replace(kept=dense * len(x) ** 2)
-    draws = sampling.collect(draw, prepared, cost, samples=samples, seed=seed, memory=memory)
-    return KernelDraws(draws[:, :dense] if every_layer else draws)
+    if not ntk:
+        ensemble, prepared = net.prepared(x)
+        draw = ensemble.draw_layer_kernels if every_layer else ensemble.draw_kernel
+        cost = ensemble.cost(prepared.shape)._replace(kept=dense * points**2)
+        draws = sampling.collect(draw, prepared, cost, **options)
+        return KernelDraws(draws[:, :dense] if every_layer else draws)
+
+    places = np.arange(points)
+    if net.pointwise:  # chaos would amplify the rounding between equal inputs
+        x, places = np.unique(x + 0.0, axis=0, return_inverse=True)
+    sampler, prepared = (method == "auto" and as_backprop(net.layers, x)) or (ByAutodiff(net), x)
+    kernel = (len(x), len(x))
+    shapes = [(dense, *kernel)[not every_layer :], kernel, (len(x),), (-1, len(x))]
+    ends = np.cumsum([math.prod(shape) for shape in shapes[:-1]])
+    cost = sampler.cost(x.shape)._replace(kept=int(ends[-1]) + len(net.layers) * len(x))
+    draws = sampling.collect(_Packed(sampler, every_layer), prepared, cost, **options)
+    nngp, tangent, outputs, norms = (
+        part.reshape(len(draws), *shape)[..., places]
+        for part, shape in zip(np.split(draws, ends, 1), shapes, strict=True)
+    )
+    return KernelDraws(nngp[..., places, :], tangent[:, places], outputs, norms)

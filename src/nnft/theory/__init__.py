@@ -1,7 +1,17 @@
-"""Fixed points, finite-width corrections and flows with depth, and measurements beside them."""
+"""Fixed points, finite-width corrections, flows and training, and measurements beside them."""
 
 from nnft.activations import CriticalInit, critical_init, critical_line, critical_points
-from nnft.theory._beta import BetaFunction, beta_function
+from nnft.theory._action import (
+    Action,
+    PosteriorMean,
+    effective_action,
+    measure_posterior_mean,
+    posterior_mean,
+)
+from nnft.theory._beta import BetaFunction, Zero, beta_function
+from nnft.theory._beta_fit import FittedBeta, fit_beta, measure_beta
+from nnft.theory._coarse_grain import CoarseGraining, coarse_grain
+from nnft.theory._comparison import Comparison, compare
 from nnft.theory._corrections import Corrections, corrections, four_point, vertex
 from nnft.theory._diagnosis import (
     NEAR_GAUSSIAN,
@@ -14,38 +24,81 @@ from nnft.theory._exact import exact_cumulant
 from nnft.theory._fixed_point import FixedPoint, correlation_map, fixed_point
 from nnft.theory._flow import Flow, flow
 from nnft.theory._flow_scan import FlowScan, scan_flows
-from nnft.theory._stages import Stage, stages
+from nnft.theory._gaussian_limit import GaussianLimit, gaussian_limit
+from nnft.theory._jacobian import partial_jacobians
+from nnft.theory._phases import PhaseDiagram, phase_diagram
+from nnft.theory._ridge import RenormalisedRidge, renormalised_ridge
+from nnft.theory._stages import Stage, is_dense, stages
+from nnft.theory._sweep import SETTINGS, Row, Sweep, sweep
+from nnft.theory._symmetry import Symmetry, symmetries
+from nnft.theory._trained import Prediction, Training
+from nnft.theory._training import train
+from nnft.theory._universality import Law, Universality, suggest_width, universality
 from nnft.theory._weight_scan import WeightScan, scan_weights
 from nnft.theory._width_scan import WidthScan, scan_widths
 
 __all__ = [
-    "NEAR_GAUSSIAN",
-    "STRONGLY_COUPLED",
-    "TARGET_COUPLING",
-    "BetaFunction",
-    "Corrections",
     "CriticalInit",
-    "Diagnosis",
-    "FixedPoint",
-    "Flow",
-    "FlowScan",
-    "Stage",
-    "WeightScan",
-    "WidthScan",
-    "beta_function",
-    "corrections",
-    "correlation_map",
     "critical_init",
     "critical_line",
     "critical_points",
+    "Action",
+    "PosteriorMean",
+    "effective_action",
+    "measure_posterior_mean",
+    "posterior_mean",
+    "BetaFunction",
+    "Zero",
+    "beta_function",
+    "FittedBeta",
+    "fit_beta",
+    "measure_beta",
+    "CoarseGraining",
+    "coarse_grain",
+    "Comparison",
+    "compare",
+    "Corrections",
+    "corrections",
+    "four_point",
+    "vertex",
+    "NEAR_GAUSSIAN",
+    "STRONGLY_COUPLED",
+    "TARGET_COUPLING",
+    "Diagnosis",
     "diagnose",
     "exact_cumulant",
+    "FixedPoint",
+    "correlation_map",
     "fixed_point",
+    "Flow",
     "flow",
-    "four_point",
+    "FlowScan",
     "scan_flows",
-    "scan_weights",
-    "scan_widths",
+    "GaussianLimit",
+    "gaussian_limit",
+    "partial_jacobians",
+    "PhaseDiagram",
+    "phase_diagram",
+    "RenormalisedRidge",
+    "renormalised_ridge",
+    "Stage",
+    "is_dense",
     "stages",
-    "vertex",
+    "SETTINGS",
+    "Row",
+    "Sweep",
+    "sweep",
+    "Symmetry",
+    "symmetries",
+    "Prediction",
+    "Training",
+    "train",
+    "Law",
+    "Universality",
+    "suggest_width",
+    "universality",
+    "WeightScan",
+    "scan_weights",
+    "WidthScan",
+    "scan_widths",
 ]

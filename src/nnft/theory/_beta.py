@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.optimize import brentq
 
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike, moments
@@ -18,6 +19,26 @@ from nnft.theory._fixed_point import (
     correlation_map,
     fixed_point,
 )
+
+
+COUPLINGS = ("variance", "decorrelation", "quartic")
+_SEARCHED = np.geomspace(1e-12, 1e8, 256)
+Kind = Literal["relevant", "marginal", "irrelevant"]
+
+
+def kind_of(y: float, band: float = CRITICAL_BAND) -> Kind:
+    return "marginal" if abs(y) <= band else "relevant" if y > 0 else "irrelevant"
+
+
+class Zero(NamedTuple):
+    """A fixed point of a flow. A small departure from it grows as exp(exponent·depth)."""
+
+    coupling: float
+    exponent: float
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.exponent)
 
 
 @dataclass(frozen=True)
@@ -40,10 +61,29 @@ class BetaFunction:
         return self.source + self.y * offset - self.a * np.abs(offset) ** self.power
 
     @property
-    def kind(self) -> Literal["relevant", "marginal", "irrelevant"]:
-        if abs(self.y) <= CRITICAL_BAND:
-            return "marginal"
-        return "relevant" if self.y > 0 else "irrelevant"
+    def kind(self) -> Kind:
+        return kind_of(self.y)
+
+    @property
+    def fixed_points(self) -> list[Zero]:
+        """The zeros of the exact map, in order. Of a whole line of them, only g = 0 is listed."""
+        grid = np.geomspace(1e-7, 1, 64) if self.coupling == "decorrelation" else _SEARCHED
+        drift = self.step(grid) / grid - 1
+        clear = np.abs(drift) > 1e-9
+        grid, signs = grid[clear], np.sign(drift[clear])
+        roots = [
+            brentq(lambda g: self.step(np.asarray(g)) / g - 1, *grid[i : i + 2], xtol=1e-300)
+            for i in np.flatnonzero(signs[:-1] != signs[1:])
+        ]
+        if self.coupling == "decorrelation" and not clear[-1] and clear.any():
+            roots.append(1.0)
+        # The centre may only touch the diagonal, which rounded sigmas split or remove.
+        found = [Zero(self.centre, _log_size(1 + self.y))] * (self.source == 0)
+        for root in roots:
+            if not (found and math.isclose(root, self.centre, rel_tol=0.05)):
+                slope = np.diff(self.step(root * np.array([1 - 1e-4, 1 + 1e-4])))[0] / (2e-4 * root)
+                found.append(Zero(root, _log_size(slope)))
+        return sorted(found)
 
     def flow(self, start: ArrayLike, layers: int) -> np.ndarray:
         """The coupling at the start and after each of `layers` exact steps."""
@@ -51,6 +91,10 @@ class BetaFunction:
         for _ in range(_checks.integer("layers", layers, 0)):
             values.append(self.step(values[-1]))
         return np.array(values)
+
+
+def _log_size(slope: float) -> float:
+    return math.log(abs(slope)) if slope else -math.inf
 
 
 def beta_function(
@@ -66,7 +110,7 @@ def beta_function(
     `coupling` is "variance" (K), "decorrelation" (1 − c, at the fixed variance) or "quartic"
     (u = V/K², at the fixed variance, which needs `width`).
     """
-    coupling = _checks.choice("coupling", coupling, ("variance", "decorrelation", "quartic"))
+    coupling = _checks.choice("coupling", coupling, COUPLINGS)
     phi = activations.get(activation)
     point = fixed_point(phi, sigma_w, sigma_b)
     if coupling == "variance":

@@ -6,21 +6,21 @@ An activation gives m(Q) + ε, where ε is the part of the mean of φφ that Q d
 The ε of activations that read the same stream are correlated, because its units persist.
 """
 
-from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from nnft import activations, nn
-from nnft.algebra import unique_rows
+from nnft.algebra import power_table, unique_rows
 from nnft.errors import NoTheoryError
 from nnft.theory._layout import Layout
 from nnft.theory._pair_map import Jet, correlation_jet, derivative_series, pair_jets
 from nnft.theory._quartets import quartet_means
 from nnft.theory._recursion import Tensors
 from nnft.theory._stages import excess_kurtosis
-from nnft.theory._units import Units, powers_of
+from nnft.theory._units import Units
 
 
 class _Gram(NamedTuple):
@@ -135,7 +135,7 @@ class _Walk:
         if isinstance(layer, nn.Pointwise):
             linear = isinstance(layer.activation, nn.Linear)
             return value if linear else self._activate(layer.activation, value)
-        return self._normalise(float(layer.eps), isinstance(layer, nn.LayerNorm), value)
+        return self._normalise(float(layer.eps), not isinstance(layer, nn.RmsNorm), value)
 
     def covariance(self, dense: nn.Dense, value: _Value, self_noise: float = 0.0) -> _Gram:
         """G, with the noise of an orthogonal matrix and of the mean over 1/`self_noise` units."""
@@ -183,11 +183,11 @@ class _Walk:
             raise activations.unresolved(phi, std.max() ** 2)
         correlation = value.gram.limit * np.outer(inverse, inverse)
         c = correlation[*layout.pairs.T]
-        jet = pair_jets(units, layout.pairs, c, curvature=self.shift)[0]
+        jet = pair_jets(units, layout.pairs, c, curvature=self.shift, tolerance=self.tolerance)[0]
         limit = layout.matrix(jet.value) * np.outer(units.rms, units.rms)
         jet, size = jet.take(layout.pair_places), layout.per_pair(units.rms)
         a, b = derivative_series(units, 1)[layout.pairs.T]
-        first_order = (a[:, ::-1] * b * powers_of(c, a.shape[-1])[:, None]).sum(-1)
+        first_order = (a[:, ::-1] * b * power_table(c, a.shape[-1])[:, None]).sum(-1)
         read = _Read(len(self.noises), value, units, jet, first_order[layout.pair_places])
         for earlier in self.reads:
             if earlier.value.parts.keys() & value.parts.keys():
@@ -217,7 +217,7 @@ class _Walk:
                 for read, inverse in zip((one, other), inverses, strict=True)
             ]
             correlation = np.block([[own[0], cross], [cross.T, own[1]]])
-            units = Units(one.units.phi, np.append(one.units.std, other.units.std))
+            units = Units.joined([one.units, other.units])
             pairs = np.stack([layout.a, layout.b], -1)
             sides = np.broadcast_arrays(pairs[:, :, None], pairs[:, None] + points)
             quartets, places = unique_rows(np.concatenate(sides, -1).reshape(-1, 4))
@@ -278,7 +278,5 @@ class _Walk:
 
 
 def _apply(layer: nn.Layer, rows: np.ndarray) -> np.ndarray:
-    import jax
-
     with jax.enable_x64():
         return np.asarray(layer.apply(None, jax.numpy.asarray(rows)))

@@ -129,7 +129,7 @@ def corrections(
     at: Entries | None = None,
     ntk: bool = True,
     normalize: bool = False,
-    tolerance: float = 1e-7,
+    tolerance: float = 1e-6,
     memory: Memory = DEFAULT_MEMORY,
 ) -> Corrections:
     """Calculate the leading corrections in 1/width at the output. See `Corrections`.
@@ -195,7 +195,7 @@ def _calculate(
 ) -> Corrections:
     net = nn.as_network(net)
     with np.errstate(over="ignore", invalid="ignore"):
-        if is_dense(net):
+        if is_dense(net, any_weights=True):
             x, layout = arrange(x, at, 20 if ntk else 7, memory)
             found = dense_tensors(net, x, layout, tolerance, shift=shift, ntk=ntk)
         else:

@@ -136,7 +136,7 @@ def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0)
         return found
     samples = affordable(6e7, units, 3, most=20_000)
     draws = kernels.sample(
-        build(first, hidden), first_three(used), samples, seed, every_layer=True
+        build(first, hidden), first_three(used), samples, seed, every_layer=True, ntk=False
     ).nngp
     variances = draws[:, :, 0, 0]
     at = [(layer, layer) for layer in range(len(hidden) + 1)]

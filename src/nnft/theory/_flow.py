@@ -67,6 +67,29 @@ def flow_from(variance: ArrayLike, hidden: Sequence[Stage]) -> Flow:
     return Flow(*np.moveaxis(np.array(layers), 1, 0))
 
 
+def held_log_variance(log_variance: np.ndarray) -> np.ndarray:
+    """The ln K at which to take a layer's averages."""
+    return np.where(np.isinf(log_variance), -np.inf, np.clip(log_variance, -_LOG_LIMIT, _LOG_LIMIT))
+
+
+def next_variance(
+    stage: Stage, number: int, log_variance: np.ndarray, square: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """ln K after hidden layer `number`, and the signal's share of K, from ⟨φ²⟩ at the held K."""
+    held = held_log_variance(log_variance)
+    if np.isnan(square).any():
+        raise activations.unresolved(stage.activation, np.exp(held.max()), f"Hidden layer {number}")
+    if np.isinf(square).any():
+        raise NumericalError(f"The variance overflows in hidden layer {number}. Lower sigma_w.")
+    with np.errstate(divide="ignore", invalid="ignore"):
+        log_signal = np.log(stage.sigma_w**2 * square)
+        if (held != log_variance).any():
+            growth = activations.moments(stage.activation, np.exp(held)).growth
+            log_signal += np.nan_to_num(log_variance - held) * np.round(growth)
+        log_next = np.logaddexp(log_signal, np.log(stage.sigma_b**2))
+        return log_next, np.exp(log_signal - np.where(np.isinf(log_next), 0, log_next))
+
+
 def _step(
     stage: Stage,
     number: int,
@@ -81,18 +104,10 @@ def _step(
     m, c2, c3 and c4 are those conditional cumulants in units of the next K; index j holds Kʲ times
     the jth derivative.
     """
-    held = np.where(np.isinf(log_variance), -np.inf, np.clip(log_variance, -_LOG_LIMIT, _LOG_LIMIT))
+    held = held_log_variance(log_variance)
     averages = activations.moments(stage.activation, np.exp(held))
-    if np.isnan(averages.square).any():
-        raise activations.unresolved(stage.activation, np.exp(held.max()), f"Hidden layer {number}")
-    if np.isinf(averages.square).any():
-        raise NumericalError(f"The variance overflows in hidden layer {number}. Lower sigma_w.")
-    with np.errstate(divide="ignore", invalid="ignore"):
-        excess = np.nan_to_num(log_variance - held) * np.round(averages.growth)
-        log_signal = np.log(stage.sigma_w**2 * averages.square) + excess
-        log_next = np.logaddexp(log_signal, np.log(stage.sigma_b**2))
-        share = np.nan_to_num(np.exp(log_signal - log_next))
-        chi_perp = stage.sigma_w**2 * averages.slope_square if stage.sigma_w else 0 * share
+    log_next, share = next_variance(stage, number, log_variance, averages.square)
+    chi_perp = stage.sigma_w**2 * averages.slope_square if stage.sigma_w else 0 * share
 
     y, n = np.moveaxis(averages.response, (-2, -1), (0, 1)), float(stage.width)
     m = share * y[0]

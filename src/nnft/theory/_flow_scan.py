@@ -15,6 +15,7 @@ from nnft.theory._probes import (
     WIDEST_MEASURED,
     affordable,
     kernels_from,
+    observe,
     on_circle,
     squared_distance,
 )
@@ -92,7 +93,7 @@ def _case(stage: Stage, coupling: str, samples: int, seed: int) -> FlowCase:
     for g in probed:
         size, gap = (variance, g) if coupling == "decorrelation" else (g, 1.0)
         after = kernels_from(on_circle(size, [0, -1, math.acos(1 - gap)]), [stage], samples, seed)
-        changes.append(_observe(coupling, after[:, 1]) - g)
+        changes.append(observe(coupling, after[:, 1]) - g)
     return FlowCase(
         sigma_w=sigma_w,
         phase=point.phase,
@@ -100,20 +101,10 @@ def _case(stage: Stage, coupling: str, samples: int, seed: int) -> FlowCase:
         measured_separation=separation,
         beta=beta,
         coupling=beta.flow(start, _LAYERS),
-        measured_coupling=_observe(coupling, draws),
+        measured_coupling=observe(coupling, draws),
         grid=grid,
         exact_beta=exact,
         probed=probed,
         measured_beta=sampling.stack(changes),
         fixed_points=np.append(grid[:1][exact[:1] == 0], zeros),
-    )
-
-
-def _observe(coupling: str, draws: np.ndarray) -> Estimate:
-    """The coupling of the mean kernel between inputs 0 and 2."""
-    total = sampling.mean(draws[..., 0, 0] + draws[..., 2, 2])
-    return (
-        total / 2
-        if coupling == "variance"
-        else sampling.mean(squared_distance(draws, 0, 2)) / total
     )

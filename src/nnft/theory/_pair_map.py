@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nnft.activations import pair_means
-from nnft.theory._units import Units, last_terms, powers_of
+from nnft.algebra import power_table
+from nnft.theory._units import Units, last_terms
 
 # By Price's theorem each covariance differentiates the two factors this often, with this weight.
 _ORDERS, _WEIGHTS = np.array([(1, 1), (2, 0), (0, 2)]), np.array([1, 0.5, 0.5])
+_VALUE_ORDERS = np.array([(0, 0), *_ORDERS, *(_ORDERS[:, None] + _ORDERS).reshape(-1, 2)])
+_JET_ORDERS = np.concatenate([_VALUE_ORDERS, _VALUE_ORDERS + 1])
 _PAIRS_AT_ONCE = 256
 _STEP = 5e-4
 _PARALLEL = 1e-7
@@ -42,21 +45,19 @@ class Jet(NamedTuple):
 
 
 def pair_jets(
-    units: Units, pairs: np.ndarray, c: np.ndarray, *, curvature: bool
+    units: Units, pairs: np.ndarray, c: np.ndarray, *, curvature: bool, tolerance: float
 ) -> tuple[Jet, Jet]:
     """The jets of ⟨f f⟩ and ⟨f′f′⟩ at unit variances and correlations `c`.
 
     Without `curvature`, only the first's value and gradient can be relied on.
     """
     ladder = derivative_series(units, 5 if curvature else 2)
-    orders = np.array([(0, 0), *_ORDERS, *(_ORDERS[:, None] + _ORDERS).reshape(-1, 2)])
-    orders = np.concatenate([orders, orders + 1]) if curvature else orders[:4]
-    wanted, places = np.unique(orders, axis=0, return_inverse=True)
-    sums = np.zeros((len(pairs), 26))
+    orders = _JET_ORDERS[: None if curvature else 4]
+    sums = np.zeros((len(pairs), len(_JET_ORDERS)))
     for start in range(0, len(pairs), _PAIRS_AT_ONCE):
         own = slice(start, start + _PAIRS_AT_ONCE)
-        left = ladder[pairs[own, 0]] * powers_of(c[own], ladder.shape[-1])[:, None]
-        sums[own, : len(orders)] = (left @ ladder[pairs[own, 1]].mT)[:, *wanted.T][:, places]
+        left = ladder[pairs[own, 0]] * power_table(c[own], ladder.shape[-1])[:, None]
+        sums[own, : len(orders)] = (left @ ladder[pairs[own, 1]].mT)[:, *orders.T]
     value, slope = (
         Jet(
             kind[:, 0],
@@ -68,7 +69,7 @@ def pair_jets(
 
     ends = last_terms(ladder[:, 3 if curvature else 1])
     errors = np.abs(c) ** ladder.shape[-1] * ends[pairs].prod(1)
-    redo = (errors > (1e-8 if curvature else 1e-11)) | ~units.resolved[pairs].all(1)
+    redo = (errors > tolerance * (10 if curvature else 1e-3)) | ~units.resolved[pairs].all(1)
     redo |= not units.phi.continuous
     if redo.any():
         exact = _by_differences(units, pairs[redo], c[redo], curvature)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnft import kernels, nn
+from nnft import kernels, nn, sampling
+from nnft.sampling import Estimate
 from nnft.theory._stages import Stage
 
 WIDEST_MEASURED = 4096
@@ -34,7 +35,7 @@ def kernels_from(
 ) -> np.ndarray:
     """Every layer's G, when the first layer's covariance is the Gram matrix of `vectors`."""
     net = build(nn.Dense(1, np.sqrt(vectors.shape[1])), hidden)
-    return kernels.sample(net, vectors, samples, seed, every_layer=True).nngp
+    return kernels.sample(net, vectors, samples, seed, every_layer=True, ntk=False).nngp
 
 
 def on_circle(variance: float, angles: Sequence[float]) -> np.ndarray:
@@ -44,3 +45,13 @@ def on_circle(variance: float, angles: Sequence[float]) -> np.ndarray:
 
 def squared_distance(kernel: np.ndarray, a: int, b: int) -> np.ndarray:
     return kernel[..., a, a] + kernel[..., b, b] - 2 * kernel[..., a, b]
+
+
+def observe(coupling: str, draws: np.ndarray) -> Estimate:
+    """The coupling of the mean kernel between inputs 0 and 2."""
+    total = sampling.mean(draws[..., 0, 0] + draws[..., 2, 2])
+    return (
+        total / 2
+        if coupling == "variance"
+        else sampling.mean(squared_distance(draws, 0, 2)) / total
+    )

@@ -13,13 +13,15 @@ from jax import Array
 from nnft.activations import Activation, Cos, PiecewiseLinear, Sign, Sin
 from nnft.algebra import (
     SLOPE_PATTERNS,
+    Tabulated,
     gaussian_product,
     map_rows,
     pivoted_cholesky,
+    power_table,
     quartet_series,
     wedge_products,
 )
-from nnft.theory._units import Units, last_terms, powers_of
+from nnft.theory._units import Units, last_terms
 
 _WORTH_QUADRATURE = 10
 _PAIRS_AT_ONCE = 512
@@ -43,7 +45,7 @@ def quartet_means(
     if isinstance(phi, PiecewiseLinear | Sign):
         return _wedges(units, correlation, quartets)[:, : len(patterns)], 0.0
 
-    values, weights, _ = units.functions
+    values, weights, _ = functions = units.functions
     spread = float(np.clip(((values[:, 0] ** 2 - 1) ** 2 * weights).sum(1).max(), 1e-6, 1))
     means, errors = np.empty((len(quartets), len(patterns))), np.zeros(len(quartets))
     distinct = 1 + np.count_nonzero(np.diff(quartets), axis=1)
@@ -53,14 +55,14 @@ def quartet_means(
     if waves.any():
         means[waves] = _waves(units, correlation, quartets[waves], patterns)
     if two.any():
-        means[two], errors[two] = _two_inputs(units, correlation, quartets[two], patterns)
+        means[two], errors[two] = _two_inputs(functions, correlation, quartets[two], patterns)
     if more.any():
         means[more], errors[more] = quartet_series(
-            units.functions, correlation, quartets[more], slopes, tolerance * spread
+            functions, correlation, quartets[more], slopes, tolerance * spread
         )
     errors = errors / spread + (~waves & ~units.resolved[quartets].all(1))
 
-    redo = two & (errors > min(tolerance, 1e-10))  # the shifts amplify these near c = 1
+    redo = two & (errors > tolerance / 100)  # the shifts amplify these near c = 1
     worst = np.flatnonzero(more & (errors > _WORTH_QUADRATURE * tolerance))
     redo[worst[np.argsort(-errors[worst])[:most_by_quadrature]]] = True
     if redo.any():
@@ -95,15 +97,15 @@ def _waves(
 
 
 def _two_inputs(
-    units: Units, correlation: np.ndarray, quartets: np.ndarray, patterns: np.ndarray
+    functions: Tabulated, correlation: np.ndarray, quartets: np.ndarray, patterns: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Mehler's series for the products at the two inputs; one input needs only its mean."""
-    value, slope = units.functions.values.swapaxes(0, 1)
+    value, slope = functions.values.swapaxes(0, 1)
     kinds = [(size, k) for size in range(5) for k in range(1 + size * (len(patterns) > 1))]
     place = np.zeros((5, 5), int)
     place[*np.transpose(kinds)] = range(len(kinds))
     values, slopes = ([x**0, x, x * x, x * x * x, (x * x) ** 2] for x in (value, slope))
-    series = units.functions.expand(np.stack([values[n - k] * slopes[k] for n, k in kinds], 1))
+    series = functions.expand(np.stack([values[n - k] * slopes[k] for n, k in kinds], 1))
     series[:, 0] = np.arange(series.shape[-1]) == 0
     ends = last_terms(series)
 
@@ -112,7 +114,7 @@ def _two_inputs(
     means = np.empty(left.shape)
     for start in range(0, len(quartets), _PAIRS_AT_ONCE):
         own = slice(start, start + _PAIRS_AT_ONCE)
-        powers = powers_of(correlation[a[own], b[own]], series.shape[-1])
+        powers = power_table(correlation[a[own], b[own]], series.shape[-1])
         means[own] = np.vecdot(series[a[own], left[own]] * powers, series[b[own], right[own]])
     errors = np.abs(correlation[a, b]) ** series.shape[-1] * ends[a, left] * ends[b, right]
     return means, errors.max(1)

@@ -6,16 +6,18 @@ In those units a layer's activation and σw make one function f of a standard no
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
 
-from nnft import nn, sampling
-from nnft.theory._flow import flow_from
+from nnft import activations, kernels, nn, sampling
+from nnft.theory._flow import held_log_variance, next_variance
 from nnft.theory._layout import Layout
 from nnft.theory._pair_map import Jet, pair_jets
 from nnft.theory._quartets import quartet_means
-from nnft.theory._stages import Stage, embedded, excess_kurtosis, ntk_rates, stages
+from nnft.theory._stages import Stage, embedded, excess_kurtosis, stages
 from nnft.theory._units import Units
 
 
@@ -41,8 +43,10 @@ class _Layer(NamedTuple):
     """σw·rms over the next standard deviation, for each pair."""
     value: Jet
     slope: Jet
+    next_log_std: np.ndarray
 
 
+_INPUTS_AT_ONCE = 64
 NTK_TENSORS = ("ntk", "ntk_shift", "A", "B", "D", "F")
 
 
@@ -53,58 +57,96 @@ def dense_tensors(
     first, hidden = stages(net, any_weights=True)
     dense = [layer for layer in net.layers if isinstance(layer, nn.Dense)]
     rows = embedded(first, x)
-    log_std = flow_from((rows**2).sum(1), hidden).log_variance / 2
-    rows = rows / np.where(np.isfinite(log_std[0]), np.exp(log_std[0]), 1)[:, None]
-    layers = list(_infinite_width(hidden, rows @ rows.T, log_std, layout, shift))
+    variance = (rows**2).sum(1)
+    rows = rows / np.sqrt(np.where(variance > 0, variance, 1))[:, None]
+    with np.errstate(divide="ignore"):
+        log_std = [np.log(variance) / 2]
+    layers = list(_infinite_width(hidden, rows @ rows.T, log_std[0], layout, shift, tolerance))
+    log_std += [layer.next_log_std for layer in layers]
     found = Tensors(log_std[-1], {})
-    if ntk and not all(stage.activation.continuous for stage in hidden):
-        ntk, found.missing = False, dict.fromkeys(NTK_TENSORS, "an activation jumps")
-    quartets, places = layout.quartets
-
-    def integrate(number: int) -> tuple[np.ndarray, float]:
-        return quartet_means(
-            *layers[number][:2],
-            quartets,
-            slopes=ntk,
-            tolerance=tolerance,
-            most_by_quadrature=layout.most_by_quadrature,
-        )
+    if cause := _obstacle_to_ntk(dense, hidden, np.array(log_std)):
+        ntk, found.missing = False, dict.fromkeys(NTK_TENSORS, cause)
 
     state = _State(layout, shift, ntk)
     state.enter(first, rows[:, :-1], log_std[0])
     found.first_kurtosis = float(np.abs(state.kurtosis).max())
-    integrals = sampling.run(integrate, len(layers), "Four-point")
-    for number, (layer, (means, error)) in enumerate(zip(layers, integrals, strict=True)):
+    integrals = _integrals(layers, layout, ntk, tolerance)
+    for layer, (means, error), stage, into in zip(
+        layers, integrals, hidden, dense[1:], strict=True
+    ):
         found.error = max(found.error, error)
-        state.cross(
-            layer, means, places, hidden[number].width, dense[number + 1], log_std[number + 1]
-        )
+        state.cross(layer, means, stage.width, into)
     found.values = state.values()
     return found
 
 
+def _integrals(
+    layers: list[_Layer], layout: Layout, slopes: bool, tolerance: float
+) -> Iterator[tuple[np.ndarray, float]]:
+    """Each layer's `quartet_means`. With few inputs, a run of layers is integrated as one."""
+    quartets, batches = layout.quartets[0], []
+    size = max(_INPUTS_AT_ONCE // layout.points, 1) if layout.points <= 8 else 1
+    for _, run in groupby(layers, lambda layer: id(layer.units.phi)):
+        same = list(run)
+        batches += [same[start : start + size] for start in range(0, len(same), size)]
+
+    def integrate(number: int) -> list[tuple[np.ndarray, float]]:
+        batch = batches[number]
+        offsets = layout.points * np.arange(len(batch))[:, None, None]
+        means, error = quartet_means(
+            Units.joined([layer.units for layer in batch]),
+            block_diag(*(layer.correlation for layer in batch)),
+            (quartets + offsets).reshape(-1, 4),
+            slopes=slopes,
+            tolerance=tolerance,
+            most_by_quadrature=layout.most_by_quadrature * len(batch),
+        )
+        return [(own, error) for own in np.split(means, len(batch))]
+
+    return chain.from_iterable(sampling.run(integrate, len(batches), "Four-point"))
+
+
+def _obstacle_to_ntk(dense: list[nn.Dense], hidden: list[Stage], log_std: np.ndarray) -> str:
+    if not all(stage.activation.continuous for stage in hidden):
+        return "an activation jumps"
+    silent = np.isinf(log_std).any() or not all(layer.sigma_w for layer in dense)
+    if silent and any(layer.parameterization == "standard" for layer in dense):
+        return "a signal is exactly zero, while its gradient in the standard parameters is not"
+    return ""
+
+
 def _infinite_width(
-    hidden: list[Stage], correlation: np.ndarray, log_std: np.ndarray, layout: Layout, shift: bool
+    hidden: list[Stage],
+    correlation: np.ndarray,
+    log_std: np.ndarray,
+    layout: Layout,
+    shift: bool,
+    tolerance: float,
 ) -> Iterator[_Layer]:
-    for stage, log_now, log_next in zip(hidden, log_std, log_std[1:], strict=False):
-        std = np.where(np.isfinite(log_now), np.exp(np.clip(log_now, -50, 50)), 0)
-        units = Units(stage.activation, std)
-        jets = pair_jets(units, layout.pairs, correlation[*layout.pairs.T], curvature=shift)
-        offset = _over(stage.sigma_b, log_next)
-        # The signal's share of the next variance, free of cancellation when the bias is large.
-        direct = stage.sigma_w * units.rms * offset / (stage.sigma_b or 1)
-        gain = np.where(offset < 0.5, np.sqrt(np.abs(1 - offset**2)), direct)
-        gain[np.isinf(log_next)] = 0
-        pair_gain = layout.per_pair(gain)
+    distinct, kinds = activations.unique(stage.activation for stage in hidden)
+    for number, (stage, kind) in enumerate(zip(hidden, kinds, strict=True), 1):
+        units = Units(distinct[kind], np.exp(held_log_variance(2 * log_std) / 2))
+        log_next, share = next_variance(stage, number, 2 * log_std, units.squares[:, 0])
+        log_std, gain = log_next / 2, np.sqrt(share)
+        c = correlation[*layout.pairs.T]
+        jets = pair_jets(units, layout.pairs, c, curvature=shift, tolerance=tolerance)
+        pair_gain, offset = layout.per_pair(gain), _over(stage.sigma_b, log_std)
         value, slope = (jet.take(layout.pair_places).times(pair_gain) for jet in jets)
-        yield _Layer(units, correlation, pair_gain, value, slope)
+        yield _Layer(units, correlation, pair_gain, value, slope, log_std)
         correlation = np.outer(gain, gain) * layout.matrix(jets[0].value) + np.outer(offset, offset)
-        np.fill_diagonal(correlation, np.isfinite(log_next))
+        correlation = np.clip(correlation, -1, 1)
+        np.fill_diagonal(correlation, np.isfinite(log_std))
 
 
 def _over(size: float, log_std: np.ndarray) -> np.ndarray:
     """`size` over each standard deviation; zero where either is."""
     return size * np.exp(-np.where(np.isfinite(log_std) & (size > 0), log_std, np.inf))
+
+
+def _ntk_rates(dense: nn.Dense, fan_in: int) -> tuple[float, float]:
+    """What the layer's own parameters add to the NTK: a factor on K − σb², and a constant."""
+    weight_rate, bias_rate = kernels.ntk_rates(dense, fan_in)
+    return weight_rate / (float(dense.sigma_w) ** 2 or 1), bias_rate
 
 
 def _outer(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -133,17 +175,10 @@ class _State:
         signal = (rows @ rows.T)[layout.a, layout.b]
         self._close(first, fan_in, log_std, signal, 0 * signal)
 
-    def cross(
-        self,
-        layer: _Layer,
-        means: np.ndarray,
-        places: np.ndarray,
-        width: int,
-        dense: nn.Dense,
-        log_std: np.ndarray,
-    ) -> None:
+    def cross(self, layer: _Layer, means: np.ndarray, width: int, dense: nn.Dense) -> None:
         """Pass through an activation of this width into the next Dense layer."""
         layout, value, excess = self.layout, layer.value, excess_kurtosis(dense)
+        places = layout.quartets[1]
         scale = _outer(layer.gain / width, layer.gain)
         fourth = means[places, 0] * scale
         if self.with_shift:
@@ -154,7 +189,7 @@ class _State:
             self.S = value.bias(*errors)
         carried = 0 * value.value
         if self.with_ntk:
-            theta, rate = self.theta, ntk_rates(dense, width)[0]
+            theta, rate = self.theta, _ntk_rates(dense, width)[0]
             mixed = means[places, layout.second_pair_slopes] * scale * theta[:, None]
             slopes = means[places, -1] * scale * _outer(theta, theta)
             omega = value.times(rate + 0 * theta).plus(layer.slope.times(theta))
@@ -165,7 +200,7 @@ class _State:
         self.V += fourth - _outer(value.value / width, value.value)
         if excess or self.kurtosis.any():
             self.kurtosis = excess * fourth
-        self._close(dense, width, log_std, value.value, carried)
+        self._close(dense, width, layer.next_log_std, value.value, carried)
 
     def _shift_ntk(self, slope: Jet, through_kernel: np.ndarray) -> None:
         """Δ also moves because a unit's own NTK is correlated with the slope at that unit."""
@@ -217,10 +252,10 @@ class _State:
         layout = self.layout
         self.kernel = signal + layout.per_pair(_over(float(dense.sigma_b), log_std))
         if self.with_ntk:
-            weight_rate, bias_rate = ntk_rates(dense, fan_in)
+            weight_rate, bias_rate = _ntk_rates(dense, fan_in)
             self.theta = weight_rate * signal + carried
             self.theta += layout.per_pair(_over(bias_rate**0.5, log_std))
-        if getattr(dense, "weights", "") == "orthogonal":
+        if dense.weights == "orthogonal":
             size = max(fan_in, dense.width)
             matrix = np.zeros((layout.points,) * 2)
             matrix[layout.a, layout.b] = matrix[layout.b, layout.a] = signal

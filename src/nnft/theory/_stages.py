@@ -25,7 +25,7 @@ def stages(net: nn.Sequential, *, any_weights: bool = False) -> tuple[nn.Dense, 
     for index, layer in enumerate(net.layers):
         last = index == len(net.layers) - 1
         if isinstance(layer, nn.Dense):
-            if getattr(layer, "weights", "gaussian") != "gaussian" and not any_weights:
+            if layer.weights != "gaussian" and not any_weights:
                 raise NoTheoryError(
                     f"{net.describe(index)} has weights that are not Gaussian, which this call "
                     "does not cover. Use theory.corrections or nnft.measure."
@@ -45,10 +45,10 @@ def stages(net: nn.Sequential, *, any_weights: bool = False) -> tuple[nn.Dense, 
     return first, hidden
 
 
-def is_dense(net: nn.Sequential) -> bool:
+def is_dense(net: nn.Sequential, *, any_weights: bool = False) -> bool:
     """Whether the network has `stages`."""
     try:
-        stages(net, any_weights=True)
+        stages(net, any_weights=any_weights)
     except NoTheoryError:
         return False
     return True
@@ -73,9 +73,4 @@ def embedded(first: nn.Dense, x: ArrayLike) -> np.ndarray:
 
 def excess_kurtosis(layer: nn.Dense) -> float:
     """That of one weight, if the weights are independent."""
-    return {"uniform": -1.2, "rademacher": -2.0}.get(getattr(layer, "weights", ""), 0.0)
-
-
-def ntk_rates(layer: nn.Dense, fan_in: int) -> tuple[float, float]:
-    """What the layer's own parameters add to the NTK: a factor on K − σb², and a constant."""
-    return 1.0, float(layer.sigma_b) ** 2
+    return {"uniform": -1.2, "rademacher": -2.0}.get(layer.weights, 0.0)

@@ -1,5 +1,6 @@
 """One layer's activation at each input, as a function of a standard normal variable."""
 
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import jax
@@ -16,23 +17,33 @@ _LAST_TERMS = 16
 class Units:
     """f(u) = φ(std·u)/rms and its derivative in u, with rms = √⟨φ²⟩ or, if that is zero, 1."""
 
-    def __init__(self, phi: Activation, std: np.ndarray) -> None:
+    def __init__(self, phi: Activation, std: np.ndarray, rows: np.ndarray | None = None) -> None:
         self.phi, self.std = phi, std
-        self._rows = map_rows(_tabulate, phi, std)
+        self._rows = map_rows(_tabulate, phi, std, per_call=16) if rows is None else rows
         self.squares = self._rows[:, 4, :2]
         """⟨φ²⟩ and ⟨φ′²⟩; NaN where they cannot be resolved."""
         self.rms = np.sqrt(np.where(self.squares[:, 0] == 0, 1, self.squares[:, 0]))
 
-    @cached_property
+    @classmethod
+    def joined(cls, layers: Sequence["Units"]) -> "Units":
+        """The inputs of several layers that have the same activation, one layer after another."""
+        std, rows = zip(*((units.std, units._rows) for units in layers), strict=True)
+        return cls(layers[0].phi, np.concatenate(std), np.concatenate(rows))
+
+    @property
     def functions(self) -> Tabulated:
         scale = np.column_stack([1 / self.rms, self.std / self.rms])
-        tables = [_table(nodes.tobytes()) for nodes in self._rows[:, 0]]
+        nodes = self._rows[:, 0]
+        shared = (nodes == nodes[0]).all()
+        tables = [_table(own.tobytes()) for own in nodes[: 1 if shared else None]]
+        tables *= len(nodes) // len(tables)
         return Tabulated(self._rows[:, 2:4] * scale[..., None], self._rows[:, 1], tables)
 
     @cached_property
     def coefficients(self) -> np.ndarray:
         """The Hermite coefficients of f and f′, shape (P, 2, terms)."""
-        return self.functions.expand(self.functions.values)
+        functions = self.functions
+        return functions.expand(functions.values)
 
     @cached_property
     def resolved(self) -> np.ndarray:
@@ -44,15 +55,6 @@ class Units:
 def last_terms(coefficients: np.ndarray) -> np.ndarray:
     """The size of the end of a series, which stands in for what follows it."""
     return 4 * np.linalg.norm(coefficients[..., -_LAST_TERMS:], axis=-1)
-
-
-def powers_of(c: np.ndarray, terms: int) -> np.ndarray:
-    """c⁰ … c^(terms − 1) on a new last axis."""
-    steps = np.repeat(np.clip(c, -1, 1)[..., None], terms, -1)
-    steps[..., 0] = 1
-    # Ending each row before it turns subnormal keeps the products fast.
-    steps[np.arange(terms) * -np.log(np.abs(c[..., None]) + 1e-300) > 200] = 0
-    return np.cumprod(steps, -1)
 
 
 def _tabulate(phi: Activation, std: Array) -> Array:

@@ -96,11 +96,11 @@ def scan_widths(
     def draws_at(index: int) -> np.ndarray:
         scaled, units = _at_width(found, scanned[index])
         samples = affordable(3e7 * effort, units, len(few), most=round(50_000 * effort) + 128)
-        return kernels.sample(scaled, few, samples, found.seed + index).nngp
+        return kernels.sample(scaled, few, samples, found.seed + index, ntk=False).nngp
 
     jobs: list[Callable[[], Any]] = [
         partial(_kernel_and_vertex, net, x, entries),
-        partial(kernels.sample, _at_width(found, scanned[nearest])[0], x, 1, found.seed),
+        partial(kernels.sample, _at_width(found, scanned[nearest])[0], x, 1, found.seed, ntk=False),
         *(partial(draws_at, index) for index in range(len(scanned))),
     ]
     (kernel, vertex), one, *draws = sampling.run(lambda i: jobs[i](), len(jobs), "Widths")

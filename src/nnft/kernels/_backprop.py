@@ -1,0 +1,126 @@
+"""One MLP's outputs, kernels and gradients, drawn exactly without drawing its weights.
+
+Write a layer's input, with its bias, as ĥ = R Q with orthonormal rows Q. The forward pass sees only
+E = Q Ŵᵀ, which is standard normal. The rest of Ŵ is independent of all that the backward pass has
+met so far, so its effect on the gradient can be drawn afresh. Nothing is inverted.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+
+from nnft import nn
+from nnft.activations import Activation, unique
+from nnft.algebra import MOST_UNROLLED_ROWS, gram_root, row_basis
+from nnft.sampling import Cost, normal
+
+_dot = partial(jnp.matmul, precision="highest")
+
+
+class Draw(NamedTuple):
+    """What one network gives. The fields are those of `KernelDraws`."""
+
+    nngp: Array
+    ntk: Array
+    outputs: Array
+    gradient_norms: Array
+
+
+def ntk_rates(layer: nn.Dense, fan_in: int) -> tuple[float, float]:
+    """a and b, where the layer's own parameters add a·h hᵀ/n + b to the NTK of its units."""
+    if layer.parameterization == "standard":
+        return float(fan_in), 1.0
+    return float(layer.sigma_w) ** 2, float(layer.sigma_b) ** 2
+
+
+class _Tables(NamedTuple):
+    """One number for each hidden layer. The last four belong to the Dense layer that it feeds."""
+
+    kind: np.ndarray
+    width: np.ndarray
+    gain: np.ndarray
+    offset: np.ndarray
+    weight_rate: np.ndarray
+    bias_rate: np.ndarray
+
+
+class Backprop(eqx.Module):
+    """Its input stacks the root of the first layer's covariance and that layer's own NTK."""
+
+    activations: tuple[Activation, ...]
+    tables: _Tables
+    padded_width: int = eqx.field(static=True)
+
+    def __call__(self, key: PRNGKeyArray, first: Array) -> Draw:
+        (first_root, first_ntk), size = first, self.padded_width
+        points, dtype = len(first_root), first.dtype
+        branches = [partial(phi.with_slope) for phi in self.activations]
+        keys = jax.random.split(key, 2 * len(self.tables.width) + 1)
+
+        def forward(root: Array, inputs: tuple[_Tables, Array]) -> tuple[Array, tuple[Array, ...]]:
+            layer, key = inputs
+            noise = normal(key, (points, size), dtype)
+            both = lax.switch(layer.kind, branches, _dot(root, noise))
+            h, slope = jnp.where(jnp.arange(size) < layer.width, both, 0)
+            rows = jnp.hstack([layer.gain * h, jnp.full((points, 1), layer.offset)])
+            root, basis = row_basis(rows)
+            own_ntk = layer.weight_rate * _dot(h, h.T) + layer.bias_rate
+            return root, (_dot(root, root.T), noise, layer.gain * slope, basis, own_ntk)
+
+        root, (nngp, *kept, own_ntk) = lax.scan(forward, first_root, (self.tables, keys[1::2]))
+        noise = normal(keys[0], (points,), dtype)
+
+        def backward(above: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple:
+            seen, root = above
+            key, noise, slope, basis = inputs
+            fresh = _dot(root, normal(key, (points, size + 1), dtype))
+            gradient = slope * (fresh + _dot(seen - _dot(fresh, basis.T), basis))[:, :-1]
+            root = gram_root(gradient)
+            return (_dot(gradient, noise.T), root), _dot(root, root.T)
+
+        ones = jnp.ones((points, points), dtype)
+        start = ones * noise, ones * (jnp.arange(points) == 0)
+        _, overlaps = lax.scan(backward, start, (keys[2::2], *kept), reverse=True)
+        overlaps = jnp.concatenate([overlaps, ones[None]])
+        return Draw(
+            jnp.concatenate([_dot(first_root, first_root.T)[None], nngp]),
+            (overlaps * jnp.concatenate([first_ntk[None], own_ntk])).sum(0),
+            _dot(root, noise),
+            jnp.diagonal(overlaps, axis1=1, axis2=2),
+        )
+
+    def cost(self, shape: tuple[int, ...]) -> Cost:
+        numbers = len(self.tables.width) * shape[0] * self.padded_width
+        return Cost(numbers // 2, 3 * numbers)
+
+
+def as_backprop(layers: Sequence[nn.Layer], x: np.ndarray) -> tuple[Backprop, np.ndarray] | None:
+    """The sampler and its input, if the layers are a Gaussian MLP and `x` is few rows."""
+    dense = [n for n in layers[::2] if type(n) is nn.Dense and n.weights == "gaussian"]
+    between = [layer.activation for layer in layers[1::2] if type(layer) is nn.Pointwise]
+    if not between or not len(dense) == len(between) + 1 == len(layers) - len(between):
+        return None
+    widths = np.array([layer.width for layer in dense[:-1]])
+    if x.ndim != 2 or len(x) > max(MOST_UNROLLED_ROWS, widths.max() / 4):
+        return None
+    distinct, kinds = unique(between)
+    rates = np.array([ntk_rates(*pair) for pair in zip(dense[1:], widths, strict=True)])
+    gains = np.array([layer.sigma_w for layer in dense[1:]]) / np.sqrt(widths)
+    offsets = np.array([layer.sigma_b for layer in dense[1:]])
+    numbers = np.array([gains, offsets, rates[:, 0] / widths, rates[:, 1]], x.dtype)
+    # Widths are padded to one of two sizes an octave, so that similar networks share a program.
+    step = max(2 ** (int(widths.max() - 1).bit_length() - 2), 8)
+    padded = -(-int(widths.max()) // step) * step
+    sampler = Backprop(distinct, _Tables(kinds, widths, *numbers), padded)
+
+    triangle = np.linalg.qr(dense[0].embed(x).T, mode="r")
+    root = np.pad(triangle.T, ((0, 0), (0, len(x) - len(triangle))))
+    weight_rate, bias_rate = ntk_rates(dense[0], x.shape[1])
+    return sampler, np.array([root, weight_rate * x @ x.T / x.shape[1] + bias_rate], x.dtype)

@@ -1,0 +1,85 @@
+"""Figures of phase diagrams, running couplings and the approach to the Gaussian limit."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+
+from nnft import theory
+from nnft.plot._style import (
+    BLUE,
+    GREEN,
+    INK,
+    ORANGE,
+    RED,
+    Panels,
+    label,
+    log_axis,
+    log_range,
+    measured,
+    two_panels,
+    whole_numbers,
+)
+from nnft.sampling import Estimate
+
+SERIES = (BLUE, RED, GREEN, ORANGE, "#CC79A7", "#56B4E9", INK, "#8C6D31")
+_PHASES = {"ordered": "#DCEEF8", "critical": "#7FCEB9", "chaotic": "#F6D3BD", "unstable": "#D9D9D9"}
+
+
+def phase_diagram(diagram: theory.PhaseDiagram, axes: Panels = None) -> Figure:
+    """The phases in the plane of σw and σb; and the correlation depth scale."""
+    figure, left, right = two_panels(axes)
+    grid = diagram.sigma_w, diagram.sigma_b
+    codes = sum(number * (diagram.phase == name) for number, name in enumerate(_PHASES))
+    shades = ListedColormap(list(_PHASES.values()))
+    left.pcolormesh(*grid, codes, cmap=shades, vmin=-0.5, vmax=3.5, rasterized=True)
+    for name in np.unique(diagram.phase):
+        left.fill_between([], [], color=_PHASES[name], label=name)
+    if min(diagram.phase.shape) > 1 and diagram.chi_perp.min() < 1 < diagram.chi_perp.max():
+        left.contour(*grid, diagram.chi_perp, [1], colors=INK, linewidths=1.2)
+        left.plot([], [], color=INK, lw=1.2, label="χ⊥ = 1")
+    label(left, f"Phases of {diagram.activation}", "σw", "σb", loc="upper left")
+    scales = np.clip(diagram.depth_scale, 0.3, 300)
+    image = right.pcolormesh(*grid, scales, norm=LogNorm(0.3, 300), rasterized=True)
+    right.figure.colorbar(image, ax=right, format="%g", extend="both", pad=0.03)
+    label(right, "Depth scale ξc, in layers", "σw", "σb")
+    return figure
+
+
+def running_coupling(
+    flows: theory.CoarseGraining | Mapping[str, theory.CoarseGraining], axes: Panels = None
+) -> Figure:
+    """The quartic coupling against the modes kept; and the same for each mode."""
+    figure, left, right = two_panels(axes)
+    named = flows if isinstance(flows, Mapping) else {flows.basis: flows}
+    for number, (name, flow) in enumerate(named.items()):
+        colour = SERIES[number % len(SERIES)]
+        for ax, values in (left, flow.coupling), (right, flow.per_mode):
+            if isinstance(values, Estimate):
+                measured(ax, flow.kept, values, colour, name)
+            else:
+                ax.plot(flow.kept, values, color=colour, lw=1.4, label=name)
+            whole_numbers(ax)
+    label(left, "Running quartic coupling", "modes kept, k", "g(k)")
+    label(right, "The same for each mode", "modes kept, k", "g(k) / k(k + 2)")
+    return figure
+
+
+def architectures(comparison: theory.Comparison, axes: Panels = None) -> Figure:
+    """The excess kurtosis of each architecture against width; and against depth."""
+    figure, left, right = two_panels(axes)
+    limits = list(comparison.limits.values())
+    for number, (name, limit) in enumerate(comparison.limits.items()):
+        colour = SERIES[number % len(SERIES)]
+        measured(left, limit.widths, limit.couplings[:, 0], colour, name)
+        left.plot(limit.widths, limit.amplitude.value / limit.widths, color=colour, lw=1)
+        measured(right, limit.depths, limit.by_depth, colour)
+        right.plot(limit.depths, limit.by_depth.value, color=colour, lw=1, ls=":")
+    log_axis(left, "x", limits[0].widths)
+    log_axis(right, "x", limits[0].depths)
+    log_range(left, [limit.couplings.value[:, 0] for limit in limits])
+    log_range(right, [limit.by_depth.value for limit in limits])
+    label(left, "Against width, with lines of slope −1", "width", "excess kurtosis R₄", ncols=2)
+    label(right, "Growth with depth", "depth", f"R₄ at width {limits[0].widths[-1]}")
+    return figure

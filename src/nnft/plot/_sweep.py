@@ -1,0 +1,94 @@
+"""Figures of a sweep: one quantity in each panel."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nnft.plot._flows import SERIES
+from nnft.plot._style import Panels, label, log_axis, log_range, two_panels
+from nnft.theory import Row, Sweep
+
+_SYMBOLS = {"sigma_w": "σw", "sigma_b": "σb", "learning_rate": "learning rate"}
+
+
+def swept(sweep: Sweep, quantities: Sequence[str], axes: Panels = None) -> Figure:
+    """One or two quantities against the setting that has the most values.
+
+    Other settings give a colour each. Beyond eight colours, two settings make a map instead.
+    """
+    figure, *panels = two_panels(axes)
+    for ax, quantity in zip_longest(panels, quantities[:2]):
+        rows = [row for row in sweep.rows if row.quantity == quantity]
+        if not rows:
+            ax.set_visible(False)
+            continue
+        names = [name for name in sweep.swept if getattr(rows[0], name) is not None]
+        across, *others = sorted(names, key=lambda name: name == "activation") or ["activation"]
+        series: dict[tuple, list[Row]] = {}
+        for row in rows:
+            series.setdefault(tuple(getattr(row, name) for name in others), []).append(row)
+        title = quantity.replace("_", " ").capitalize()
+        if len(series) > len(SERIES) and len(others) == 1:
+            _map(ax, rows, across, others[0], title)
+            continue
+        if len(series) > len(SERIES):
+            title += f" (first {len(SERIES)} of {len(series)} series)"
+        for (key, own), colour in zip(series.items(), SERIES, strict=False):
+            _curve(ax, own, across, colour, ", ".join(map(_setting, others, key)) or None)
+        _scale(ax, rows, across)
+        label(ax, title, _SYMBOLS.get(across, across), "")
+    return figure
+
+
+def _setting(name: str, value: str | float) -> str:
+    return value if isinstance(value, str) else f"{_SYMBOLS.get(name, name)} {value:.4g}"
+
+
+def _column(rows: Sequence[Row], name: str) -> np.ndarray:
+    values = np.array([getattr(row, name) for row in rows], float)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _curve(ax: Axes, rows: list[Row], across: str, colour: str, name: str | None) -> None:
+    rows = sorted(rows, key=lambda row: getattr(row, across))
+    x = np.array([getattr(row, across) for row in rows])
+    joined = across != "activation" and len(rows) > 1
+    style = {"lw": 1.4} if joined else {"ls": "", "marker": "_", "ms": 24}
+    ax.plot(x, _column(rows, "theory"), color=colour, label=name, **style)  # type: ignore[arg-type]
+    values, errors = _column(rows, "measured"), _column(rows, "error")
+    reliable = np.array([bool(row.reliable) for row in rows])
+    for chosen, face in (reliable, colour), (~reliable, "white"):
+        ax.errorbar(
+            x[chosen], values[chosen], errors[chosen], fmt="o", ms=4.5, c=colour, mfc=face, lw=1
+        )
+
+
+def _scale(ax: Axes, rows: list[Row], across: str) -> None:
+    if across != "activation":
+        x = np.unique(_column(rows, across))
+        if x[0] > 0 and x[-1] >= 8 * x[0]:
+            log_axis(ax, "x", x if len(x) <= 8 else None)
+    y = np.append(_column(rows, "theory"), _column(rows, "measured"))
+    y = y[np.isfinite(y) & (y != 0)]
+    if len(y) and y.min() > 0 and y.max() > 8 * y.min():
+        log_range(ax, y)
+    elif np.isnan(_column(rows, "theory")).all() and not len(y):
+        ax.text(0.5, 0.5, "infinite everywhere", ha="center", transform=ax.transAxes)
+
+
+def _map(ax: Axes, rows: list[Row], across: str, up: str, title: str) -> None:
+    (x, column), (y, line) = (
+        np.unique([getattr(row, name) for row in rows], return_inverse=True)
+        for name in (across, up)
+    )
+    source = "theory" if rows[0].measured is None else "measured"
+    values = np.full((len(y), len(x)), np.nan)
+    values[line, column] = _column(rows, source)
+    known = values[np.isfinite(values)]
+    wide = len(known) and known.min() > 0 and known.max() > 30 * known.min()
+    image = ax.pcolormesh(x, y, values, norm="log" if wide else None, rasterized=True)
+    ax.figure.colorbar(image, ax=ax, pad=0.03)
+    label(ax, f"{title}, {source}", _SYMBOLS.get(across, across), _SYMBOLS.get(up, up))

@@ -1,0 +1,141 @@
+"""The output's effective action, and the Bayesian posterior mean that follows from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnft import _checks, kernels, nn, sampling
+from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft.errors import InputError, NumericalError
+from nnft.sampling import Estimate
+from nnft.theory._corrections import corrections
+
+_LARGEST_CONDITION = 1e10
+_FEWEST_EFFECTIVE = 200
+
+
+@dataclass(frozen=True)
+class Action:
+    """−ln p(f) = ½ Γᵃᵇ fa fb + λᵃᵇᶜᵈ fa fb fc fd/24 + constant, to order 1/width.
+
+    The quartic coupling is usually negative, so expand in it, and never sample from it.
+    """
+
+    quadratic: np.ndarray
+    """Γ, which is K⁻¹ at infinite width."""
+    quartic: np.ndarray
+    """λ, which is −3V/K⁴ at one input."""
+
+    def __call__(self, f: ArrayLike) -> np.ndarray:
+        """The action of function values of shape (…, P)."""
+        f = np.asarray(f, float)
+        squares = (f[..., None] * f[..., None, :]).reshape(*f.shape[:-1], -1)
+        coupled = squares @ self.quartic.reshape(self.quadratic.size, -1)
+        return (squares * (self.quadratic.ravel() / 2 + coupled / 24)).sum(-1)
+
+
+def effective_action(
+    net: nn.Sequential, x: ArrayLike, *, memory: Memory = DEFAULT_MEMORY
+) -> Action:
+    """The couplings of the output's distribution at the rows of `x`."""
+    found = corrections(net, x, ntk=False, tolerance=1e-9, memory=memory)
+    _check_invertible(found.kernel, "Remove repeated, proportional or zero inputs")
+    inverse, raised = np.linalg.inv(found.kernel), found.four_point
+    for _ in range(4):
+        raised = np.tensordot(raised, inverse, (0, 0))
+    shifted = inverse - inverse @ found.kernel_shift @ inverse
+    return Action(shifted + np.tensordot(raised, found.kernel) / 2, -raised)
+
+
+@dataclass(frozen=True)
+class PosteriorMean:
+    infinite_width: np.ndarray
+    """The mean of the Gaussian process."""
+    correction: np.ndarray
+    """The term of order 1/width."""
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.infinite_width + self.correction
+
+
+def posterior_mean(
+    net: nn.Sequential,
+    x: ArrayLike,
+    y: ArrayLike,
+    x_test: ArrayLike,
+    *,
+    noise: float,
+    memory: Memory = DEFAULT_MEMORY,
+) -> PosteriorMean:
+    """The Bayesian prediction of one output at `x_test`, to order 1/width.
+
+    The prior is the network's initialisation, and `y` has Gaussian noise of variance `noise`.
+    """
+    x, y, x_test, noise = _problem(x, y, x_test, noise)
+    train, test = slice(len(x)), slice(len(x), None)
+    parts = []
+    # The cost is the fourth power of the inputs, so test points are best taken a third at a time.
+    for chunk in np.array_split(x_test, -(-len(x_test) // max(len(x) // 3, 4))):
+        found = corrections(net, np.vstack([x, chunk]), ntk=False, memory=memory)
+        noisy = found.kernel[train, train] + noise * np.eye(len(x))
+        _check_invertible(noisy, "Raise `noise`")
+        precision = np.linalg.inv(noisy)
+        weights, reach = precision @ y, found.kernel[test, train] @ precision
+        pairs = np.outer(weights, weights) - 3 * precision
+        force = np.tensordot(found.four_point[:, train, train, train], pairs) @ weights / 6
+        force += found.kernel_shift[:, train] @ weights
+        parts.append([reach @ y, force[test] - reach @ force[train]])
+    return PosteriorMean(*np.concatenate(parts, axis=1))
+
+
+def measure_posterior_mean(
+    net: nn.Sequential,
+    x: ArrayLike,
+    y: ArrayLike,
+    x_test: ArrayLike,
+    *,
+    noise: float,
+    samples: int = 10_000,
+    seed: int = 0,
+) -> Estimate:
+    """The same at any width: each drawn kernel's prediction, weighted by its evidence."""
+    x, y, x_test, noise = _problem(x, y, x_test, noise)
+    draws = kernels.sample(net, np.vstack([x, x_test]), samples, seed, ntk=False).nngp
+    noisy = draws[:, : len(x), : len(x)] + noise * np.eye(len(x))
+    _check_invertible(noisy, "Raise `noise`")
+    weights = np.linalg.solve(noisy, y)
+    log_evidence = -(weights @ y + np.linalg.slogdet(noisy)[1]) / 2
+    evidence = np.exp(log_evidence - log_evidence.max())[:, None]
+    if (effective := evidence.sum() ** 2 / (evidence**2).sum()) < _FEWEST_EFFECTIVE:
+        raise NumericalError(
+            f"The data favour so few of the drawn networks that only {effective:.0f} of "
+            f"{samples:,} count. Use more samples, fewer training points or more `noise`."
+        )
+    predictions = np.vecdot(draws[:, len(x) :, : len(x)], weights[:, None])
+    means = sampling.mean(np.hstack([evidence, evidence * predictions]))
+    return means[1:] / means[0]
+
+
+def _problem(
+    x: ArrayLike, y: ArrayLike, x_test: ArrayLike, noise: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+    x, x_test = _checks.inputs("x", x), _checks.inputs("x_test", x_test)
+    if np.shape(y) != (len(x),) or x.shape[1:] != x_test.shape[1:]:
+        raise InputError(
+            f"`y` needs one number for each row of `x`, and `x_test` the same features, but the "
+            f"shapes of `x`, `y` and `x_test` are {x.shape}, {np.shape(y)} and {x_test.shape}."
+        )
+    return (
+        x,
+        _checks.inputs("y", np.asarray(y)[:, None])[:, 0],
+        x_test,
+        _checks.real("noise", noise, 0),
+    )
+
+
+def _check_invertible(kernel: np.ndarray, remedy: str) -> None:
+    eigenvalues = np.linalg.eigvalsh(kernel)
+    if not np.all(eigenvalues[..., 0] * _LARGEST_CONDITION > eigenvalues[..., -1]):
+        raise NumericalError(f"The kernel at these inputs is singular. {remedy}.")
