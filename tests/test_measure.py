@@ -77,7 +77,7 @@ def test_pairings_at_several_inputs(order):
 def test_function_space_has_the_law_of_explicit_weights(net, x):
     at = np.random.default_rng(0).integers(len(x), size=(8, 4))
     fast, slow = (
-        kernels.sample(net, x, 40_000, seed, method=method).nngp
+        kernels.sample(net, x, 40_000, seed, method=method, ntk=False).nngp
         for seed, method in enumerate(("auto", "weights"))
     )
     for order in 2, 4:
@@ -123,7 +123,7 @@ def test_seeds_fix_the_draws_whatever_the_count_and_memory():
 @pytest.mark.filterwarnings("ignore::nnft.errors.HeavyTailWarning")
 def test_large_tensors_count_every_draw_once():
     x = np.random.default_rng(0).normal(size=(20, 4))
-    flat = kernels.sample(RELU, x, 333).nngp.reshape(333, -1)
+    flat = kernels.sample(RELU, x, 333, ntk=False).nngp.reshape(333, -1)
     vertex = np.cov(flat.T).reshape((20,) * 4)
     expected = vertex + vertex.transpose(0, 2, 1, 3) + vertex.transpose(0, 3, 2, 1)
     found = nnft.measure(RELU, x, 4, samples=333)
@@ -134,10 +134,10 @@ def test_large_tensors_count_every_draw_once():
     "net", [RELU, nn.Sequential(nn.Dense(9), "tanh", nn.Dense(9), nn.Dense(1))]
 )
 def test_every_layer(net):
-    layers = kernels.sample(net, X, 50, every_layer=True).nngp
+    layers = kernels.sample(net, X, 50, every_layer=True, ntk=False).nngp
     assert layers.shape == (50, 3, 4, 4)
     np.testing.assert_allclose(layers[7, 0], nnft.kernel(net.layers[0], X).nngp)
-    np.testing.assert_allclose(layers[:, -1], kernels.sample(net, X, 50).nngp)
+    np.testing.assert_allclose(layers[:, -1], kernels.sample(net, X, 50, ntk=False).nngp)
 
 
 def test_equal_inputs_stay_equal_and_close_ones_separate_in_chaos():

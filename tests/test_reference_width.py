@@ -9,9 +9,11 @@ import pytest
 from support import assert_matches, cases, name
 
 import nnft
-from nnft import activations, nn, theory
-from nnft.algebra import pivoted_cholesky
+from nnft import activations, kernels, nn, sampling, theory
+from nnft.algebra import pivoted_cholesky, wedge_products
 from nnft.errors import NoCriticalPointError
+
+MATRICES = {"K": "kernel", "Q": "kernel", "Theta": "ntk", "S": "kernel_shift", "Delta": "ntk_shift"}
 
 
 def network(setting):
@@ -127,15 +129,85 @@ def test_product_of_four_relus(case, x64):
     found = jax.jit(activations.Relu().product)(
         jnp.tril(root[order]), jnp.ones(4, int), jnp.ones(4)
     )
-    np.testing.assert_allclose(found, case["value"], **case["tolerance"])
+    std = np.sqrt(np.diagonal(case["setting"]["K"]))
+    closed = wedge_products(0.5, 0.5, case["setting"]["K"] / np.outer(std, std), np.arange(4)[None])
+    np.testing.assert_allclose(
+        [found, closed[0, 0] * std.prod()], case["value"], **case["tolerance"]
+    )
+
+
+def assert_tensors(net, case):
+    """The whole tensors, and the same entries chosen with `at`."""
+    x, expected = case["setting"]["inputs"], case["value"]
+    at = [tuple(map(int, key.split(","))) for key in expected["V"]]
+    whole, chosen = theory.corrections(net, x), theory.corrections(net, x, at=at)
+    for key, value in expected.items():
+        if key in MATRICES:
+            found = [getattr(whole, MATRICES[key])]
+        elif key == "S01":
+            found = [whole.kernel_shift[0, 1]]
+        else:
+            found = [getattr(whole, key)[*np.transpose(at)], getattr(chosen, key)]
+            value = list(value.values())
+        for own in found:
+            np.testing.assert_allclose(own, value, **case["tolerance"], err_msg=key)
 
 
 @pytest.mark.parametrize("case", cases("width", "tensors", "vertex"), ids=name)
-def test_vertex(case):
-    net, x, expected = network(case["setting"]), case["setting"]["inputs"], case["value"]
-    at = [tuple(map(int, key.split(","))) for key in expected["V"]]
-    for found in theory.vertex(net, x)[*np.transpose(at)], theory.vertex(net, x, at=at):
-        np.testing.assert_allclose(found, list(expected["V"].values()), **case["tolerance"])
-    for key, matrix in zip(("K", "Theta"), nnft.kernel(net, x), strict=True):
-        if key in expected:
-            np.testing.assert_allclose(matrix, expected[key], **case["tolerance"])
+def test_tensors(case):
+    assert_tensors(network(case["setting"]), case)
+
+
+@pytest.mark.parametrize("case", cases("width", "orthogonal", "rademacher"), ids=name)
+def test_other_weights(case):
+    kind, setting = case["name"].split("_")[0], case["setting"]
+    kinds = [kind] * 3 + ["gaussian"] if kind == "orthogonal" else ["gaussian"] + [kind] * 3
+    layers = []
+    for width, weights in zip([*setting["hidden_widths"], 1], kinds, strict=True):
+        layers += [nn.Dense(width, setting["sigma_w"], setting["sigma_b"], weights=weights), "tanh"]
+    assert_tensors(nn.Sequential(*layers[:-1]), case)
+
+
+@pytest.mark.parametrize("case", cases("width", "residual"), ids=name)
+def test_residual_blocks(case):
+    setting = case["setting"]
+    first, second = (
+        nn.Dense(setting[width], setting["sigma_w"], setting["sigma_b"])
+        for width in ("branch_width", "stream_width")
+    )
+    block = nn.Residual(
+        nn.RmsNorm(0), first, "erf", second, skip=setting["alpha"], scale=setting["beta"]
+    )
+    layers = nn.Dense(setting["stream_width"]), *[block] * setting["blocks"], nn.Dense(1)
+    assert_tensors(nn.Sequential(*layers), case)
+
+
+@pytest.mark.parametrize("case", cases("width", "ntk_law"), ids=name)
+def test_law_of_the_ntk(case):
+    draws = kernels.sample(network(case["setting"]), case["setting"]["inputs"], 60_000)
+    columns = np.column_stack([draws.ntk[:, 0, :2], draws.gradient_norms[:, 0, 0]])
+    found = {
+        "mean": sampling.jackknife(columns, lambda kept: kept.mean(0)),
+        "variance": sampling.jackknife(columns, lambda kept: kept.var(0)),
+    }
+    for key, estimate in found.items():
+        expected, error = (
+            list(table.values()) for table in (case["value"][key], case["tolerance"][f"se_{key}"])
+        )
+        assert np.all(np.abs(estimate.value - expected) <= 4 * np.hypot(estimate.error, error))
+
+
+@pytest.mark.parametrize("case", cases("width", "renormalised_ridge"), ids=name)
+def test_renormalised_ridge(case):
+    setting = case["setting"]
+    found = theory.renormalised_ridge(np.arange(1, 1001) ** -1.5, setting["P"], setting["ridge"])
+    learned = found.learnability[[0, 9, 29, 99]]
+    assert_matches({"rho": found.effective, "learnability_modes_1_10_30_100": learned}, case)
+
+
+@pytest.mark.parametrize("case", cases("width", "partial_jacobian"), ids=name)
+def test_partial_jacobian(case):
+    setting = case["setting"]
+    net = network(setting | {"hidden_widths": [1] * setting["layers_crossed"]})
+    table = theory.partial_jacobians(net, input_with_variance(setting | {"K1": setting["K_at_l0"]}))
+    np.testing.assert_allclose(table[0, -1, 0], case["value"], **case["tolerance"])

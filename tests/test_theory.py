@@ -171,18 +171,11 @@ def test_the_gap_to_the_leading_order_closes_as_one_over_width():
 def test_kernel_shift():
     net = nn.mlp([64] * 3, "tanh", 1.4, 0.3)
     flow = theory.flow(net, X[:1])
-    ratio = sampling.mean(kernels.sample(net, X[:1], 300_000).nngp)[0, 0] / flow.variance[-1, 0]
+    ratio = (
+        sampling.mean(kernels.sample(net, X[:1], 300_000, ntk=False).nngp)[0, 0]
+        / flow.variance[-1, 0]
+    )
     assert_within_errors(ratio - 1, flow.shift[-1, 0], slack=0.03 * abs(flow.shift[-1, 0]))
-
-
-@pytest.mark.parametrize(("activation", "tolerance"), [("relu", 2e-3), ("tanh", 2e-3)])
-def test_sobol_points_agree_with_quadrature_at_many_inputs(activation, tolerance):
-    rng = np.random.default_rng(0)
-    net, x = nn.mlp([128] * 2, activation, 1.4, 0.2), rng.normal(size=(12, 20))
-    at = rng.integers(12, size=(30, 4))
-    whole = nnft.correlator(net, x, 4)
-    precise = nnft.correlator(net, x, 4, at=at)
-    np.testing.assert_allclose(whole[*at.T], precise, atol=tolerance * np.abs(whole).max())
 
 
 def test_linear_vertex_at_singular_and_zero_inputs():

@@ -70,10 +70,7 @@ def mehler_sums(
 def _rest(blocks: Array) -> Array:
     """The largest share of a column's energy that lies in each block and those after it."""
     rest = lax.cumsum((lax.stop_gradient(blocks) ** 2).sum(1), reverse=True)
-<<<<<<< HEAD
     return (rest / jnp.where(rest[0] > 0, rest[0], 1)).reshape(len(rest), -1).max(1)
-=======
-    return (rest / jnp.where(rest[0] > 0, rest[0], 1)).max(1)
 
 
 def power_table(base: np.ndarray, count: int) -> np.ndarray:
@@ -84,4 +81,3 @@ def power_table(base: np.ndarray, count: int) -> np.ndarray:
     if not np.iscomplexobj(base):
         powers *= np.arange(count) * np.log(np.abs(base[..., None]) + 1e-300) > -150
     return np.cumprod(powers, -1, out=powers)
->>>>>>> 2daa0e6 (Add the backward sampler, phase diagrams, RG flows and ensemble training)

@@ -42,16 +42,13 @@ def correlator(
     """
     if hasattr(net, "correlator"):  # a field theory knows its own, at all orders in 1/width
         return net.correlator(x, order, at=at, normalize=normalize, memory=memory)
-<<<<<<< HEAD
-    _, hidden = theory.stages(net)
-=======
     net = nn.as_network(net)
->>>>>>> 2daa0e6 (Add the backward sampler, phase diagrams, RG flows and ensemble training)
-    x, order = _checks.inputs("x", x), _checks.integer("order", order, 1, 64)
+    inputs, order = nn.checked_inputs("x", x), _checks.integer("order", order, 1, 64)
+    x = inputs.x
     entries = None if at is None else _checks.entries(at, order, len(x))
     if not exact and order in (2, 4) and not theory.is_dense(net):
         if order == 2:
-            return _two_point(net, x, entries, normalize, memory)
+            return _two_point(net, inputs, entries, normalize, memory)
         used = range(len(x)) if entries is None else np.unique(entries)
         own = theory.four_point(net, x, at=[(i,) * 4 for i in used], normalize=True, memory=memory)
         _warn_if_poor(own.max() / 3, order)
@@ -70,7 +67,7 @@ def correlator(
     elif order == 4:
         result = theory.four_point(net, x, at=at, normalize=normalize, memory=memory)
     else:
-        result = _two_point(net, x, entries, normalize, memory)
+        result = _two_point(net, inputs, entries, normalize, memory)
     if not (exact or leading_is_exact):
         rows = x if entries is None else x[np.unique(entries)]
         norms = np.abs(rows).sum(1)
@@ -79,7 +76,7 @@ def correlator(
 
 
 def _two_point(
-    net: nn.Sequential, x: np.ndarray, entries: np.ndarray | None, normalize: bool, memory: Memory
+    net: nn.Sequential, x: nn.Inputs, entries: np.ndarray | None, normalize: bool, memory: Memory
 ) -> np.ndarray:
     if entries is not None:
         used, places = np.unique(entries, return_inverse=True)

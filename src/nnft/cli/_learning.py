@@ -9,6 +9,7 @@ from nnft.errors import InputError
 if TYPE_CHECKING:
     import numpy as np
 
+    from nnft import nn
     from nnft.cli._data import Inputs
 
 _MOST_CLASSES = 100
@@ -86,6 +87,17 @@ def task(
         kind = "2 classes, as ±1" if two else f"{len(classes)} classes, as centred one-hot rows"
     note = f"Training fits {kind}, on {len(train):,} rows; {len(test):,} others are the test."
     return Task((x[train], targets[train], x[test], targets[test]), note)
+
+
+def train(net: "nn.Sequential", task: Task, method: str | None, seed: int, **settings: Any) -> Any:
+    """`theory.train`, with the read-out resized to the targets. None is a default setting."""
+    from nnft import nn, theory
+
+    if isinstance(last := net.layers[-1], nn.Dense):
+        net = nn.Sequential(*net.layers[:-1], nn.replaced(last, width=task.data[1][0].size))
+    given = {name: value for name, value in settings.items() if value is not None}
+    chosen = optimizer(method, "learning_rate" in given)
+    return theory.train(net, *task.data, optimizer=chosen, seed=seed, **given)
 
 
 def optimizer(name: str | None, has_rate: bool) -> Any:

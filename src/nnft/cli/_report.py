@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from nnft.cli import _learning as learning
 from nnft.cli import _options as options
 
 
@@ -24,6 +25,21 @@ def report(
     effort: Annotated[
         float, typer.Option(min=0.01, max=1000, help="Scales the samples behind the figures.")
     ] = 1.0,
+    train: Annotated[
+        bool, typer.Option("--train", help="Also train an ensemble on --target, and follow it.")
+    ] = False,
+    target: options.Target = None,
+    classify: learning.Classify = None,
+    train_rows: learning.TrainRows = None,
+    optimizer: learning.Optimizer = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(min=1e-12, help="[default: half the largest stable, for gd]")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, max=10**9, help="Training steps.  [default: 256]")
+    ] = None,
+    parameterization: learning.Parameterization = None,
+    networks: learning.Networks = None,
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
@@ -36,11 +52,30 @@ def report(
 
     if out:
         options.check_output(out, data, net)
-    inputs = load(data, drop=drop or [], header=header, key=key, standardize=standardize)
+    settings = {
+        "learning_rate": learning_rate,
+        "steps": steps,
+        "parameterization": parameterization,
+        "networks": networks,
+    }
+    if not train:
+        learning.refuse_unused(
+            "--train", classify=classify, train_rows=train_rows, optimizer=optimizer, **settings
+        )
+    inputs = load(
+        data, drop=drop or [], header=header, key=key, standardize=standardize, target=target
+    )
     network = options.network(net, activation, slope, depth, width, sigma_w, sigma_b)
 
     from nnft.report import make
 
+    training, notes = None, inputs.notes
+    if train:
+        task = learning.task(inputs, data is None, classify, train_rows, seed)
+        training, notes = (
+            learning.train(network, task, optimizer, seed, **settings),
+            [*notes, task.note],
+        )
     result = make(
         network,
         inputs.x,
@@ -48,6 +83,7 @@ def report(
         seed=seed,
         effort=effort,
         source=inputs.name,
-        notes=inputs.notes,
+        notes=notes,
+        training=training,
     )
     options.deliver(result, out, as_json)

@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnft import _checks, nn, sampling
+from nnft import nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft.kernels._backprop import Draw, as_backprop
 from nnft.kernels._explicit import ByAutodiff
@@ -51,7 +51,7 @@ class _Packed(eqx.Module):
 
 def sample(
     net: nn.Sequential,
-    x: ArrayLike,
+    x: ArrayLike | nn.Inputs,
     samples: int = 1000,
     seed: int = 0,
     *,
@@ -70,7 +70,7 @@ def sample(
     `nnft.measure` draw for the same seed and inputs. With `every_layer`, `nngp` has shape
     (samples, Dense layers, P, P).
     """
-    net, x = sampling.with_method(nn.as_network(net), method), _checks.inputs("x", x, dtype)
+    net, x = sampling.with_method(nn.as_network(net), method).accept(x, dtype)
     options: dict[str, Any] = {"samples": samples, "seed": seed, "memory": memory}
     points = len(x)
     dense = sum(isinstance(layer, nn.Dense) for layer in net.layers) if every_layer else 1
@@ -82,7 +82,7 @@ def sample(
         return KernelDraws(draws[:, :dense] if every_layer else draws)
 
     places = np.arange(points)
-    if net.pointwise:  # chaos would amplify the rounding between equal inputs
+    if net.pointwise and method == "auto":  # chaos would amplify the rounding between equal inputs
         x, places = np.unique(x + 0.0, axis=0, return_inverse=True)
     sampler, prepared = (method == "auto" and as_backprop(net.layers, x)) or (ByAutodiff(net), x)
     kernel = (len(x), len(x))

@@ -40,6 +40,7 @@ from nnft.nn._pooling import AvgPool, GlobalAvgPool, GlobalSumPool, Last, MaxPoo
 from nnft.nn._position_maps import Flatten, LinearMap, Resize, Slice
 from nnft.nn._recurrent import Gru, Lstm, Recurrent
 from nnft.nn._sequential import Sequential, as_network, repeat
+from nnft.nn._settings import replaced
 from nnft.nn._spec import from_spec, to_spec
 from nnft.nn._tile import Law, Own, Tile
 
@@ -119,6 +120,7 @@ __all__ = [
     "mlp",
     "myrtle",
     "repeat",
+    "replaced",
     "resnet",
     "rnn",
     "to_spec",

@@ -1,7 +1,10 @@
 """Two-panel figures from results. Each takes two matplotlib axes, or makes a figure of its own."""
 
 from nnft.plot._depth import coupling_flows, criticality, overview, propagation
+from nnft.plot._flows import architectures, phase_diagram, running_coupling
 from nnft.plot._style import new_axes
+from nnft.plot._sweep import swept
+from nnft.plot._training import training_couplings, training_drift, training_errors
 from nnft.plot._width import (
     fourth_cumulant,
     kernel_convergence,
@@ -11,6 +14,7 @@ from nnft.plot._width import (
 )
 
 __all__ = [
+    "architectures",
     "coupling_flows",
     "criticality",
     "fourth_cumulant",
@@ -19,6 +23,12 @@ __all__ = [
     "new_axes",
     "output_distribution",
     "overview",
+    "phase_diagram",
     "propagation",
+    "running_coupling",
+    "swept",
+    "training_couplings",
+    "training_drift",
+    "training_errors",
     "width_suppression",
 ]

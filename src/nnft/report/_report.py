@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling, theory
 from nnft.errors import NnftError, NoTheoryError, NumericalError, TooLargeError
-from nnft.report import _words
+from nnft.report import _training, _words
 from nnft.report._page import Page, Picture, strict_json, wrap
 
 RESULT_VERSION = 1
@@ -23,6 +23,7 @@ class Report:
     source: str = "given"
     notes: Sequence[str] = field(default_factory=list)
     effort: float = 1.0
+    training: theory.Training | None = None
 
     @cached_property
     def widths(self) -> theory.WidthScan:
@@ -45,9 +46,18 @@ class Report:
                 "\n".join(wrap(text, f"  {name:<17}") for name, text in table),
                 *(wrap(paragraph) for paragraph in _words.verdict(found)),
                 "What to change\n" + "\n".join(wrap(step, "  - ") for step in _words.advice(found)),
+                *self._training_text(),
                 *(wrap(note, "Note: ") for note in self.notes),
             ]
         )
+
+    def _training_text(self) -> list[str]:
+        if self.training is None:
+            return []
+        return [
+            _words.aligned(_training.table(self.training)),
+            wrap(_training.paragraph(self.training)),
+        ]
 
     def _subject(self) -> list[tuple[str, str]]:
         found = self.diagnosis
@@ -95,6 +105,7 @@ class Report:
                 "verdict": [_words.headline(found), *_words.verdict(found)],
                 "advice": _words.advice(found),
                 "notes": list(self.notes),
+                "training": self.training and _training.record(self.training),
             }
         )
 
@@ -118,13 +129,16 @@ class Report:
                 else:
                     pictures.append(Picture(title, entry.reading, _figures.drawn(entry, needed)))
                 advance()
+        trained = [] if self.training is None else [self.training]
+        pictures += [picture for own in trained for picture in _training.pictures(own)]
         mixed = " The phase diagram and figures 5 to 7 repeat the commonest layer."
         return Page(
             "nnft report",
             _words.headline(found),
-            _words.verdict(found),
+            [*_words.verdict(found), *map(_training.paragraph, trained)],
             _words.advice(found),
             [*self._subject(), *_words.key_numbers(found), *(("Note", n) for n in self.notes)],
+            tables=[_training.table(own) for own in trained],
             legend=_words.LEGEND + ("" if found.uniform else mixed),
             pictures=pictures,
             footer=[_words.NOTATION, _words.rows_used(found)],
@@ -141,13 +155,15 @@ def make(
     effort: float = 1.0,
     source: str = "given",
     notes: Sequence[str] = (),
+    training: theory.Training | None = None,
 ) -> Report:
     """Diagnose `net` on `rows` rows of `x`. Print the result, or save its `.html()`.
 
     `effort` scales the number of networks behind the figures. `source` names the data.
+    `training`, from `theory.train`, adds a section on that ensemble.
     """
     effort = _checks.real("effort", effort, 0.01, 1e4)
-    return Report(theory.diagnose(net, x, rows=rows, seed=seed), source, notes, effort)
+    return Report(theory.diagnose(net, x, rows=rows, seed=seed), source, notes, effort, training)
 
 
 def _attempt(report: Report, scan: str) -> Any:

@@ -8,8 +8,7 @@ from typing import Any
 
 from nnft import theory
 from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
-from nnft.report._words import number
-from nnft.sampling import format_estimate
+from nnft.report._words import aligned, number
 
 _MOST_SHOWN = {"text": 40, "page": 300}
 _FIGURES = (
@@ -96,7 +95,7 @@ class SweepReport:
 
     def __str__(self) -> str:
         blocks = [wrap(f"{self._headline} Inputs: {self.source}. Fixed: {self._fixed or 'none'}.")]
-        blocks += [table.text() for table in self._tables(_MOST_SHOWN["text"])]
+        blocks += [aligned(table) for table in self._tables(_MOST_SHOWN["text"])]
         blocks.append("A cell is the measurement, then the theory in square brackets.")
         return "\n\n".join(
             [*blocks, *(wrap(n, "Note: ") for n in (*self.notes, *self.sweep.notes))]
@@ -140,7 +139,7 @@ class SweepReport:
             "lines are calculated and points are measured, with one standard error. A hollow point "
             "rests on a few extreme draws.",
             pictures=pictures,
-            footer=[f"0.973(45) means 0.973 ± 0.045. Seed {self.sweep.seed}."],
+            footer=[f"Seed {self.sweep.seed}."],
         ).html()
 
 
@@ -151,5 +150,5 @@ def _cell(value: str | float) -> str:
 def _result(row: theory.Row) -> str:
     parts = [] if row.theory is None else [f"[{number(row.theory)}]"]
     if row.measured is not None and row.error is not None:
-        parts.insert(0, format_estimate(row.measured, row.error))
+        parts.insert(0, f"{row.measured:.4g} ± {row.error:.1g}")
     return " ".join(parts)

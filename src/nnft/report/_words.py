@@ -2,6 +2,7 @@
 
 import math
 
+from nnft.report._page import Table
 from nnft.theory import TARGET_COUPLING, CriticalInit, Diagnosis
 
 _PHASES = {
@@ -27,6 +28,14 @@ _USUAL_MEAN_SQUARE = (0.01, 10)
 
 def number(value: float, digits: int = 3) -> str:
     return "infinite" if math.isinf(value) else f"{value:.{digits}g}"
+
+
+def aligned(table: Table) -> str:
+    """A table for the terminal."""
+    lines = [[str(cell) for cell in line] for line in (table.columns, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    body = ("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join([table.title, *body])
 
 
 def power_of_ten(exponent: float) -> str:

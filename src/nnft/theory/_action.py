@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, kernels, nn, sampling
+from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft.errors import InputError, NumericalError
 from nnft.sampling import Estimate
 from nnft.theory._corrections import corrections
+from nnft.theory._probes import readout_kernels
 
 _LARGEST_CONDITION = 1e10
 _FEWEST_EFFECTIVE = 200
@@ -102,7 +103,7 @@ def measure_posterior_mean(
 ) -> Estimate:
     """The same at any width: each drawn kernel's prediction, weighted by its evidence."""
     x, y, x_test, noise = _problem(x, y, x_test, noise)
-    draws = kernels.sample(net, np.vstack([x, x_test]), samples, seed, ntk=False).nngp
+    draws = readout_kernels(net, np.vstack([x, x_test]), samples, seed)
     noisy = draws[:, : len(x), : len(x)] + noise * np.eye(len(x))
     _check_invertible(noisy, "Raise `noise`")
     weights = np.linalg.solve(noisy, y)

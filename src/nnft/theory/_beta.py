@@ -20,7 +20,6 @@ from nnft.theory._fixed_point import (
     fixed_point,
 )
 
-
 COUPLINGS = ("variance", "decorrelation", "quartic")
 _SEARCHED = np.geomspace(1e-12, 1e8, 256)
 Kind = Literal["relevant", "marginal", "irrelevant"]

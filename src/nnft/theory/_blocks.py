@@ -6,8 +6,10 @@ An activation gives m(Q) + ε, where ε is the part of the mean of φφ that Q d
 The ε of activations that read the same stream are correlated, because its units persist.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -57,8 +59,18 @@ class _Read(NamedTuple):
 
 
 def noise_count(net: nn.Sequential) -> int:
-    residual = [layer for layer in net.layers if isinstance(layer, nn.Residual)]
-    return len(net.layers) + sum(noise_count(layer.branch) for layer in residual)
+    """At most how many sources of noise the network has. Raises for a layer with no theory."""
+    count = len(net.layers)
+    for index, layer in enumerate(net.layers):
+        if isinstance(layer, nn.Residual):
+            with _naming(net, index):
+                count += noise_count(layer.branch)
+        elif not isinstance(layer, nn.Dense | nn.Pointwise | nn.LayerNorm):
+            with _naming(net, index):
+                raise NoTheoryError(
+                    "it covers Dense layers, activations, norms and residual blocks"
+                )
+    return count
 
 
 def block_tensors(
@@ -66,12 +78,10 @@ def block_tensors(
 ) -> Tensors:
     walk, last = _Walk(layout, tolerance, shift, noise_count(net) + 1), len(net.layers) - 1
     value = walk.through(net, walk.fixed(x), last)
-    if not isinstance(net.layers[last], nn.Dense):
-        raise _no_theory(net.describe(last), "the network must end in a Dense layer")
-    try:
-        gram = walk.covariance(net.layers[last], value)
-    except NoTheoryError as error:
-        raise _no_theory(net.describe(last), str(error)) from None
+    with _naming(net, last):
+        if not isinstance(readout := net.layers[last], nn.Dense):
+            raise NoTheoryError("the network must end in a Dense layer")
+        gram = walk.covariance(readout, value)
     std = np.sqrt(np.diagonal(gram.limit))
     unit = layout.per_pair(_inverse(std))
     values = {"kernel": gram.limit[layout.a, layout.b] * unit}
@@ -85,10 +95,18 @@ def block_tensors(
     return found
 
 
-def _no_theory(layer: str, cause: str) -> NoTheoryError:
-    return NoTheoryError(
-        f"{layer} has no finite-width theory: {cause}. nnft.measure samples any network."
-    )
+@contextmanager
+def _naming(net: nn.Sequential, index: int) -> Iterator[None]:
+    """Say which layer a `NoTheoryError` is about, and what to do instead."""
+    try:
+        yield
+    except NoTheoryError as error:
+        if "nnft.measure" in str(error):
+            raise NoTheoryError(f"In the branch of layer {index}: {error}") from None
+        raise NoTheoryError(
+            f"{net.describe(index)} has no finite-width theory: {error}. nnft.measure samples any "
+            "network."
+        ) from None
 
 
 def _inverse(std: np.ndarray) -> np.ndarray:
@@ -112,15 +130,11 @@ class _Walk:
 
     def through(self, net: nn.Sequential, value: _Value, stop: int | None = None) -> _Value:
         for index, layer in enumerate(net.layers[:stop]):
-            try:
+            with _naming(net, index):
                 value = self._step(layer, value)
-            except NoTheoryError as error:
-                if "nnft.measure" in str(error):
-                    raise NoTheoryError(f"In layer {index}: {error}") from None
-                raise _no_theory(net.describe(index), str(error)) from None
         return value
 
-    def _step(self, layer: nn.Layer, value: _Value) -> _Value:
+    def _step(self, layer: Any, value: _Value) -> _Value:
         if isinstance(layer, nn.Dense):
             gram = self.covariance(layer, value, self_noise=1 / layer.width)
             self.sources.append(gram.limit)
@@ -128,8 +142,6 @@ class _Walk:
             return _Value(gram, layer.width, parts, True)
         if isinstance(layer, nn.Residual):
             return self._add(layer, value, self.through(layer.branch, value))
-        if not isinstance(layer, nn.Pointwise | nn.LayerNorm | nn.RmsNorm):
-            raise NoTheoryError("it covers Dense layers, activations, norms and residual blocks")
         if value.rows is not None:
             return self.fixed(np.asarray(_apply(layer, value.rows)))
         if isinstance(layer, nn.Pointwise):
@@ -151,8 +163,6 @@ class _Walk:
     def _add(self, block: nn.Residual, skip: _Value, branch: _Value) -> _Value:
         if not branch.gaussian or skip.parts.keys() & branch.parts.keys():
             raise NoTheoryError("its branch must end in a Dense layer, or in one and a norm")
-        if skip.width != branch.width:
-            raise NoTheoryError(f"its branch turns width {skip.width} into {branch.width}")
         weighted = (float(block.skip), skip), (float(block.scale), branch)
         left, right = (_Gram(*(w**2 * part for part in value.gram)) for w, value in weighted)
         noise = self.layout.crossed(left.limit, right.limit)

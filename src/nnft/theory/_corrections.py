@@ -200,6 +200,7 @@ def _calculate(
             found = dense_tensors(net, x, layout, tolerance, shift=shift, ntk=ntk)
         else:
             x, layout = arrange(x, at, 7 + 0.3 * noise_count(net), memory)
+            net.check_shape("x", x.shape)
             found = block_tensors(net, x, layout, tolerance, shift=shift)
             found.missing |= dict.fromkeys(NTK_TENSORS, "the network has norms or skips")
     for name, values in found.values.items():

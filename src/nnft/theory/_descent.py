@@ -47,14 +47,14 @@ class Descent(eqx.Module):
         """The fan-in of the read-out, if the output is divided by its root, and otherwise 1."""
         if not self.maximal_update:
             return 1
-        return nn.Sequential(*self.net.layers[:-1]).output_shape(shape)[-1]
+        return self.net.shapes(shape)[-2][-1]
 
-    def predict(self, params: Any, x: Array) -> Array:
+    def predict(self, params: Any, x: nn.Inputs) -> Array:
         return self.net.apply(params, x).reshape(len(x), -1) / math.sqrt(self.width(x.shape[1:]))
 
     def start(self, key: Array, data: Data) -> tuple[Any, ...]:
         init_key, batch_key = jax.random.split(key)
-        params = self.net.init(init_key, data.x.shape[1:], data.x.dtype)
+        params = self.net.init(init_key, data.x.shape[1:], data.y.dtype)
         return params, self.optimizer and self.optimizer.init(params), batch_key
 
     def advance(self, state: tuple[Any, ...], data: Data, steps: Array) -> tuple[Any, ...]:

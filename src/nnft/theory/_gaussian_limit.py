@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, kernels, nn, sampling
+from nnft import _checks, nn, sampling
 from nnft.errors import InputError, NumericalError
 from nnft.sampling import Estimate
+from nnft.theory._probes import readout_kernels
 
 Builder = Callable[[list[int]], nn.Sequential]
 """Makes a network from its hidden widths, as `nn.mlp` does."""
@@ -79,8 +80,8 @@ def gaussian_limit(
     sizes = [(width, deeper[0]) for width in across] + [(across[-1], depth) for depth in deeper[1:]]
     found = []
     for number, (width, depth) in enumerate(sizes):
-        net = nn.as_network(build([int(width)] * depth))
-        draws = kernels.sample(net, x, samples, seed + number, ntk=False).nngp
+        net = build([int(width)] * depth)
+        draws = readout_kernels(net, x, samples, seed + number)
         if np.ptp(draws) <= 1e-9 * draws.max():
             raise NumericalError(
                 f"At width {width} every network has the same variance at this input, as after a "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnft import kernels, nn, sampling
+from nnft.errors import InputError
 from nnft.sampling import Estimate
 from nnft.theory._stages import Stage
 
@@ -36,6 +37,13 @@ def kernels_from(
     """Every layer's G, when the first layer's covariance is the Gram matrix of `vectors`."""
     net = build(nn.Dense(1, np.sqrt(vectors.shape[1])), hidden)
     return kernels.sample(net, vectors, samples, seed, every_layer=True, ntk=False).nngp
+
+
+def readout_kernels(net: nn.Sequential, x: np.ndarray, samples: int, seed: int) -> np.ndarray:
+    """Draws of G, for calls that need the output to be Gaussian given it."""
+    if not nn.as_network(net).conditionally_gaussian:
+        raise InputError("The network must end in a Dense layer with Gaussian weights.")
+    return kernels.sample(net, x, samples, seed, ntk=False).nngp
 
 
 def on_circle(variance: float, angles: Sequence[float]) -> np.ndarray:

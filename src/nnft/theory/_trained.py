@@ -42,7 +42,7 @@ class Training:
     prediction: Prediction | None
     """With the same shapes as the estimates of the same names."""
     prediction_note: str
-    """Why there is no prediction; empty if there is."""
+    """Why there is no prediction, or what it leaves out."""
     records: Record
     """Arrays of shape (networks, steps, …)."""
     seed: int

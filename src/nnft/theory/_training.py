@@ -24,9 +24,9 @@ _LIVE_COPIES = 6
 
 def train(
     net: nn.Sequential,
-    x: ArrayLike,
+    x: ArrayLike | nn.Inputs,
     y: ArrayLike,
-    x_test: ArrayLike | None = None,
+    x_test: ArrayLike | nn.Inputs | None = None,
     y_test: ArrayLike | None = None,
     *,
     optimizer: Any = None,
@@ -70,7 +70,7 @@ def train(
         learning_rate = 1.0 if optimizer else _half_stable_rate(net, data.x, seed)
     rate, maximal = _checks.real("learning_rate", learning_rate, 0), parameterization == "mup"
     descent = Descent(
-        net, optimizer, np.asarray(rate, data.x.dtype), maximal, batch_size, _RECORDED, _PROBES
+        net, optimizer, np.asarray(rate, data.y.dtype), maximal, batch_size, _RECORDED, _PROBES
     )
 
     def job(chunk: int) -> list[Record]:
@@ -85,13 +85,13 @@ def train(
 
     chunks = sampling.run(job, -(-networks // at_once), "Training", most_workers=workers)
     records = jax.tree.map(lambda *parts: np.concatenate(parts)[:networks], *chunks)
-    step_size = rate * plain_rate(optimizer, int(times[-1]))
+    step_size = rate * plain_rate(optimizer)
     prediction, note = kernel_limit(descent, data, times, step_size, memory)
     return Training(
         steps=times,
         learning_rate=rate,
         parameterization=parameterization or net.layers[-1].parameterization,  # type: ignore[attr-defined]
-        depth=sum(layer.parameter_count(shape) > 0 for layer, shape in _shapes(net, data)) - 1,
+        depth=_depth(net, data.x.shape[1:]),
         classifies=_classifies(data.y),
         has_test=x_test is not None,
         prediction=prediction,
@@ -101,13 +101,9 @@ def train(
     )
 
 
-def _shapes(net: nn.Sequential, data: Data) -> list[tuple[nn.Layer, tuple[int, ...]]]:
-    """Each layer with the shape of its input."""
-    found, shape = [], data.x.shape[1:]
-    for layer in net.layers:
-        found.append((layer, shape))
-        shape = layer.output_shape(shape)
-    return found
+def _depth(net: nn.Sequential, shape: tuple[int, ...]) -> int:
+    each = zip(net.layers, net.shapes(shape), strict=False)
+    return sum(layer.parameter_count(before) > 0 for layer, before in each) - 1
 
 
 def _reparameterised(net: nn.Sequential, parameterization: str | None) -> nn.Sequential:
@@ -116,6 +112,12 @@ def _reparameterised(net: nn.Sequential, parameterization: str | None) -> nn.Seq
     if parameterization is None:
         return net
     standard = _checks.choice("parameterization", parameterization, PARAMETERIZATIONS) == "standard"
+
+    fixed = nn.Attention | nn.Recurrent | nn.Lstm | nn.Gru
+    if standard and any(isinstance(layer, fixed) for layer in net.walk()):
+        raise InputError(
+            "Attention and recurrent layers have no standard parameterisation. Use 'ntk' or 'mup'."
+        )
 
     def has_setting(part: Any) -> bool:
         return isinstance(part, nn.Layer) and hasattr(part, "parameterization")
@@ -130,10 +132,11 @@ def _reparameterised(net: nn.Sequential, parameterization: str | None) -> nn.Seq
 def _data(net: nn.Sequential, x: Any, y: Any, x_test: Any, y_test: Any, dtype: DTypeLike) -> Data:
     if (x_test is None) != (y_test is None):
         raise InputError("Give both `x_test` and `y_test`, or neither.")
-    parts: list[np.ndarray] = []
+    parts: list[Any] = []
     test = (x, y) if x_test is None else (x_test, y_test)
     for suffix, (inputs, targets) in ("", (x, y)), ("_test", test):
-        inputs = _checks.inputs(f"x{suffix}", inputs, dtype)
+        inputs = nn.checked_inputs(f"x{suffix}", inputs, dtype)
+        net.check_shape(f"x{suffix}", inputs.shape)
         targets = np.asarray(targets)
         targets = _checks.inputs(
             f"y{suffix}", targets[:, None] if targets.ndim == 1 else targets, dtype
@@ -172,10 +175,10 @@ def _plan(
     net: nn.Sequential, data: Data, networks: int, checkpoints: int, memory: Memory
 ) -> tuple[int, int]:
     """How many networks one job trains, and how many jobs may run at once."""
-    layers = _shapes(net, data)
-    parameters = sum(layer.parameter_count(shape) for layer, shape in layers)
-    units = sum(math.prod(shape) for _, shape in layers) * max(len(data.x), len(data.x_test))
-    size = data.x.itemsize * (_LIVE_COPIES + _PROBES) * (parameters + units)
+    shape, rows = data.x.shape[1:], max(len(data.x), len(data.x_test))
+    parameters = net.parameter_count(shape)
+    units = rows * max(map(math.prod, net.shapes(shape))) * sum(1 for _ in net.walk())
+    size = data.y.itemsize * (_LIVE_COPIES + _PROBES) * (parameters + units)
     _checks.within_budget("Training one network", size, memory, "Use fewer rows or less width")
     kept = 24 * networks * checkpoints * _RECORDED * data.y.shape[1]
     _checks.within_ram("Keeping the outputs", kept, "Use fewer `networks` or `steps`")
@@ -185,7 +188,7 @@ def _plan(
     return at_once, room // at_once
 
 
-def _half_stable_rate(net: nn.Sequential, x: np.ndarray, seed: int) -> float:
+def _half_stable_rate(net: nn.Sequential, x: nn.Inputs, seed: int) -> float:
     """One over the largest eigenvalue of the loss's Hessian, in the worst of a few networks."""
     few = x[np.linspace(0, len(x) - 1, min(len(x), 8)).astype(int)]
     ntk = kernels.sample(net, few, 32, seed, method="weights").ntk

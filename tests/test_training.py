@@ -1,0 +1,216 @@
+"""The backward sampler, trained ensembles, architectures side by side, and sweeps."""
+
+import csv
+import json
+
+import explicit
+import jax
+import numpy as np
+import optax
+import pytest
+from matplotlib.figure import Figure
+from support import X, assert_within_errors
+from typer.testing import CliRunner
+
+from nnft import kernels, nn, plot, report, sampling, theory
+from nnft.cli import app
+from nnft.errors import InputError, NumericalError
+
+RNG = np.random.default_rng(0)
+INPUTS = RNG.normal(size=(16, 4))
+TARGETS = np.sign(INPUTS[:, 0] * INPUTS[:, 1])
+DATA = INPUTS[:12], TARGETS[:12], INPUTS[12:], TARGETS[12:]
+
+
+def mlp(width):
+    return nn.mlp([width], "erf", 1.3, 0.3)
+
+
+def test_outputs_and_both_kernels_are_drawn_jointly():
+    """At widths 3 and 4, with a repeated row, against explicit networks."""
+    x = X[[0, 1, 2, 3, 0, 1]] * [[1], [1], [1], [1], [1], [2]]
+    draws = kernels.sample(nn.mlp([3, 4], "tanh", 1.4, 0.3), x, 40_000)
+    kernel, z, ntk = explicit.mlp(x, [3, 4], "tanh", 1.4, 0.3, 40_000, 0)
+
+    def moments(kernel, f, ntk):
+        mixed = [
+            kernel[:, 0, 1] * ntk[:, 2, 3],
+            f[:, 0] * f[:, 5] * ntk[:, 0, 1],
+            ntk[:, 1, 5] ** 2,
+        ]
+        return sampling.mean(np.column_stack([*mixed, ntk[:, 0]]))
+
+    found = moments(draws.nngp, draws.outputs, draws.ntk)
+    assert_within_errors(found - moments(kernel, z[..., 0], ntk[:, :, 0, :, 0]), 0)
+    np.testing.assert_array_equal(draws.ntk[:, 0], draws.ntk[:, 4])
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return theory.train(mlp(256), *DATA, learning_rate=0.5, steps=[1, 10, 100], networks=256)
+
+
+def test_a_wide_ensemble_follows_the_kernel_limit(trained):
+    limit = trained.prediction
+    for name in "train_error", "test_error", "variance", "mean", "kernel":
+        expected = getattr(limit, name)
+        assert_within_errors(getattr(trained, name), expected, slack=0.04 * np.abs(expected).max())
+    assert trained.train_error.value[-1] < trained.train_error.value[0] / 3
+    assert_within_errors(trained.kurtosis, 0, slack=0.05)
+    assert_within_errors(
+        trained.jacobian[0], theory.partial_jacobians(mlp(1), DATA[2])[0, 1].mean()
+    )
+
+
+def test_steps_equal_gradient_descent_by_hand(trained, x64):
+    key = jax.random.split(jax.random.fold_in(jax.random.key(0), 5))[0]
+    first, _, last = jax.tree.map(np.array, jax.jit(lambda key: mlp(256).init(key, 4))(key))
+
+    def forward(x):
+        h, slope = explicit.ACTIVATIONS["erf"](0.65 * x @ first["weight"].T + 0.3 * first["bias"])
+        return 1.3 / 16 * h @ last["weight"][0] + 0.3 * last["bias"], h, slope
+
+    for _ in range(10):
+        f, h, slope = forward(DATA[0])
+        push = 0.5 * (DATA[1] - f) / 12
+        inner = push[:, None] * slope * 1.3 / 16 * last["weight"]
+        for layer, units, seen in (
+            (first, inner, 0.65 * DATA[0]),
+            (last, push[:, None], 1.3 / 16 * h),
+        ):
+            layer["weight"] += units.T @ seen
+            layer["bias"] += 0.3 * units.sum(0)
+    np.testing.assert_allclose(trained.outputs[5, 2, :, 0], forward(DATA[2])[0], atol=1e-10)
+
+
+def test_the_ntk_drifts_less_with_width_unless_updates_are_maximal(trained):
+    settings = {"learning_rate": 0.5, "steps": [1, 10, 100]}
+    narrow = theory.train(mlp(32), *DATA, **settings, networks=1024)
+    exponent = sampling.derive(np.log2, trained.ntk_drift[-1] / narrow.ntk_drift[-1]) / 3
+    assert_within_errors(exponent, -0.9, slack=0.15)
+    kurtosis = np.einsum("aaaa->a", theory.four_point(mlp(32), DATA[2], normalize=True)).mean()
+    assert_within_errors(narrow.kurtosis[0], kurtosis)
+    adam = optax.adam(0.01)
+    drifts = [
+        theory.train(mlp(n), *DATA, optimizer=adam, steps=[50], parameterization="mup").ntk_drift[
+            -1
+        ]
+        for n in (32, 256)
+    ]
+    assert drifts[1].value > 0.1
+    assert_within_errors(drifts[1] / drifts[0], 1, slack=0.1)
+
+
+def test_optax_sgd_is_recognised_in_the_standard_parameterisation():
+    found = theory.train(
+        mlp(32), *DATA[:2], optimizer=optax.sgd(0.02), steps=[30], parameterization="standard"
+    )
+    expected = found.prediction.train_error
+    assert expected[-1] < 0.6 * expected[0]
+    assert_within_errors(found.train_error, expected, slack=0.1 * expected)
+    assert "test_error" not in found.quantities()
+
+
+def test_mistakes_in_training():
+    with pytest.raises(NumericalError, match="Lower the learning rate"):
+        theory.train(mlp(256), *DATA, learning_rate=50, steps=[100])
+    with pytest.raises(InputError, match=r"must have shape \(12, 1\)"):
+        theory.train(mlp(8), DATA[0], np.ones((12, 3)))
+    with pytest.raises(InputError, match="optax"):
+        theory.train(mlp(8), *DATA, optimizer="adam")
+
+
+def test_report_with_training(trained):
+    made = report.make(mlp(256), INPUTS, training=trained)
+    assert "kernel limit predicts" in " ".join(str(made).split())
+    record = json.loads(json.dumps(made.to_dict(), allow_nan=False))["training"]
+    assert record["steps"] == [0, 1, 10, 100]
+    assert record["test_error"]["measured"]["value"] == trained.test_error.value.tolist()
+    for draw in plot.training_errors, plot.training_couplings, plot.training_drift:
+        assert all(ax.containers for ax in draw(trained, plot.new_axes(Figure())).axes)
+
+
+def test_relu_and_erf_networks_share_exponents_but_are_told_apart():
+    builders = {
+        "relu": lambda widths: nn.mlp(widths, "relu"),
+        "again": lambda widths: nn.mlp(widths, "relu", 1.0),
+        "erf": lambda widths: nn.mlp(widths, "erf", 1.3, 0.3),
+    }
+    found = theory.compare(builders, X, widths=(24, 48, 96), depths=(1, 2))
+    relu = found.limits["relu"]
+    assert_within_errors(sampling.stack([relu.alpha4, relu.alpha6, relu.amplitude]), [1, 2, 15])
+    assert_within_errors(relu.depth_exponent, np.log2(2 + 5 / 96))
+    assert found.differences["relu", "again"] == []
+    assert found.differences["relu", "erf"] == ["amplitude", "depth_exponent", "scaling"]
+    assert "cannot be told apart" in str(found)
+    assert plot.architectures(found, plot.new_axes(Figure())).axes
+
+
+def test_symmetries_of_a_periodic_convolution():
+    net = nn.cnn([8], "relu", kernel=(3,), padding="circular")
+    found = theory.symmetries(net, RNG.normal(size=(2, 5, 2)), samples=1000)
+    assert {name: symmetry.holds_for for name, symmetry in found.items()} == {
+        "sign": "the ensemble",
+        "scaling": "each network",
+        "rotation": "the ensemble",
+        "shift": "each network",
+        "reversal": "the ensemble",
+        "permutation": "neither",
+    }
+
+
+def run(*arguments):
+    return CliRunner().invoke(
+        app, [str(argument) for argument in arguments], catch_exceptions=False
+    )
+
+
+def test_sweep_writes_a_tidy_table_and_a_page(tmp_path):
+    table, page = tmp_path / "sweep.csv", tmp_path / "sweep.html"
+    settings = "--activation", "relu,softplus", "--width", "24:96:3:log", "--depth", 1
+    text = run("sweep", *settings, "--csv", table, "--out", page).output
+    assert "softplus has no critical point" in text
+    rows = [row for row in csv.DictReader(table.open()) if row["quantity"] == "kurtosis"]
+    assert [row["width"] for row in rows] == ["24", "48", "96"]
+    for row in rows:
+        assert float(row["theory"]) == pytest.approx(15 / int(row["width"]))
+        assert abs(float(row["measured"]) - float(row["theory"])) < 4 * float(row["error"])
+    assert page.read_text().count("<img") == 3
+
+
+def test_sweep_trains_on_a_column_of_classes(tmp_path):
+    data = tmp_path / "data.csv"
+    lines = [[*row, "cat" if y > 0 else "dog"] for row, y in zip(INPUTS, TARGETS, strict=True)]
+    csv.writer(data.open("w", buffering=1)).writerows([["a", "b", "c", "d", "kind"], *lines])
+    network = "--activation", "erf", "--depth", 1, "--sigma-w", 1.3, "--sigma-b", 0.3
+    training = "--learning-rate", "0.5,90", "--steps", "1,50", "--samples", 0
+    found = json.loads(
+        run("sweep", *network, *training, "--data", data, "--target", "kind", "--json").output
+    )
+    errors = [row for row in found["rows"] if row["quantity"] == "train_error"]
+    assert [(row["learning_rate"], row["steps"]) for row in errors] == [(0.5, 1), (0.5, 50)]
+    assert errors[1]["measured"] == pytest.approx(errors[1]["theory"], rel=0.1)
+    assert "2 classes" in found["notes"][0] and "diverged" in found["notes"][1]
+    arguments = "--data", data, "--target", "kind", "--train", "--learning-rate", 0.5, "--json"
+    made = json.loads(run("report", *network, *arguments, "--steps", 50).output)
+    assert made["training"]["train_error"]["measured"]["value"][-1] == pytest.approx(
+        errors[1]["measured"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sweep", "--width", "1.5"], "whole numbers"),
+        (["sweep", "--sigma-w", "0:2:3:log"], "positive ends"),
+        (["sweep", "--sigma-w", "nan"], "takes numbers"),
+        (["sweep", "--sigma-w", "1:2:100", "--sigma-b", "0:1:100"], "limit is 2,500"),
+        (["sweep", "--networks", "100"], "applies to training"),
+        (["sweep", "--csv", "table.txt"], r"end in \.csv"),
+        (["report", "--steps", "10"], "needs --train"),
+        (["report", "--train", "--optimizer", "adam"], "needs a --learning-rate"),
+    ],
+)
+def test_mistakes_on_the_command_line(arguments, message):
+    with pytest.raises(InputError, match=message):
+        run(*arguments)
