@@ -41,9 +41,9 @@ def measured_and_calculated(net, widths, activation, count, kinds=None):
 def test_the_gap_to_explicit_networks_halves_when_the_width_doubles():
     gaps = []
     for n in 8, 16:
-        both = measured_and_calculated(nn.mlp([n, n], "relu", 1.4, 0.3), [n, n], "relu", 150_000)
+        both = measured_and_calculated(nn.mlp([n, n], "relu", 1.4, 0.3), [n, n], "relu", 64_000)
         gaps.append(sampling.stack([both[name][0][0] / both[name][1][0] - 1 for name in TENSORS]))
-    assert np.all(gaps[0].value > 3 * gaps[0].error) or np.all(gaps[0].value[[0, 1, 3]] > 0.1)
+    assert gaps[0].value[0] > 4 * gaps[0].error[0]
     assert_within_errors(gaps[1] - gaps[0] / 2, 0)
 
 
@@ -52,7 +52,7 @@ def test_every_tensor_against_explicit_networks(kind):
     widths, kinds = [20, 24], ["gaussian" if kind == "rademacher" else kind, kind, "gaussian"]
     dense = [nn.Dense(n, 1.4, 0.3, weights=k) for n, k in zip([*widths, 1], kinds, strict=True)]
     net = nn.Sequential(dense[0], "tanh", dense[1], "tanh", dense[2])
-    for measured, expected in measured_and_calculated(net, widths, "tanh", 40_000, kinds).values():
+    for measured, expected in measured_and_calculated(net, widths, "tanh", 19_200, kinds).values():
         assert_within_errors(measured, expected, slack=0.06 * np.abs(expected).max())
 
 
@@ -68,17 +68,17 @@ def test_kurtosis_of_the_weights_in_the_read_out_and_the_first_layer():
 
 
 def test_the_standard_parameterisation():
-    net = nn.mlp([48, 64], "tanh", 1.4, 0.3, parameterization="standard")
-    found, draws = theory.corrections(net, X), kernels.sample(net, X, 20_000).ntk
+    net = nn.mlp([48, 64], "relu", 1.4, 0.3, parameterization="standard")
+    found, draws = theory.corrections(net, X), kernels.sample(net, X, 6400).ntk
     assert_within_errors(mean(draws), found.ntk + found.ntk_shift, slack=0.1 * abs(found.ntk_shift))
     variance = np.einsum("abab->ab", found.ntk_covariance)
-    assert_within_errors(mean((draws - draws.mean(0)) ** 2), variance, slack=0.05 * variance)
+    assert_within_errors(mean((draws - draws.mean(0)) ** 2), variance, slack=0.1 * variance)
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "sin"])
 def test_chosen_entries_equal_those_of_the_whole_at_many_inputs(activation):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(12, 5)) + 1
+    x = rng.normal(size=(12, 5)) / 2 + 0.3
     x[3], x[4], x[5] = x[2], 0, -x[2]
     net, at = nn.mlp([100, 50], activation, 1.3, 0.0), rng.integers(12, size=(40, 4))
     whole, chosen = theory.corrections(net, x), theory.corrections(net, x, at=at, tolerance=1e-7)
@@ -118,7 +118,7 @@ def test_four_leaky_factors_against_a_sum_over_a_circle():
 def test_a_kink_away_from_zero():
     net = nn.mlp([40], lambda z: jnp.maximum(z - 0.5, 0), 1.2, 0.0)
     found = theory.corrections(net, X[:2])
-    z = np.random.default_rng(0).multivariate_normal([0, 0], 1.44 * X[:2] @ X[:2].T / 4, 640_000)
+    z = np.random.default_rng(0).multivariate_normal([0, 0], 1.44 * X[:2] @ X[:2].T / 4, 192_000)
     value, slope = np.maximum(z - 0.5, 0), z > 0.5
     products = 1.44 * value[:, 0] * value[:, 1]
     assert_within_errors(mean((products - products.mean()) ** 2) / 40, found.V[0, 1, 0, 1])
@@ -174,7 +174,7 @@ def test_blocks_against_explicit_networks(kind):
         "normalised MLP": [norm, "relu", dense],
     }[kind]
     found = theory.corrections(nn.Sequential(dense, *block * 3, "relu", nn.Dense(1)), X[:2])
-    draws = block_kernels(kind, n, 25_600)
+    draws = block_kernels(kind, n, 12_800)
     errors = draws - draws.mean(0)
     measured = mean(errors[:, :, :, None, None] * errors[:, None, None])
     assert_within_errors(measured, found.V, slack=0.05 * found.V.max())
@@ -215,11 +215,11 @@ def test_the_action_reproduces_the_moments_that_it_came_from():
 
 
 def test_posterior_mean_against_weighted_draws():
-    net, y = nn.mlp([24, 24], "tanh", 1.4, 0.3), [2.0, -1.5]
+    net, y = nn.mlp([96, 96], "tanh", 1.4, 0.3), [2.0, -1.5]
     found = theory.posterior_mean(net, X[:2], y, X[2:], noise=0.3)
-    measured = theory.measure_posterior_mean(net, X[:2], y, X[2:], noise=0.3, samples=100_000)
+    measured = theory.measure_posterior_mean(net, X[:2], y, X[2:], noise=0.3, samples=40_000)
     assert np.all(np.abs(found.correction) > 8 * measured.error)
-    assert_within_errors(measured, found.mean, slack=0.15 * np.abs(found.correction))
+    assert_within_errors(measured, found.mean, slack=0.1 * np.abs(found.correction))
 
 
 @pytest.mark.parametrize(

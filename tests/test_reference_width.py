@@ -184,7 +184,7 @@ def test_residual_blocks(case):
 
 @pytest.mark.parametrize("case", cases("width", "ntk_law"), ids=name)
 def test_law_of_the_ntk(case):
-    draws = kernels.sample(network(case["setting"]), case["setting"]["inputs"], 60_000)
+    draws = kernels.sample(network(case["setting"]), case["setting"]["inputs"], 40_000)
     columns = np.column_stack([draws.ntk[:, 0, :2], draws.gradient_norms[:, 0, 0]])
     found = {
         "mean": sampling.jackknife(columns, lambda kept: kept.mean(0)),

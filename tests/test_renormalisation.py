@@ -56,11 +56,21 @@ def test_decorrelation_laws():
     assert theory.universality("relu").laws["decorrelation"] == pytest.approx(
         (9 * math.pi**2 / 2, -2), rel=1e-3
     )
-    for setting in ("relu", 0.5), ("erf", 0.3):
-        found = theory.universality(*setting)
-        kernel = nnft.kernel(nn.mlp([1] * 3000, setting[0], *found.init[:2]), X[:2]).nngp
-        gap = 1 - kernel[0, 1] / math.sqrt(kernel[0, 0] * kernel[1, 1])
-        assert gap == pytest.approx(found.laws["decorrelation"](3000), rel=0.05)
+
+    def relu(v, k):
+        return (math.sqrt(v * v - k * k) + k * math.acos(-k / v)) / (2 * math.pi)
+
+    def erf(v, k):
+        return 2 / math.pi * math.asin(k / (0.5 + v))
+
+    for pair in relu, erf:
+        found = theory.universality(pair.__name__, 0.5)
+        variance, covariance = 1.0, 0.0
+        for _ in range(20_000):
+            means = pair(variance, covariance), pair(variance, variance)
+            covariance, variance = (0.25 + found.init.sigma_w**2 * mean for mean in means)
+        law = found.laws["decorrelation"]
+        assert 1 - covariance / variance == pytest.approx(law(20_000), rel=0.02)
     assert theory.universality("softplus").name == "none"
     assert theory.universality("sigmoid").name == "critical line"
 

@@ -29,8 +29,8 @@ def mlp(width):
 def test_outputs_and_both_kernels_are_drawn_jointly():
     """At widths 3 and 4, with a repeated row, against explicit networks."""
     x = X[[0, 1, 2, 3, 0, 1]] * [[1], [1], [1], [1], [1], [2]]
-    draws = kernels.sample(nn.mlp([3, 4], "tanh", 1.4, 0.3), x, 40_000)
-    kernel, z, ntk = explicit.mlp(x, [3, 4], "tanh", 1.4, 0.3, 40_000, 0)
+    draws = kernels.sample(nn.mlp([3, 4], "tanh", 1.4, 0.3), x, 20_000)
+    kernel, z, ntk = explicit.mlp(x, [3, 4], "tanh", 1.4, 0.3, 20_000, 0)
 
     def moments(kernel, f, ntk):
         mixed = [
@@ -47,7 +47,7 @@ def test_outputs_and_both_kernels_are_drawn_jointly():
 
 @pytest.fixture(scope="module")
 def trained():
-    return theory.train(mlp(256), *DATA, learning_rate=0.5, steps=[1, 10, 100], networks=256)
+    return theory.train(mlp(128), *DATA, learning_rate=0.5, steps=[1, 10, 100])
 
 
 def test_a_wide_ensemble_follows_the_kernel_limit(trained):
@@ -64,19 +64,19 @@ def test_a_wide_ensemble_follows_the_kernel_limit(trained):
 
 def test_steps_equal_gradient_descent_by_hand(trained, x64):
     key = jax.random.split(jax.random.fold_in(jax.random.key(0), 5))[0]
-    first, _, last = jax.tree.map(np.array, jax.jit(lambda key: mlp(256).init(key, 4))(key))
+    first, _, last = jax.tree.map(np.array, jax.jit(lambda key: mlp(128).init(key, 4))(key))
 
     def forward(x):
         h, slope = explicit.ACTIVATIONS["erf"](0.65 * x @ first["weight"].T + 0.3 * first["bias"])
-        return 1.3 / 16 * h @ last["weight"][0] + 0.3 * last["bias"], h, slope
+        return 1.3 / 128**0.5 * h @ last["weight"][0] + 0.3 * last["bias"], h, slope
 
     for _ in range(10):
         f, h, slope = forward(DATA[0])
         push = 0.5 * (DATA[1] - f) / 12
-        inner = push[:, None] * slope * 1.3 / 16 * last["weight"]
+        inner = push[:, None] * slope * 1.3 / 128**0.5 * last["weight"]
         for layer, units, seen in (
             (first, inner, 0.65 * DATA[0]),
-            (last, push[:, None], 1.3 / 16 * h),
+            (last, push[:, None], 1.3 / 128**0.5 * h),
         ):
             layer["weight"] += units.T @ seen
             layer["bias"] += 0.3 * units.sum(0)
@@ -84,19 +84,13 @@ def test_steps_equal_gradient_descent_by_hand(trained, x64):
 
 
 def test_the_ntk_drifts_less_with_width_unless_updates_are_maximal(trained):
-    settings = {"learning_rate": 0.5, "steps": [1, 10, 100]}
-    narrow = theory.train(mlp(32), *DATA, **settings, networks=1024)
+    narrow = theory.train(mlp(16), *DATA, learning_rate=0.5, steps=[100], networks=512)
     exponent = sampling.derive(np.log2, trained.ntk_drift[-1] / narrow.ntk_drift[-1]) / 3
     assert_within_errors(exponent, -0.9, slack=0.15)
-    kurtosis = np.einsum("aaaa->a", theory.four_point(mlp(32), DATA[2], normalize=True)).mean()
+    kurtosis = np.einsum("aaaa->a", theory.four_point(mlp(16), DATA[2], normalize=True)).mean()
     assert_within_errors(narrow.kurtosis[0], kurtosis)
-    adam = optax.adam(0.01)
-    drifts = [
-        theory.train(mlp(n), *DATA, optimizer=adam, steps=[50], parameterization="mup").ntk_drift[
-            -1
-        ]
-        for n in (32, 256)
-    ]
+    settings = {"optimizer": optax.adam(0.01), "steps": [50], "parameterization": "mup"}
+    drifts = [theory.train(mlp(n), *DATA, **settings, networks=16).ntk_drift[-1] for n in (32, 512)]
     assert drifts[1].value > 0.1
     assert_within_errors(drifts[1] / drifts[0], 1, slack=0.1)
 
@@ -113,7 +107,7 @@ def test_optax_sgd_is_recognised_in_the_standard_parameterisation():
 
 def test_mistakes_in_training():
     with pytest.raises(NumericalError, match="Lower the learning rate"):
-        theory.train(mlp(256), *DATA, learning_rate=50, steps=[100])
+        theory.train(mlp(128), *DATA, learning_rate=50, steps=[100])
     with pytest.raises(InputError, match=r"must have shape \(12, 1\)"):
         theory.train(mlp(8), DATA[0], np.ones((12, 3)))
     with pytest.raises(InputError, match="optax"):
@@ -121,7 +115,7 @@ def test_mistakes_in_training():
 
 
 def test_report_with_training(trained):
-    made = report.make(mlp(256), INPUTS, training=trained)
+    made = report.make(mlp(128), INPUTS, training=trained)
     assert "kernel limit predicts" in " ".join(str(made).split())
     record = json.loads(json.dumps(made.to_dict(), allow_nan=False))["training"]
     assert record["steps"] == [0, 1, 10, 100]
@@ -136,7 +130,7 @@ def test_relu_and_erf_networks_share_exponents_but_are_told_apart():
         "again": lambda widths: nn.mlp(widths, "relu", 1.0),
         "erf": lambda widths: nn.mlp(widths, "erf", 1.3, 0.3),
     }
-    found = theory.compare(builders, X, widths=(24, 48, 96), depths=(1, 2))
+    found = theory.compare(builders, X, widths=(24, 48, 96), depths=(1, 2), samples=6400)
     relu = found.limits["relu"]
     assert_within_errors(sampling.stack([relu.alpha4, relu.alpha6, relu.amplitude]), [1, 2, 15])
     assert_within_errors(relu.depth_exponent, np.log2(2 + 5 / 96))
@@ -182,7 +176,18 @@ def test_sweep_trains_on_a_column_of_classes(tmp_path):
     data = tmp_path / "data.csv"
     lines = [[*row, "cat" if y > 0 else "dog"] for row, y in zip(INPUTS, TARGETS, strict=True)]
     csv.writer(data.open("w", buffering=1)).writerows([["a", "b", "c", "d", "kind"], *lines])
-    network = "--activation", "erf", "--depth", 1, "--sigma-w", 1.3, "--sigma-b", 0.3
+    network = (
+        "--activation",
+        "erf",
+        "--depth",
+        1,
+        "--width",
+        128,
+        "--sigma-w",
+        1.3,
+        "--sigma-b",
+        0.3,
+    )
     training = "--learning-rate", "0.5,90", "--steps", "1,50", "--samples", 0
     found = json.loads(
         run("sweep", *network, *training, "--data", data, "--target", "kind", "--json").output

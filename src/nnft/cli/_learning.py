@@ -25,7 +25,8 @@ Parameterization = Annotated[
     typer.Option(help="What the optimiser steps in; mup is maximal update.  [default: ntk]"),
 ]
 Networks = Annotated[
-    int | None, typer.Option(min=64, max=10**6, help="How many to train.  [default: 64]")
+    int | None,
+    typer.Option(min=8, max=10**6, help="How many to train.  [default: 8 to 256, by cost]"),
 ]
 TrainRows = Annotated[
     int | None,

@@ -75,7 +75,7 @@ def sweep(
         settings |= {
             "optimizer": learning.optimizer(optimizer, learning_rate is not None),
             "parameterization": parameterization or "ntk",
-            "networks": networks or 64,
+            "networks": networks,
         }
     else:
         learning.refuse_unused(

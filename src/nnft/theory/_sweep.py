@@ -16,7 +16,7 @@ from nnft.sampling import Estimate
 from nnft.theory._fixed_point import fixed_point
 from nnft.theory._flow import flow
 from nnft.theory._stages import stages
-from nnft.theory._training import FEWEST_NETWORKS, train
+from nnft.theory._training import train
 
 SETTINGS = ("activation", "width", "depth", "sigma_w", "sigma_b", "learning_rate", "steps")
 MOST_NETWORKS = 2500
@@ -67,7 +67,7 @@ def sweep(
     steps: int | Sequence[int] = 256,
     optimizer: Any = None,
     parameterization: str = "ntk",
-    networks: int = FEWEST_NETWORKS,
+    networks: int | None = None,
     samples: int = 4000,
     seed: int = 0,
 ) -> Sweep:

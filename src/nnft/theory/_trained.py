@@ -64,7 +64,8 @@ class Training:
         return self._labelled(sampling.jackknife(both, lambda kept: np.divide(*kept.sum(0))))
 
     def _block_sums(self, values: np.ndarray) -> np.ndarray:
-        return np.array([values[block::_BLOCKS].sum(0, dtype=float) for block in range(_BLOCKS)])
+        blocks = range(min(len(values), _BLOCKS))
+        return np.array([values[block::_BLOCKS].sum(0, dtype=float) for block in blocks])
 
     def _labelled(self, estimate: Estimate) -> Estimate:
         return replace(estimate, samples=self.networks, method="trained", seed=self.seed)
@@ -145,10 +146,10 @@ class Training:
         total = sums.sum(0)
 
         def pooled(kept: np.ndarray) -> np.ndarray:
-            left_out = np.setdiff1d(np.arange(_BLOCKS), kept)
+            left_out = np.setdiff1d(np.arange(len(sums)), kept)
             return _pooled_cumulants(*(total - sums[left_out].sum(0)))
 
-        return self._labelled(sampling.jackknife(np.arange(_BLOCKS), pooled))
+        return self._labelled(sampling.jackknife(np.arange(len(sums)), pooled))
 
     @property
     def variance(self) -> Estimate:
@@ -162,7 +163,7 @@ class Training:
 
     @property
     def kurtosis(self) -> Estimate:
-        """The same average of κ₄, over that of κ₂². The action's quartic coupling is −kurtosis/κ₂²."""
+        """The same average of κ₄, over that of κ₂². The quartic coupling is −kurtosis/κ₂²."""
         return self._cumulants[2]
 
     def quantities(self) -> dict[str, tuple[np.ndarray | None, Estimate]]:

@@ -16,7 +16,9 @@ from nnft.theory._kernel_limit import kernel_limit, plain_rate
 from nnft.theory._trained import Training
 
 PARAMETERIZATIONS = ("ntk", "standard", "mup")
-FEWEST_NETWORKS = 64
+_FEWEST_NETWORKS, _MOST_BY_DEFAULT = 8, 256
+_DEFAULT_WORK = 5e10
+"""Parameters times rows times steps times networks."""
 _RECORDED, _PROBES, _CHECKPOINTS = 64, 4, 13
 _NUMBERS_AT_ONCE = {"cpu": 2**18, "accelerator": 2**27}
 _LIVE_COPIES = 6
@@ -32,7 +34,7 @@ def train(
     optimizer: Any = None,
     learning_rate: float | None = None,
     steps: int | Sequence[int] = 256,
-    networks: int = FEWEST_NETWORKS,
+    networks: int | None = None,
     parameterization: str | None = None,
     batch_size: int | None = None,
     seed: int = 0,
@@ -51,7 +53,7 @@ def train(
         learning_rate: A factor on the optimiser's updates. For plain gradient descent the default
             is half the largest stable rate at initialisation, and otherwise it is 1.
         steps: How long to train, or a list of the steps at which to record.
-        networks: The size of the ensemble.
+        networks: The size of the ensemble. By default from 8 to 256, the more the cheaper they are.
         parameterization: "ntk", "standard" or "mup" (maximal update). By default, the layers' own.
         batch_size: Rows in each step, drawn for each network with replacement. By default, all.
         seed: Network i depends only on the seed and on i.
@@ -60,9 +62,15 @@ def train(
     """
     net, seed = _reparameterised(nn.as_network(net), parameterization), _checks.seed(seed)
     data, times = _data(net, x, y, x_test, y_test, dtype), _checkpoints(steps)
-    networks = _checks.integer("networks", networks, FEWEST_NETWORKS, 10**7)
     if batch_size is not None:
         batch_size = _checks.integer("batch_size", batch_size, 1, len(data.x))
+    if networks is None:
+        rows = (batch_size or len(data.x)) * math.prod(data.x.shape[1:-1])
+        work = net.parameter_count(data.x.shape[1:]) * (rows + 32) * (times[-1] + 1.0)
+        networks = 2 ** int(
+            np.log2(np.clip(_DEFAULT_WORK / work, _FEWEST_NETWORKS, _MOST_BY_DEFAULT))
+        )
+    networks = _checks.integer("networks", networks, _FEWEST_NETWORKS, 10**7)
     if optimizer is not None:
         optimizer = _checked_optimizer(optimizer)
     at_once, workers = _plan(net, data, networks, len(times), memory)
@@ -166,7 +174,7 @@ def _checkpoints(steps: int | Sequence[int]) -> np.ndarray:
 def _checked_optimizer(optimizer: Any) -> Any:
     if not (callable(getattr(optimizer, "init", None)) and hasattr(optimizer, "update")):
         raise InputError(
-            f"`optimizer` must be an optax optimiser such as optax.adam(1e-3), but got {optimizer!r}."
+            f"`optimizer` must be an optax optimiser such as optax.adam(1e-3), not {optimizer!r}."
         )
     return optimizer
 
@@ -184,7 +192,7 @@ def _plan(
     _checks.within_ram("Keeping the outputs", kept, "Use fewer `networks` or `steps`")
     room = _checks.memory_bytes(memory) // size
     at_once = np.clip(_NUMBERS_AT_ONCE[sampling.device_kind()] // (parameters + units), 1, 32)
-    at_once = 2 ** int(np.log2(min(at_once, room)))
+    at_once = 2 ** int(np.log2(min(at_once, room, networks // 2)))
     return at_once, room // at_once
 
 

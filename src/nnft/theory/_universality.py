@@ -1,4 +1,4 @@
-"""The power laws that replace exponential depth scales at criticality, and what they ask of width."""
+"""The power laws that replace depth scales at criticality, and what they ask of width."""
 
 import math
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Universality:
 
 
 def universality(activation: ActivationLike, sigma_b: float | None = None) -> Universality:
-    """The class of an activation's critical point or, given `sigma_b`, of that place on its line."""
+    """The class of an activation's critical point or, given `sigma_b`, of its line there."""
     phi = activations.get(activation)
     try:
         init = activations.critical_init(phi, sigma_b)
