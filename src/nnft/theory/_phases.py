@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.interpolate import make_interp_spline
 
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike, pair_means
@@ -86,6 +85,8 @@ class _Table:
     """⟨φ²⟩, ⟨φ′²⟩ and the Hermite spectrum of φ′, as splines in ln K."""
 
     def __init__(self, phi: Activation, start: float) -> None:
+        from scipy.interpolate import make_interp_spline  # slow to import, and seldom needed
+
         self.phi, self.start = phi, np.log(start)
         units = Units(phi, np.exp(np.append(_LOG_VARIANCES, np.log(VANISHING)) / 2))
         self.at_zero, squares = units.squares[-1], units.squares[:-1]
