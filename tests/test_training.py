@@ -95,9 +95,13 @@ def test_the_ntk_drifts_less_with_width_unless_updates_are_maximal(trained):
     assert_within_errors(drifts[1] / drifts[0], 1, slack=0.1)
 
 
-def test_optax_sgd_is_recognised_in_the_standard_parameterisation():
+def test_momentum_is_recognised_in_the_standard_parameterisation():
     found = theory.train(
-        mlp(32), *DATA[:2], optimizer=optax.sgd(0.02), steps=[30], parameterization="standard"
+        mlp(32),
+        *DATA[:2],
+        optimizer=optax.sgd(0.004, 0.8),
+        steps=[3, 30],
+        parameterization="standard",
     )
     expected = found.prediction.train_error
     assert expected[-1] < 0.6 * expected[0]

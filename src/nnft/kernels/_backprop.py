@@ -96,8 +96,8 @@ class Backprop(eqx.Module):
             jnp.diagonal(overlaps, axis1=1, axis2=2),
         )
 
-    def cost(self, shape: tuple[int, ...]) -> Cost:
-        numbers = len(self.tables.width) * shape[0] * self.padded_width
+    def cost(self, x: np.ndarray) -> Cost:
+        numbers = len(self.tables.width) * len(x) * self.padded_width
         return Cost(numbers // 2, 3 * numbers)
 
 

@@ -5,11 +5,15 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from nnft import nn
 from nnft.kernels._backprop import Draw
+from nnft.kernels._empirical import Model
+from nnft.kernels._estimated import draw_cost
+from nnft.kernels._gradients import gram
 from nnft.sampling import Cost
 
 
@@ -27,20 +31,17 @@ def differentiate(net: nn.Sequential, params: list[Any], x: nn.Inputs) -> Draw:
             values.append(h.x)
         return h.x.reshape(len(h), -1)[:, 0], values
 
-    def gradients(h: nn.Inputs) -> Any:
-        shapes = net.shapes(h.shape[1:])[1:]
-        owners = [index for index, own in enumerate(params) if jax.tree.leaves(own)]
-        nudges = {index: jnp.zeros((len(h), *shapes[index]), h.x.dtype) for index in owners}
-        return jax.jacrev(lambda *moved: run(*moved, h)[0], (0, 1))(params, nudges)
-
-    def overlaps(tree: Any) -> Array:
-        rows = [leaf.reshape(len(x), -1) for leaf in jax.tree.leaves(tree)]
-        products = (jnp.matmul(row, row.T, precision="highest") for row in rows)
-        return sum(products, jnp.zeros((len(x), len(x)), x.x.dtype))
-
-    separate = all(layer.pointwise for layer in net.layers)
-    by_params, by_values = jax.vmap(gradients)(x[:, None]) if separate else gradients(x)
-    outputs, values = run(params, {}, x)
+    shapes = net.shapes(x.shape[1:])[1:]
+    owners = [index for index, own in enumerate(params) if jax.tree.leaves(own)]
+    nudges = {index: jnp.zeros((len(x), *shapes[index]), x.x.dtype) for index in owners}
+    outputs, pull, values = jax.vjp(lambda moved: run(params, moved, x), nudges, has_aux=True)
+    model = Model(lambda params, h: run(params, {}, h)[0], params)
+    if all(layer.pointwise for layer in net.layers):
+        (by_values,), (_, gradients) = pull(jnp.ones_like(outputs)), model.features(x)
+    else:
+        (by_values,) = jax.vmap(pull)(jnp.eye(len(x), dtype=outputs.dtype))
+        _, gradients = model.coupled_features(x, jnp.arange(len(x)))
+    ntk = gram(gradients, gradients, blocks=True).reshape(len(x), len(x))
     nngp = [
         layer.covariance(h)
         for layer, h in zip(net.layers, values, strict=False)
@@ -49,7 +50,7 @@ def differentiate(net: nn.Sequential, params: list[Any], x: nn.Inputs) -> Draw:
     if not isinstance(net.layers[-1], nn.Dense):
         nngp.append(jnp.outer(outputs, outputs))
     norms = [(by_values[i].reshape(len(x), -1) ** 2).sum(1) for i in sorted(by_values)]
-    return Draw(jnp.array(nngp), overlaps(by_params), outputs, jnp.array(norms).reshape(-1, len(x)))
+    return Draw(jnp.array(nngp), ntk, outputs, jnp.array(norms).reshape(-1, len(x)))
 
 
 class ByAutodiff(eqx.Module):
@@ -59,7 +60,5 @@ class ByAutodiff(eqx.Module):
         params = self.net.init(key, x.shape[1:], x.dtype)
         return differentiate(self.net, params, self.net.attached(x))
 
-    def cost(self, shape: tuple[int, ...]) -> Cost:
-        """Each input has its own gradient, and eight arrays of the peak size are allowed for."""
-        one = self.net.explicit().cost(shape)
-        return Cost(max(one.peak, shape[0] * one.total // 2), shape[0] * one.total)
+    def cost(self, x: np.ndarray) -> Cost:
+        return draw_cost(self.net, x, ("ntk",))

@@ -88,7 +88,7 @@ def sample(
     kernel = (len(x), len(x))
     shapes = [(dense, *kernel)[not every_layer :], kernel, (len(x),), (-1, len(x))]
     ends = np.cumsum([math.prod(shape) for shape in shapes[:-1]])
-    cost = sampler.cost(x.shape)._replace(kept=int(ends[-1]) + len(net.layers) * len(x))
+    cost = sampler.cost(x)._replace(kept=int(ends[-1]) + len(net.layers) * len(x))
     draws = sampling.collect(_Packed(sampler, every_layer), prepared, cost, **options)
     nngp, tangent, outputs, norms = (
         part.reshape(len(draws), *shape)[..., places]

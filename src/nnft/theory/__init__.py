@@ -31,7 +31,7 @@ from nnft.theory._ridge import RenormalisedRidge, renormalised_ridge
 from nnft.theory._stages import Stage, is_dense, stages
 from nnft.theory._sweep import SETTINGS, Row, Sweep, sweep
 from nnft.theory._symmetry import Symmetry, symmetries
-from nnft.theory._trained import Prediction, Training
+from nnft.theory._trained import KernelLimit, Training
 from nnft.theory._training import train
 from nnft.theory._universality import Law, Universality, suggest_width, universality
 from nnft.theory._weight_scan import WeightScan, scan_weights
@@ -54,10 +54,10 @@ __all__ = [
     "Flow",
     "FlowScan",
     "GaussianLimit",
+    "KernelLimit",
     "Law",
     "PhaseDiagram",
     "PosteriorMean",
-    "Prediction",
     "RenormalisedRidge",
     "Row",
     "Stage",

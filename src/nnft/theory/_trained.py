@@ -13,7 +13,7 @@ from nnft.theory._descent import Record
 _BLOCKS = 64
 
 
-class Prediction(NamedTuple):
+class KernelLimit(NamedTuple):
     """Gradient descent in the kernel limit, where the NTK stays fixed and the output Gaussian."""
 
     mean: np.ndarray
@@ -39,7 +39,7 @@ class Training:
     classifies: bool
     """Whether the targets are one-hot rows or signs, so that `misclassified` means something."""
     has_test: bool
-    prediction: Prediction | None
+    prediction: KernelLimit | None
     """With the same shapes as the estimates of the same names."""
     prediction_note: str
     """Why there is no prediction, or what it leaves out."""

@@ -12,7 +12,7 @@ from nnft import _checks, kernels, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft.errors import InputError, NumericalError
 from nnft.theory._descent import Data, Descent, Record, advance_all, start_all
-from nnft.theory._kernel_limit import kernel_limit, plain_rate
+from nnft.theory._kernel_limit import kernel_limit
 from nnft.theory._trained import Training
 
 PARAMETERIZATIONS = ("ntk", "standard", "mup")
@@ -93,8 +93,7 @@ def train(
 
     chunks = sampling.run(job, -(-networks // at_once), "Training", most_workers=workers)
     records = jax.tree.map(lambda *parts: np.concatenate(parts)[:networks], *chunks)
-    step_size = rate * plain_rate(optimizer)
-    prediction, note = kernel_limit(descent, data, times, step_size, memory)
+    prediction, note = kernel_limit(descent, data, times, memory)
     return Training(
         steps=times,
         learning_rate=rate,
