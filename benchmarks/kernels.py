@@ -52,7 +52,9 @@ def compare(name: str, peer: str | None) -> None:
     if peer:
         with tempfile.TemporaryDirectory() as folder:
             script, path = Path(__file__).with_name("kernel_peer.py"), Path(folder, "peer.npz")
-            subprocess.run([peer, "-W", "ignore", script, name, path], check=True)
+            if subprocess.run([peer, "-W", "ignore", script, name, path], check=False).returncode:
+                print(f"{line}  the peer failed", flush=True)
+                return
             with np.load(path) as theirs:
                 gap = np.abs(call() - theirs["ntk"]).max() / theirs["ntk"].max()
                 line += (

@@ -1,20 +1,44 @@
 import os
+import sys
 
 import jax
 import pytest
 from hypothesis import settings
 
-# Compiling is most of the suite's time. These flags more than halve it, and change no mathematics.
-_QUICK = "--xla_backend_optimization_level=0"
+from nnft import cli
+
+# Compiling is most of the suite's time. These settings more than halve it.
+jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
-    _QUICK += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", _QUICK)
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture
+def optimised():
+    """Compile as users do, for a test that spends its time running."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """The command line, in an empty folder. It gives the exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["nnft", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

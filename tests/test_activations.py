@@ -24,6 +24,8 @@ NUMPY = {
     "softplus": lambda z: np.logaddexp(0, z),
     "silu": lambda z: z * special.expit(z),
     "linear": lambda z: z,
+    "gaussian": lambda z: np.exp(-z * z),
+    "rectified_monomial": lambda z: np.maximum(z, 0) ** 2,
 }
 # Unequal lengths; nearly parallel, equal, opposite and zero rows; a variance of several hundred.
 HARD_ROWS = np.array(

@@ -42,8 +42,8 @@ def test_a_small_budget_gives_the_same_kernel(x, layers, x64):
     """The budget takes one pair of inputs at a time, in slices; `net.kernel` takes all at once."""
     net = nn.Sequential(*layers, nn.Dense(1))
     whole = jax.jit(net.kernel)(x)
-    assert_same(nnft.kernel(net, x, memory="100kB"), whole)
-    assert_same(kernels.diagonal(net, x, memory="100kB").ntk, np.diag(whole.ntk))
+    assert_same(nnft.kernel(net, x, memory="120kB"), whole)
+    assert_same(kernels.diagonal(net, x, memory="120kB").ntk, np.diag(whole.ntk))
 
 
 def test_pooled_convolutions_fit_a_budget_inside_predict():

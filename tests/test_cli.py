@@ -5,20 +5,7 @@ import sys
 import pytest
 from sklearn.datasets import load_digits
 
-from nnft import cli, nn
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["nnft", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+from nnft import nn
 
 
 def python(*arguments):

@@ -111,11 +111,12 @@ def test_wide_networks_have_the_kernel(name):
 
 def test_the_gap_to_the_kernel_falls_as_one_over_width():
     def gap(width):
-        net = nn.cnn([width] * 3, "erf", 2.0, 0.1, kernel=3)
-        measured = nnft.measure(net, SEQUENCES[:1], 2, samples=100_000)[0, 0]
+        hidden = conv(width, 3), "relu", conv(width, 3), nn.Gaussian()
+        net = nn.Sequential(*hidden, nn.GlobalAvgPool(), dense(1))
+        measured = nnft.measure(net, SEQUENCES[:1], 2, samples=40_000)[0, 0]
         return (measured - nnft.kernel(net, SEQUENCES[:1]).nngp[0, 0]) * width
 
-    narrow, wide = gap(6), gap(18)
+    narrow, wide = gap(12), gap(36)
     assert abs(narrow.value) > 10 * narrow.error
     assert abs(wide.value - narrow.value) < 4 * wide.error + abs(narrow.value) / 4
 

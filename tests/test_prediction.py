@@ -34,7 +34,7 @@ def test_reference_predictions(case):
 
 
 @pytest.mark.parametrize("case", cases("digits"), ids=name)
-def test_digits(case):
+def test_digits(case, optimised):
     x, y = load_digits(return_X_y=True)
     x = x.reshape(-1, 8, 8, 1) / 16 if "conv" in case["name"] else x / 16
     train, test = slice(*case["train"]), slice(*case["test"])
@@ -117,9 +117,9 @@ def test_only_rate_times_steps_matters():
         for steps in (100, 1000)
     )
     assert coarse < 1e-2
-    stepped = kernels.descend(ntk, Y, [0, 1, 7], 0.9, ntk_test=cross).test
+    stepped = kernels.descend(ntk, Y, [0, 1, 7], 0.6, ntk_test=cross).test
     np.testing.assert_allclose(
-        predictor.gradient_descent(TEST, [0, 1, 7], 0.9, discrete=True).mean, stepped
+        predictor.gradient_descent(TEST, [0, 1, 7], 0.6, discrete=True).mean, stepped
     )
     assert coarse / fine == pytest.approx(10, rel=0.1)
 

@@ -4,6 +4,7 @@ import math
 import shlex
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from nnft.cli._table import Table
 from nnft.errors import InputError
 
 LARGEST_FILE = 2 * 10**9
+STANDARDIZED = "Every column was standardised."
 _LABEL_NAMES = {"label", "labels", "target", "class", "y", "id"}
 
 
@@ -29,10 +31,10 @@ class Inputs(NamedTuple):
 def load(
     path: Path | None,
     *,
-    drop: list[str],
-    header: bool | None,
-    key: str | None,
-    standardize: bool,
+    drop: Sequence[str] = (),
+    header: bool | None = None,
+    key: str | None = None,
+    standardize: bool = False,
     target: str | None = None,
     shape: tuple[int, ...] | None = None,
 ) -> Inputs:
@@ -52,9 +54,13 @@ def load(
             raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
     if not standardize:
         return inputs
-    x, varies = inputs.x, np.ptp(inputs.x, axis=0) > 0
-    x = np.where(varies, x - x.mean(0), 0) / np.where(varies, x.std(0), 1)
-    return inputs._replace(x=x, notes=[*inputs.notes, "Every column was standardised."])
+    return inputs._replace(x=standardized(inputs.x, inputs.x), notes=[*inputs.notes, STANDARDIZED])
+
+
+def standardized(x: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """`x`, shifted and scaled as it takes to give the columns of `like` mean 0 and variance 1."""
+    varies = np.ptp(like, axis=0) > 0
+    return np.where(varies, x - like.mean(0), 0) / np.where(varies, like.std(0), 1)
 
 
 def _built_in(shape: tuple[int, ...]) -> np.ndarray:
@@ -71,7 +77,7 @@ def _built_in(shape: tuple[int, ...]) -> np.ndarray:
 
 def _read(
     path: Path,
-    drop: list[str],
+    drop: Sequence[str],
     header: bool | None,
     key: str | None,
     target: str | None,

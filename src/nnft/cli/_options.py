@@ -32,8 +32,8 @@ def _positive(value: float | None) -> float | None:
 Activation = Annotated[
     str | None,
     typer.Option(
-        help="relu, leaky_relu, abs, sign, erf, gelu, sin, cos, tanh, sigmoid, softplus, silu or "
-        f"linear.  [default: {DEFAULT_ACTIVATION}]"
+        help="relu, leaky_relu, abs, sign, erf, gelu, sin, cos, tanh, sigmoid, softplus, silu, "
+        f"linear, or another from docs/networks.md.  [default: {DEFAULT_ACTIVATION}]"
     ),
 ]
 Slope = Annotated[
@@ -79,13 +79,6 @@ Drop = Annotated[
 Target = Annotated[
     str | None, typer.Option(metavar="COLUMN", help="The column of labels, by name or by number.")
 ]
-InputShape = Annotated[
-    str | None,
-    typer.Option(
-        metavar="N,N,…",
-        help="The shape of one input, channels last, such as 8,8,1.  [default: as in the file]",
-    ),
-]
 Header = Annotated[
     bool | None,
     typer.Option(
@@ -128,19 +121,6 @@ def network(
         raise InputError(f"{error} The options are --sigma-w and --sigma-b.") from None
 
 
-def input_shape(text: str | None, net: "nn.Sequential") -> tuple[int, ...] | None:
-    """`shape` for `load`: as given or, for a network that uses positions, as in the file."""
-    if text is None:
-        return () if any(layer.spatial for layer in net.walk()) else None
-    sizes = text.replace("x", ",").split(",")
-    if not all(size.strip().isdecimal() and int(size[:12]) > 0 for size in sizes):
-        raise InputError(f"--input-shape must list sizes, such as 8,8,1, but got {text!r}.")
-    shape = tuple(int(size[:12]) for size in sizes)
-    if math.prod(shape) > 10**7 or len(shape) > 8:
-        raise InputError("--input-shape may have at most 8 axes and ten million numbers.")
-    return shape
-
-
 def _read_spec(path: Path) -> object:
     if path.stat().st_size > _LARGEST_SPEC:
         raise InputError(f"{path} is larger than 10 MB, which no network spec needs.")
@@ -150,16 +130,21 @@ def _read_spec(path: Path) -> object:
         raise InputError(f"{path} cannot be read as JSON: {error}.") from None
 
 
-def check_output(out: Path, *inputs: Path | None) -> None:
+def check_output(
+    out: Path,
+    *inputs: Path | None,
+    option: str = "--out",
+    suffixes: tuple[str, ...] = (".html", ".htm"),
+) -> None:
     """Refuse a bad destination before any work is done."""
     if any(path and out.exists() and out.samefile(path) for path in inputs):
-        raise InputError(f"--out {out} is also an input, and would be overwritten.")
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(
-            f"--out writes a web page, so its name must end in .html, not {out.name!r}."
-        )
+        raise InputError(f"{option} {out} is also an input, and would be overwritten.")
+    if out.suffix.lower() not in suffixes:
+        raise InputError(f"The name for {option} must end in {suffixes[0]}, not {out.name!r}.")
     if not out.parent.is_dir():
-        raise InputError(f"--out {out} cannot be written: the folder {out.parent} does not exist.")
+        raise InputError(
+            f"{option} {out} cannot be written: the folder {out.parent} does not exist."
+        )
 
 
 class Result(Protocol):

@@ -6,6 +6,8 @@ import typer
 
 from nnft.cli import _learning as learning
 from nnft.cli import _options as options
+from nnft.cli import _positions as positions
+from nnft.errors import InputError
 
 
 def report(
@@ -21,6 +23,9 @@ def report(
     header: options.Header = None,
     key: options.Key = None,
     standardize: options.Standardize = False,
+    input_shape: positions.InputShape = None,
+    mask: positions.Mask = None,
+    graph: positions.Graph = None,
     rows: Annotated[int, typer.Option(min=2, max=64, help="How many data rows to use.")] = 12,
     effort: Annotated[
         float, typer.Option(min=0.01, max=1000, help="Scales the samples behind the figures.")
@@ -46,12 +51,11 @@ def report(
 ) -> None:
     """Say whether a network is ordered, critical or chaotic, and how far it is from Gaussian.
 
-    Without --data, the inputs are twelve points on a half circle.
+    Without --data, the inputs are twelve points on a half circle. A --net that is no MLP gets
+    a survey of its layers instead.
     """
-    from nnft.cli._data import load
-
     if out:
-        options.check_output(out, data, net)
+        options.check_output(out, data, net, mask, graph)
     settings = {
         "learning_rate": learning_rate,
         "steps": steps,
@@ -62,10 +66,13 @@ def report(
         learning.refuse_unused(
             "--train", classify=classify, train_rows=train_rows, optimizer=optimizer, **settings
         )
-    inputs = load(
-        data, drop=drop or [], header=header, key=key, standardize=standardize, target=target
-    )
+    if train and (mask or graph):
+        raise InputError("--train takes no --mask or --graph.")
     network = options.network(net, activation, slope, depth, width, sigma_w, sigma_b)
+    reading = {"drop": drop or [], "header": header, "key": key, "standardize": standardize}
+    inputs, x = positions.load_for(
+        network, data, input_shape, mask, graph, target=target, **reading
+    )
 
     from nnft.report import make
 
@@ -78,7 +85,7 @@ def report(
         )
     result = make(
         network,
-        inputs.x,
+        x,
         rows=rows,
         seed=seed,
         effort=effort,

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from nnft.kernels._assembly import storage
 from nnft.kernels._backprop import ntk_rates
 from nnft.kernels._descent import Descent, descend, max_learning_rate
 from nnft.kernels._empirical import empirical
@@ -40,6 +41,7 @@ __all__ = [
     "ntk_rates",
     "ntk_vector_product",
     "sample",
+    "storage",
 ]
 
 

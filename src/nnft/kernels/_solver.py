@@ -50,7 +50,7 @@ class Solver:
     def solve(
         self, right: np.ndarray, steps: float = np.inf, rate: float = 1.0, discrete: bool = False
     ) -> np.ndarray:
-        """G⁻¹(1 − exp(−steps·rate·G))·right or, if `discrete`, G⁻¹(1 − (1 − rate·G)^steps)·right."""
+        """G⁻¹(1 − e)·right, where e is exp(−steps·rate·G), or if `discrete` (1 − rate·G)^steps."""
         if steps == np.inf and not discrete and self.cholesky is not None:
             return linalg.cho_solve((self.cholesky, True), right, check_finite=False)
         values, vectors = self.spectrum

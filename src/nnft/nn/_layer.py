@@ -36,6 +36,9 @@ class Layer(eqx.Module):
     spatial: ClassVar[bool] = False
     """Whether it makes use of position axes."""
 
+    # Equinox makes a pytree of every method that is looked up, which takes longer than planning.
+    __getattribute__ = object.__getattribute__
+
     def __repr__(self) -> str:
         return as_call(self)
 

@@ -1,10 +1,11 @@
 """A stack of layers: an ordinary network, an ensemble and a kernel in one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
@@ -37,6 +38,8 @@ class Sequential(Layer, Ensemble):
     context: Inputs | None
     """The masks and graphs of the inputs at which it is being drawn."""
 
+    __getattribute__ = eqx.Module.__getattribute__  # its methods do pass through jit as pytrees
+
     def __init__(self, *layers: Layer | ActivationLike) -> None:
         flat: list[Layer] = []
         for layer in layers:
@@ -49,7 +52,7 @@ class Sequential(Layer, Ensemble):
             if len(flat) > MAX_LAYERS:
                 break
         self.layers, self.all_weights, self.context = tuple(flat), False, None
-        if not flat or any(count >= MAX_LAYERS for count, _ in enumerate(self.walk())):
+        if not flat or any(count >= MAX_LAYERS for count, _ in enumerate(_walk(flat))):
             raise InputError(f"A network needs 1 to {MAX_LAYERS:,} layers, branches included.")
 
     def __repr__(self) -> str:
@@ -68,10 +71,7 @@ class Sequential(Layer, Ensemble):
 
     def walk(self) -> Iterator[Layer]:
         """Every layer, those inside branches too."""
-        for layer in self.layers:
-            yield layer
-            for branch in layer.parts:
-                yield from branch.walk() if isinstance(branch, Sequential) else [branch]
+        return _walk(self.layers)
 
     # The finite network
 
@@ -158,6 +158,30 @@ class Sequential(Layer, Ensemble):
             return super().draw_kernel(key, x)
         return by_layer(self._propagate(key, self.attached(x), len(self.layers), observe)[1])
 
+    def draw_profile(self, key: PRNGKeyArray, x: Array) -> Float[Array, "layers PP+1"]:
+        """After each layer of one network, h·h′ for all pairs of inputs, then a change's square.
+
+        Both are means over units and positions. The change starts random, with mean square one.
+        """
+
+        def step(state: tuple[Inputs, Array], layer: Layer, key: PRNGKeyArray) -> tuple[Any, Array]:
+            inputs, change = state
+            params = layer.init(key, inputs.shape[1:], x.dtype)
+
+            def run(h: Array) -> tuple[Array, Inputs]:
+                output = layer.forward(params, inputs.holding(h))
+                return output.x, output
+
+            h, change, inputs = jax.jvp(run, (inputs.x,), (change,), has_aux=True)
+            rows = h.reshape(len(h), -1)
+            gram = jnp.matmul(rows, rows.T, precision="highest") / rows.shape[1]
+            return (inputs, change), jnp.append(gram, (change**2).mean())
+
+        keys = jax.random.split(key, len(self.layers) + 1)
+        start = self.attached(x), jax.random.rademacher(keys[-1], x.shape, x.dtype)
+        runs = find_runs(self.layers, self.shapes(x.shape[1:]))
+        return by_layer(fold(step, start, runs, by_run(keys, runs))[1])
+
     def _propagate(
         self,
         key: PRNGKeyArray,
@@ -229,6 +253,14 @@ class Sequential(Layer, Ensemble):
 
     def needs_pairs(self, later: bool, masked: bool) -> bool:
         return pair_needs(self.layers, later, masked)[0]
+
+
+def _walk(layers: Iterable[Layer]) -> Iterator[Layer]:
+    # A function, since Equinox flattens a whole module whenever one of its methods is looked up.
+    for layer in layers:
+        if not isinstance(layer, Sequential):
+            yield layer
+        yield from _walk(layer.parts)
 
 
 def repeat(times: int, *layers: Layer | ActivationLike) -> Sequential:

@@ -2,6 +2,7 @@
 
 from nnft.plot._depth import coupling_flows, criticality, overview, propagation
 from nnft.plot._flows import architectures, phase_diagram, running_coupling
+from nnft.plot._kernels import kernel_spectrum, layer_response, layer_signal, output_kernels
 from nnft.plot._style import new_axes
 from nnft.plot._sweep import swept
 from nnft.plot._training import training_couplings, training_drift, training_errors
@@ -20,8 +21,12 @@ __all__ = [
     "fourth_cumulant",
     "kernel_convergence",
     "kernel_matrices",
+    "kernel_spectrum",
+    "layer_response",
+    "layer_signal",
     "new_axes",
     "output_distribution",
+    "output_kernels",
     "overview",
     "phase_diagram",
     "propagation",

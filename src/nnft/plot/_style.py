@@ -62,6 +62,14 @@ def measured(ax: Axes, x: ArrayLike, y: Estimate, colour: str, name: str | None 
             name = None
 
 
+def heatmap(ax: Axes, matrix: np.ndarray, title: str, cmap: str, low: float, high: float) -> None:
+    image = ax.imshow(matrix, cmap=cmap, vmin=low, vmax=high, interpolation="none")
+    ax.figure.colorbar(image, ax=ax, fraction=0.16, pad=0.04)
+    for axis in ax.xaxis, ax.yaxis:
+        axis.set_major_locator(MaxNLocator(6, integer=True))
+    label(ax, title, "input", "input")
+
+
 def mark(ax: Axes, x: float, name: str = "this network") -> None:
     ax.axvline(x, color=GREY, lw=1, ls=":", label=name)
 

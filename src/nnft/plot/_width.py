@@ -3,7 +3,6 @@
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from nnft.plot._style import (
     BLUE,
@@ -13,6 +12,7 @@ from nnft.plot._style import (
     ORANGE,
     RED,
     Panels,
+    heatmap,
     label,
     log_axis,
     log_range,
@@ -33,7 +33,7 @@ def kernel_convergence(scan: WidthScan, axes: Panels = None) -> Figure:
     _finish(left, scan, shown, "Kernel error on inputs 0 to 2", "‖G − K‖ / ‖K‖, root mean square")
     reach = float(np.abs(scan.residual).max()) or 1
     title = f"Residual G − K, width {scan.widths[scan.nearest]}"
-    _heatmap(right, scan.residual, title, "RdBu_r", -reach, reach)
+    heatmap(right, scan.residual, title, "RdBu_r", -reach, reach)
     return figure
 
 
@@ -42,8 +42,8 @@ def kernel_matrices(scan: WidthScan, axes: Panels = None) -> Figure:
     figure, left, right = two_panels(axes)
     both = np.stack([scan.kernel, scan.kernel_draw])
     title = f"One network's G, width {scan.widths[scan.nearest]}"
-    _heatmap(left, scan.kernel, "Infinite-width kernel K", "viridis", both.min(), both.max())
-    _heatmap(right, scan.kernel_draw, title, "viridis", both.min(), both.max())
+    heatmap(left, scan.kernel, "Infinite-width kernel K", "viridis", both.min(), both.max())
+    heatmap(right, scan.kernel_draw, title, "viridis", both.min(), both.max())
     return figure
 
 
@@ -152,11 +152,3 @@ def _finish(ax: Axes, scan: WidthScan, shown: list[float], title: str, quantity:
     log_axis(ax, "x", np.union1d(scan.widths, scan.width))
     log_range(ax, shown)
     label(ax, title, "width", quantity, loc="best")
-
-
-def _heatmap(ax: Axes, matrix: np.ndarray, title: str, cmap: str, low: float, high: float) -> None:
-    image = ax.imshow(matrix, cmap=cmap, vmin=low, vmax=high, interpolation="none")
-    ax.figure.colorbar(image, ax=ax, fraction=0.16, pad=0.04)
-    for axis in ax.xaxis, ax.yaxis:
-        axis.set_major_locator(MaxNLocator(6, integer=True))
-    label(ax, title, "input", "input")

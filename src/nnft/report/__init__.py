@@ -1,7 +1,8 @@
 """Results in words, as JSON and as pages. `make` is the main job in one call."""
 
-from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
-from nnft.report._report import RESULT_VERSION, Report, make
+from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json, wrap
+from nnft.report._report import Report, make
+from nnft.report._survey import SurveyReport
 from nnft.report._sweep import SweepReport
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "Page",
     "Picture",
     "Report",
+    "SurveyReport",
     "SweepReport",
     "Table",
     "as_image",

@@ -16,6 +16,8 @@ from nnft.sampling import Estimate
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+RESULT_VERSION = 1
+
 
 class Picture(NamedTuple):
     title: str

@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 from nnft import _checks, nn, sampling, theory
 from nnft.errors import NnftError, NoTheoryError, NumericalError, TooLargeError
 from nnft.report import _training, _words
-from nnft.report._page import Page, Picture, strict_json, wrap
-
-RESULT_VERSION = 1
+from nnft.report._page import RESULT_VERSION, Page, Picture, strict_json, wrap
+from nnft.report._survey import SurveyReport
 
 
 @dataclass
@@ -46,18 +45,10 @@ class Report:
                 "\n".join(wrap(text, f"  {name:<17}") for name, text in table),
                 *(wrap(paragraph) for paragraph in _words.verdict(found)),
                 "What to change\n" + "\n".join(wrap(step, "  - ") for step in _words.advice(found)),
-                *self._training_text(),
+                *_training.text(self.training),
                 *(wrap(note, "Note: ") for note in self.notes),
             ]
         )
-
-    def _training_text(self) -> list[str]:
-        if self.training is None:
-            return []
-        return [
-            _words.aligned(_training.table(self.training)),
-            wrap(_training.paragraph(self.training)),
-        ]
 
     def _subject(self) -> list[tuple[str, str]]:
         found = self.diagnosis
@@ -148,7 +139,7 @@ class Report:
 
 def make(
     net: nn.Sequential,
-    x: ArrayLike,
+    x: ArrayLike | nn.Inputs,
     *,
     rows: int = 12,
     seed: int = 0,
@@ -156,13 +147,18 @@ def make(
     source: str = "given",
     notes: Sequence[str] = (),
     training: theory.Training | None = None,
-) -> Report:
+) -> Report | SurveyReport:
     """Diagnose `net` on `rows` rows of `x`. Print the result, or save its `.html()`.
 
     `effort` scales the number of networks behind the figures. `source` names the data.
-    `training`, from `theory.train`, adds a section on that ensemble.
+    `training`, from `theory.train`, adds a section on that ensemble. A network that is no MLP gets
+    a survey of its layers, without a phase.
     """
     effort = _checks.real("effort", effort, 0.01, 1e4)
+    if not theory.is_dense(net):
+        found = theory.survey(net, x, rows=rows, seed=seed, effort=effort)
+        return SurveyReport(found, source, notes, training)
+    x = nn.checked_inputs("x", x).x
     return Report(theory.diagnose(net, x, rows=rows, seed=seed), source, notes, effort, training)
 
 

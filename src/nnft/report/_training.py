@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nnft.report._page import Picture, Table, as_image
-from nnft.report._words import number
+from nnft.report._page import Picture, Table, as_image, wrap
+from nnft.report._words import aligned, number
 from nnft.theory import Training
 
 _LAZY_DRIFT = 0.1
@@ -89,3 +89,8 @@ def pictures(trained: Training) -> list[Picture]:
         Picture(title, reading, as_image(draw(trained, plot.new_axes(Figure()))))
         for title, draw, reading in entries
     ]
+
+
+def text(run: Training | None) -> list[str]:
+    """The paragraphs for the terminal."""
+    return [] if run is None else [aligned(table(run)), wrap(paragraph(run))]

@@ -3,7 +3,7 @@
 import math
 
 from nnft.report._page import Table
-from nnft.theory import TARGET_COUPLING, CriticalInit, Diagnosis
+from nnft.theory import TARGET_COUPLING, CriticalInit, Diagnosis, Survey
 
 _PHASES = {
     "ordered": (
@@ -187,7 +187,7 @@ NOTATION = (
 )
 
 
-def rows_used(found: Diagnosis) -> str:
+def rows_used(found: Diagnosis | Survey) -> str:
     return (
         f"Inputs 0, 1, … in the figures are data rows {', '.join(str(r + 1) for r in found.rows)}. "
         "The first has the median length, and is the one used wherever a single input is needed. "

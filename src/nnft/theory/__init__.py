@@ -29,6 +29,7 @@ from nnft.theory._jacobian import partial_jacobians
 from nnft.theory._phases import PhaseDiagram, phase_diagram
 from nnft.theory._ridge import RenormalisedRidge, renormalised_ridge
 from nnft.theory._stages import Stage, is_dense, stages
+from nnft.theory._survey import Survey, survey
 from nnft.theory._sweep import SETTINGS, Row, Sweep, sweep
 from nnft.theory._symmetry import Symmetry, symmetries
 from nnft.theory._trained import KernelLimit, Training
@@ -61,6 +62,7 @@ __all__ = [
     "RenormalisedRidge",
     "Row",
     "Stage",
+    "Survey",
     "Sweep",
     "Symmetry",
     "Training",
@@ -96,6 +98,7 @@ __all__ = [
     "scan_widths",
     "stages",
     "suggest_width",
+    "survey",
     "sweep",
     "symmetries",
     "train",

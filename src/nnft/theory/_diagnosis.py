@@ -105,7 +105,7 @@ def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0)
         )
     if first.sigma_w == 0 or not all(stage.sigma_w for stage in hidden):
         raise InputError("A layer has sigma_w = 0, so the output ignores the input. Raise it.")
-    chosen = _choose_rows(x, _checks.integer("rows", rows, 2, 64), seed)
+    chosen = choose_rows(x, _checks.integer("rows", rows, 2, 64), seed)
     used = x[chosen]
     layers = flow(net, used)
     bulk, uniform = _commonest(hidden)
@@ -146,7 +146,7 @@ def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0)
     return replace(found, measured_u=u)
 
 
-def _choose_rows(x: np.ndarray, count: int, seed: int) -> np.ndarray:
+def choose_rows(x: np.ndarray, count: int, seed: int) -> np.ndarray:
     lengths = np.einsum("ij,ij->i", x, x)
     alive = np.flatnonzero(lengths)
     if not len(alive):

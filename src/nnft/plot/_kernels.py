@@ -1,0 +1,81 @@
+"""Figures of kernels, and of their passage through any network."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nnft.plot._style import (
+    BLUE,
+    Panels,
+    heatmap,
+    label,
+    log_axis,
+    log_range,
+    measured,
+    two_panels,
+    whole_numbers,
+)
+from nnft.sampling import Estimate
+from nnft.theory import Survey
+
+
+def kernel_spectrum(matrix: np.ndarray, name: str = "Kernel", axes: Panels = None) -> Figure:
+    """A kernel matrix; and its singular values, which for a square one are its eigenvalues."""
+    figure, left, right = two_panels(axes)
+    heatmap(left, matrix, name, "viridis", matrix.min(), matrix.max())
+    values = np.linalg.svd(matrix, compute_uv=False)
+    right.plot(np.arange(1, len(values) + 1), values, ".-", color=BLUE)
+    log_axis(right, "x")
+    log_range(right, values[values > 1e-14 * values[0]])
+    label(right, "Spectrum", "rank", "singular value")
+    return figure
+
+
+def layer_signal(found: Survey, axes: Panels = None) -> Figure:
+    """The size of the signal after each layer; and the cosine between different inputs."""
+    figure, left, right = two_panels(axes)
+    sampled, wide = found.measured and found.measured.profile, found.calculated
+    log_range(left, _by_layer(left, found, wide and wide.variance, sampled and sampled.variance))
+    _by_layer(right, found, wide and wide.correlation, sampled and sampled.correlation)
+    label(left, "Size of the signal", "layer", "mean square")
+    label(right, "Likeness of different inputs", "layer", "mean cosine")
+    return figure
+
+
+def layer_response(found: Survey, axes: Panels = None) -> Figure:
+    """The response of each layer to a change of the inputs; and its spread over networks."""
+    figure, left, right = two_panels(axes)
+    if found.measured:
+        log_range(left, _by_layer(left, found, None, found.measured.gain))
+        _by_layer(right, found, None, found.measured.u)
+    label(left, "Response to the inputs", "layer", "factor on a small change, squared")
+    label(right, "Spread between networks", "layer", "Var(mean square) / mean²")
+    return figure
+
+
+def output_kernels(found: Survey, axes: Panels = None) -> Figure:
+    """The infinite-width kernel; and the mean over sampled networks."""
+    figure, left, right = two_panels(axes)
+    sampled = found.measured and found.measured.kernel.value
+    shown = {"Infinite-width kernel": found.kernel, "Mean over sampled networks": sampled}
+    both = np.array([matrix for matrix in shown.values() if matrix is not None])
+    for ax, (title, matrix) in zip((left, right), shown.items(), strict=True):
+        if matrix is None:
+            ax.set_axis_off()
+        else:
+            heatmap(ax, matrix, title, "viridis", both.min(), both.max())
+    return figure
+
+
+def _by_layer(
+    ax: Axes, found: Survey, line: np.ndarray | None, points: Estimate | None
+) -> list[float]:
+    layers, shown = np.arange(found.first, len(found.net.layers)), []
+    if line is not None:
+        ax.plot(layers, line, color=BLUE, label="infinite width")
+        shown += list(line)
+    if points is not None:
+        measured(ax, layers, points, BLUE, "sampled")
+        shown += list(points.value)
+    whole_numbers(ax)
+    return shown

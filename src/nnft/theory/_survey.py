@@ -1,0 +1,130 @@
+"""Any network on one data set, layer by layer: what holds where no fixed-point theory does."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+from jaxtyping import PRNGKeyArray
+from numpy.typing import ArrayLike
+
+from nnft import _checks, kernels, nn, sampling
+from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
+from nnft.sampling import Estimate
+from nnft.theory._diagnosis import choose_rows
+
+_NUMBERS_DRAWN = 4e7
+_MOST_NUMBERS_PER_NETWORK = 3e7
+
+
+class Profile(NamedTuple):
+    """Two numbers after each layer, averaged over positions."""
+
+    variance: Any
+    """The mean square of the units, averaged over the inputs."""
+    correlation: Any
+    """The mean cosine between different inputs."""
+
+
+class Measured(NamedTuple):
+    profile: Profile
+    u: Estimate
+    """At each layer, the relative variance over networks of the first input's mean square."""
+    gain: Estimate
+    """At each layer, the factor on the mean square of a small change to the inputs."""
+    kernel: Estimate
+    """The last layer's, shape (P, P)."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What `survey` found. A part that is None has its reason in `missing`."""
+
+    net: nn.Sequential
+    rows: np.ndarray
+    data_shape: tuple[int, ...]
+    data_mean_square: float
+    first: int
+    """The index of the first layer with parameters, where the profiles start."""
+    calculated: Profile | None
+    kernel: np.ndarray | None
+    measured: Measured | None
+    missing: dict[str, str]
+    seed: int
+
+
+class _Draw(eqx.Module):
+    net: nn.Sequential
+
+    def __call__(self, key: PRNGKeyArray, x: Array) -> Array:
+        return self.net.draw_profile(key, x)
+
+
+def survey(
+    net: nn.Sequential,
+    x: ArrayLike | nn.Inputs,
+    *,
+    rows: int = 12,
+    seed: int = 0,
+    effort: float = 1.0,
+) -> Survey:
+    """Follow `rows` rows of `x` through the layers, at infinite width and in sampled networks."""
+    net, inputs, seed = nn.as_network(net), nn.checked_inputs("x", x), _checks.seed(seed)
+    net.check_shape("x", inputs.shape)
+    if net.deterministic or len(inputs) < 2:
+        raise InputError("A survey needs a network with parameters, and at least two inputs.")
+    own_graphs = any(
+        isinstance(layer, nn.Aggregate) and not layer.pointwise for layer in net.walk()
+    )
+    flat = inputs.x.reshape(len(inputs), -1)
+    chosen = choose_rows(flat, _checks.integer("rows", rows, 2, 64), seed)
+    chosen = np.arange(len(inputs)) if own_graphs else chosen
+    first = next(index for index, layer in enumerate(net.layers) if not layer.deterministic)
+    calculated, kernel, measured, missing = None, None, None, {}
+    try:
+        nngp = np.array(list(kernels.by_layer(net, inputs[chosen]).values()))
+        if not np.isfinite(nngp).all():
+            kernels.kernel(net, inputs[chosen])  # raises the error that names the layer
+        calculated, kernel = _profile(nngp), nngp[-1]
+    except (NoTheoryError, NumericalError, TooLargeError) as error:
+        missing["calculated"] = str(error)
+    try:
+        measured = _measure(*net.accept(inputs[chosen], "float64"), first, seed, effort)
+    except (NumericalError, TooLargeError) as error:
+        if calculated is None:
+            raise
+        missing["measured"] = str(error)
+    mean_square = float(np.vdot(flat, flat) / flat.size)
+    return Survey(
+        net, chosen, inputs.shape, mean_square, first, calculated, kernel, measured, missing, seed
+    )
+
+
+def _profile(grams: np.ndarray) -> Profile:
+    variances = np.diagonal(grams, 0, -2, -1)
+    std = np.sqrt(np.where(variances > 0, variances, np.inf))
+    cosines = grams / std[..., None] / std[..., None, :]
+    return Profile(variances.mean(-1), cosines[..., *np.triu_indices(grams.shape[-1], 1)].mean(-1))
+
+
+def _measure(net: nn.Sequential, x: np.ndarray, first: int, seed: int, effort: float) -> Measured:
+    cost = net.explicit().cost(x.shape)
+    if cost.total > _MOST_NUMBERS_PER_NETWORK * effort:
+        raise TooLargeError(
+            f"One network of this size takes {cost.total:.0e} numbers to sample. Raise the effort, "
+            "or use fewer rows."
+        )
+    samples = int(
+        np.clip(effort * _NUMBERS_DRAWN / cost.total, sampling.MIN_SAMPLES, 2000 * max(effort, 1))
+    )
+    cost = cost._replace(peak=2 * cost.peak, kept=len(net.layers) * (len(x) ** 2 + 1))
+    options: dict[str, Any] = {"samples": samples, "seed": seed, "memory": _checks.DEFAULT_MEMORY}
+    draws = sampling.collect(_Draw(net), x, cost, **options)[:, first:]
+    grams = draws[..., :-1].reshape(samples, -1, len(x), len(x))
+    mean = sampling.mean(grams[..., 0, 0])
+    spread = sampling.cumulants(grams[..., 0, 0], 2, at=[(i, i) for i in range(len(mean))])
+    u = sampling.derive(lambda v, m: v / np.where(m > 0, m, np.nan) ** 2, spread, mean)
+    means = sampling.mean(grams)
+    profile = Profile(*(sampling.derive(lambda g, i=i: _profile(g)[i], means) for i in range(2)))
+    return Measured(profile, u, sampling.mean(draws[..., -1]), means[-1])
