@@ -68,7 +68,7 @@ def descend(
     state: Any = np.zeros_like(first), np.zeros_like(first)
     reached, done = {}, 0
     with jax.enable_x64():
-        arrays = jax.device_put((ntk, y, first))
+        arrays: tuple[Array, Array, Array] = jax.device_put((ntk, y, first))
         for stop in sorted({0, *whole}):
             state, *found = _advance(loss, *arrays, state, np.asarray(stop - done), rate, momentum)
             reached[stop], done = [np.asarray(a) for a in (state[0], *found)], stop
@@ -116,7 +116,7 @@ def _kernel(name: str, kernel: ArrayLike, outputs: tuple[int, ...], rows: int | 
     return kernel
 
 
-def _times(kernel: Array, weights: Array) -> Array:
+def _times(kernel: Any, weights: Any) -> Array:
     if kernel.ndim == 2:
         return jnp.matmul(kernel, weights, precision="highest")
     columns = weights.reshape(len(weights), -1)

@@ -86,7 +86,8 @@ def _find_uses(program: Program, leaves: int) -> dict[int, _Use]:
     reader = {n: step for step in program.steps for n in step.inputs}
     uses = {}
     for leaf in range(leaves):
-        value, scalings = leaf, []
+        value = leaf
+        scalings: list[tuple[int, int]] = []
         while readers[value] == 1 and (step := reader.get(value)):
             side, name = step.inputs.index(value), step.primitive.name
             if _is_plain_product(step, side):
@@ -142,8 +143,8 @@ def gram(left: Sequence[Factors], right: Sequence[Factors], blocks: bool) -> Arr
 
     def products(one: Array, other: Array, axes: int) -> Array:
         """Over the last axes. As plain matrices, which XLA multiplies without copying them."""
-        flat = (a.reshape(-1, math.prod(a.shape[-axes:])) for a in (one, other))
-        found = lax.dot_general(*flat, (((1,), (1,)), ((), ())), precision="highest")
+        rows, columns = (a.reshape(-1, math.prod(a.shape[-axes:])) for a in (one, other))
+        found = lax.dot_general(rows, columns, (((1,), (1,)), ((), ())), precision="highest")
         return found.reshape(*one.shape[:-axes], *other.shape[:-axes])
 
     def inner(one: Factors, other: Factors) -> Array:

@@ -24,7 +24,12 @@ from nnft.nn._window import Padding
 
 Sigma = float | Array | None
 
-_READOUTS = {"mean": GlobalAvgPool, "sum": GlobalSumPool, "flatten": Flatten, "last": Last}
+_READOUTS: dict[str, Any] = {
+    "mean": GlobalAvgPool,
+    "sum": GlobalSumPool,
+    "flatten": Flatten,
+    "last": Last,
+}
 _MYRTLE_STAGES = {"5": (2, 1, 1), "7": (2, 2, 2), "10": (3, 3, 3)}
 
 

@@ -144,6 +144,8 @@ class Sum(_Join):
 
     spec_type: ClassVar[str] = "sum"
 
+    __init__ = _Join.__init__
+
     def _join(self, outputs: list[Array]) -> Array:
         return reduce(jnp.add, outputs)
 
@@ -188,6 +190,8 @@ class Product(_Join):
     """The product of branches. For kernels, all but one must have weights of their own."""
 
     spec_type: ClassVar[str] = "product"
+
+    __init__ = _Join.__init__
 
     def _join(self, outputs: list[Array]) -> Array:
         return reduce(jnp.multiply, outputs)

@@ -105,11 +105,15 @@ class ConvTranspose(Conv):
     spec_type: ClassVar[str] = "conv_transpose"
     transposed: ClassVar[bool] = True
 
+    __init__ = Conv.__init__
+
 
 class ConvLocal(Conv):
     """A locally connected layer: a convolution with other weights and biases at each position."""
 
     spec_type: ClassVar[str] = "conv_local"
+
+    __init__ = Conv.__init__
 
     def _copies(self, shape: Shape) -> Shape:
         return self.window.positions(shape)

@@ -22,6 +22,8 @@ class Dense(Affine):
 
     spec_type: ClassVar[str] = "dense"
 
+    __init__ = Affine.__init__  # or type checkers would derive one from the fields
+
     def apply(self, params: dict[str, Array], h: Array) -> Array:
         return self._units(params, h)
 

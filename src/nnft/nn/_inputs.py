@@ -145,7 +145,7 @@ def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:
     shape = map(max, zip(*(array.shape for array in arrays), strict=True))
     stacked = np.zeros((len(arrays), *shape), arrays[0].dtype)
     for index, array in enumerate(arrays):
-        stacked[index, *map(slice, array.shape)] = array
+        stacked[index : index + 1][:, *(slice(n) for n in array.shape)] = array
     return stacked
 
 

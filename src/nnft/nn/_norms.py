@@ -87,6 +87,8 @@ class RmsNorm(LayerNorm):
     spec_type: ClassVar[str] = "rms_norm"
     centred: ClassVar[bool] = False
 
+    __init__ = LayerNorm.__init__
+
 
 class BatchNorm(_Norm):
     """Each channel normalised over all inputs and positions. Its kernels can only be sampled."""

@@ -53,6 +53,8 @@ class MaxPool(_Pool):
 
     spec_type: ClassVar[str] = "max_pool"
 
+    __init__ = _Pool.__init__
+
     def forward(self, params: None, inputs: Inputs) -> Inputs:
         h, mask = inputs.x, inputs.mask
         h = h if mask is None else jnp.where(mask[..., None], h, -jnp.inf)
@@ -65,6 +67,8 @@ class SumPool(_Pool, PositionMap):
     """The sum over each window. `strides` is the window's size unless it is given."""
 
     spec_type: ClassVar[str] = "sum_pool"
+
+    __init__ = _Pool.__init__
 
     def act(self, array: Array, side: Side, extra: Any) -> Array:
         return self.geometry.total(array, [[axis] for axis in side.axes])

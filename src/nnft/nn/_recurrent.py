@@ -89,6 +89,8 @@ class Lstm(_Cell):
     spec_type: ClassVar[str] = "lstm"
     gates: ClassVar[int] = 4
 
+    __init__ = _Cell.__init__
+
     def _step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
         z = driven + fed
         admit, keep, show = jax.nn.sigmoid(z[:3])
@@ -102,6 +104,8 @@ class Gru(_Cell):
 
     spec_type: ClassVar[str] = "gru"
     gates: ClassVar[int] = 3
+
+    __init__ = _Cell.__init__
 
     def _step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
         reset, keep = jax.nn.sigmoid(driven[:2] + fed[:2])

@@ -97,7 +97,7 @@ def _fold_run(step: Callable[..., Any], state: Any, run: Run, extra: Any) -> tup
 
     # Each item is fetched one turn early. XLA would otherwise fuse the fetch into the layer's
     # loops, which on CPU keeps them from being vectorised.
-    def turn(carry: tuple[Any, Any], following: jax.Array) -> tuple[tuple[Any, Any], Any]:
+    def turn(carry: tuple[Any, Any], following: Any) -> tuple[tuple[Any, Any], Any]:
         state, output = run_block(*carry)
         return (state, item(following)), output
 

@@ -126,7 +126,7 @@ class Sequential(Layer, Ensemble):
 
     # The ensemble
 
-    def accept(self, x: Any, dtype: DTypeLike) -> tuple["Sequential", np.ndarray]:
+    def accept(self, x: Any, dtype: Any) -> tuple["Sequential", np.ndarray]:
         inputs = checked_inputs("x", x, dtype)
         self.check_shape("x", inputs.shape)
         bare = inputs.mask is None and inputs.graph is None

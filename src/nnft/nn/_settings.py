@@ -56,14 +56,15 @@ def replaced(module: T, **fields: Any) -> T:
 @cache
 def parameters(kind: Any) -> dict[str, inspect.Parameter]:
     """The arguments that build a layer. A layer keeps each in an attribute of the same name."""
-    found = inspect.signature(kind.__init__ if isinstance(kind, type) else kind).parameters
-    return {name: parameter for name, parameter in found.items() if name != "self"}
+    found = inspect.signature(getattr(kind, "__init__") if inspect.isclass(kind) else kind)  # noqa: B009
+    return {name: parameter for name, parameter in found.parameters.items() if name != "self"}
 
 
 def as_call(layer: Any) -> str:
     """The call that builds a layer, without the arguments that have their default."""
-    words = []
-    for name, parameter in parameters(type(layer)).items():
+    words: list[str] = []
+    kind: Any = type(layer)
+    for name, parameter in parameters(kind).items():
         value = getattr(layer, name, parameter.default)
         if parameter.kind is parameter.VAR_POSITIONAL:
             words.extend(map(repr, value))
@@ -71,7 +72,7 @@ def as_call(layer: Any) -> str:
             words.append(_brief(value))
         elif _brief(value) != _brief(parameter.default):
             words.append(f"{name}={_brief(value)}")
-    return f"{type(layer).__name__}({', '.join(words)})"
+    return f"{kind.__name__}({', '.join(words)})"
 
 
 def _brief(value: Any) -> str:

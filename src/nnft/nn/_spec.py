@@ -48,8 +48,9 @@ def to_spec(net: Sequential) -> dict[str, Any]:
 
     def write(part: Any) -> Any:
         part = part.activation if isinstance(part, Pointwise) else part
-        if isinstance(part, Sequential | tuple):
-            return [write(item) for item in getattr(part, "layers", part)]
+        part = part.layers if isinstance(part, Sequential) else part
+        if isinstance(part, tuple):
+            return [write(item) for item in part]
         if not isinstance(part, Layer | activations.Activation | Edges):
             return np.asarray(part).tolist()
         if type(part) not in names:

@@ -92,4 +92,5 @@ class Sliced(Step):
             rank = slices.ndim // 2 - 1
             return jnp.moveaxis(slices[offsets, :, :, first[:, None]], (0, 1), (2, 2 + rank))
 
-        return tile.holding(*map(whole, lax.map(one_slice, first)), full=True)
+        nngp, ntk = lax.map(one_slice, first)
+        return tile.holding(whole(nngp), whole(ntk), full=True)
