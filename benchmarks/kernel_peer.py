@@ -1,4 +1,4 @@
-"""One job in neural-tangents 0.6.5, for `kernels.py`: `python kernel_peer.py JOB RESULT.npz`."""
+"""One job in neural-tangents 0.6.5, for `kernel_speed.py`: `python kernel_peer.py JOB RESULT.npz`."""
 
 import importlib.util
 import sys

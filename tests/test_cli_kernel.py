@@ -97,7 +97,7 @@ def test_report_names_an_exploding_signal(run, tmp_path):
 def test_the_survey_follows_a_linear_residual_network():
     """Each block multiplies the signal's square, and a small change's, by 1 + scale²."""
     block = nn.Residual(nn.Dense(50), scale=0.5)
-    found = theory.survey(nn.Sequential(nn.Dense(50), nn.repeat(3, block)), X, effort=0.2)
+    found = theory.survey(nn.Sequential(nn.Dense(50), nn.repeat(3, block)), X, effort=0.1)
     growth = 1.25 ** np.arange(4)
     np.testing.assert_allclose(found.calculated.variance, (X**2).mean() * growth)
     assert_within_errors(found.measured.profile.variance, (X**2).mean() * growth)

@@ -15,12 +15,14 @@ if TYPE_CHECKING:
         errors,
         fields,
         kernels,
+        learners,
         models,
         nn,
         plot,
         report,
         sampling,
         theory,
+        worldsheet,
     )
     from nnft.api import Estimate, correlator, kernel, measure, sample
 
@@ -36,6 +38,7 @@ __all__ = [
     "fields",
     "kernel",
     "kernels",
+    "learners",
     "measure",
     "models",
     "nn",
@@ -44,6 +47,7 @@ __all__ = [
     "sample",
     "sampling",
     "theory",
+    "worldsheet",
 ]
 
 

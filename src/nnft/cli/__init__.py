@@ -8,6 +8,7 @@ import typer
 from nnft.cli._check import check
 from nnft.cli._field import field
 from nnft.cli._kernel import kernel
+from nnft.cli._learner import learner
 from nnft.cli._report import report
 from nnft.cli._sweep import sweep
 from nnft.errors import NnftError
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in report, kernel, check, sweep:
+for command in report, kernel, check, learner, sweep:
     app.command()(command)
 app.add_typer(field, name="field")
 

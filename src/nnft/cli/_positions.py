@@ -78,7 +78,7 @@ def _sizes(text: str) -> tuple[int, ...]:
 
 def _usual_shape(net: "nn.Sequential") -> tuple[int, ...]:
     """A shape for the built-in inputs."""
-    graphs = (getattr(layer, "graph", None) for layer in net.walk())
+    graphs = (getattr(layer, "graph", ()) for layer in net.walk())
     nodes = [(graph.shape[-1], 4) for graph in graphs if hasattr(graph, "shape")]
     for shape in (*_USUAL_SHAPES, *nodes):
         try:

@@ -70,7 +70,8 @@ class Model(eqx.Module):
 
         def flat(*arrays: Array) -> Array:
             return self(
-                tree.unflatten(arrays[: len(leaves)]), data_tree.unflatten(arrays[len(leaves) :])
+                jax.tree.unflatten(tree, arrays[: len(leaves)]),
+                jax.tree.unflatten(data_tree, arrays[len(leaves) :]),
             )
 
         return Program(flat, [*leaves, *(array[:1] for array in data)])
@@ -162,10 +163,11 @@ def _data(name: str, x: Any, dtype: np.dtype) -> Any:
     arrays = [np.asarray(leaf) for leaf in leaves]
     if len({a.shape[:1] for a in arrays}) != 1 or not all(a.ndim and a.size for a in arrays):
         raise InputError(f"`{name}` must be an array, or arrays with equally many rows.")
-    return tree.unflatten(
+    checked = (
         a if a.dtype.kind in "biu" else _checks.inputs(name, a[..., None], dtype)[..., 0]
         for a in arrays
     )
+    return jax.tree.unflatten(tree, checked)
 
 
 def _head(x: Any, rows: int) -> Any:
@@ -238,8 +240,7 @@ def _kernels(left: Any, right: Any, kinds: tuple[str, ...], blocks: bool) -> Arr
     def one(kind: str) -> Array:
         if kind == "ntk":
             return gram(left[1], right[1], blocks)
-        return gram(
-            *([Factors(None, side[0][:, None, :, None])] for side in (left, right)), blocks=blocks
-        )
+        rows, columns = ([Factors(None, side[0][:, None, :, None])] for side in (left, right))
+        return gram(rows, columns, blocks)
 
     return jnp.stack([one(kind) for kind in kinds])

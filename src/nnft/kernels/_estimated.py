@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -25,7 +26,8 @@ def draw_kernels(
     `net` and `x` are as `net.accept` gives them. The NTK is that of the first output. The NNGP is
     its covariance given the hidden layers or, without a Dense read-out, a mean over the outputs.
     """
-    inputs, readout = net.attached(x), net.layers[-1]
+    inputs = net.attached(x)
+    readout: Any = net.layers[-1]
     dense = isinstance(readout, nn.Dense) and len(net.layers) > 1
     body = nn.Sequential(*net.layers[:-1]) if dense else net
     if "ntk" in kinds:
@@ -36,7 +38,7 @@ def draw_kernels(
     positions, rows = h.shape[1:-1], h.reshape(-1, h.shape[-1])
 
     def nngp() -> Array:
-        flat = (readout if dense else nn.Dense(1)).covariance(rows)  # type: ignore[attr-defined]
+        flat = (readout if dense else nn.Dense(1)).covariance(rows)
         return flat.reshape(len(x), -1, len(x), len(rows) // len(x)).swapaxes(1, 2)
 
     def ntk() -> Array:

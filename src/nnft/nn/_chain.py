@@ -81,7 +81,7 @@ class Chain(Ensemble):
 
 def as_chain(layers: Sequence[Layer], x: np.ndarray) -> tuple[Chain, np.ndarray] | None:
     """The chain and its input, if the layers are an MLP and `x` is few rows."""
-    dense = [layer for layer in layers[::2] if type(layer) is Dense]
+    dense = [layer for layer in layers[::2] if isinstance(layer, Dense) and type(layer) is Dense]
     if any(layer.weights != "gaussian" for layer in dense):
         return None
     between = [layer.activation for layer in layers[1::2] if type(layer) is Pointwise]

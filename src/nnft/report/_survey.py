@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from nnft import nn, theory
 from nnft.report import _training, _words
 from nnft.report._page import RESULT_VERSION, Page, Picture, as_image, strict_json, wrap
 
 _TOLERATED_FACTOR, _COLLAPSED = 100, 0.999
 _NO_PHASE = (
-    "The phase, critical values, depth scales and flows of couplings belong to one dense layer "
+    "These, with depth scales and the flows of couplings, belong to one Gaussian dense layer "
     "that repeats, which this network is not. `nnft sweep` measures how it changes with width, "
     "depth and the sigmas."
 )
@@ -26,8 +24,7 @@ _PICTURES = {
     "layer_response": (
         "Gradients and finite width",
         "Left: gradients that reach the inputs grow or shrink by the same factor. Right: how much "
-        "the size of the signal differs between networks, which is zero at infinite width. It is "
-        "large wherever a layer has few units, as at the output.",
+        "the size of the signal differs between networks, which is zero at infinite width.",
     ),
     "output_kernels": (
         "The kernel, calculated and sampled",
@@ -93,14 +90,20 @@ class SurveyReport:
         named = {
             "variance_growth": ("Signal", "times the data's mean square, before the read-out"),
             "correlation": ("Cosine", "between different inputs there"),
-            "gradient_gain": ("Gradient gain", "on squared gradients, from there to the inputs"),
-            "u": ("Interaction u", "the relative variance of the signal's size between networks"),
+            "gradient_gain": (
+                "Gradient gain",
+                "times the squared gradient, from there to the inputs",
+            ),
+            "u": (
+                "Interaction u",
+                "is the relative variance of the signal's size between networks",
+            ),
         }
         return [
             ("Network", ", ".join(f"{count} {name}" for name, count in counts.items())),
             ("Inputs", f"{self.source}: {found.data_shape[0]:,} of shape {shape}"),
             *(
-                (name, f"{_words.number(end) if np.isscalar(end) else end}, {meaning}")
+                (name, f"{_words.number(end) if isinstance(end, float) else end} {meaning}")
                 for key, (name, meaning) in named.items()
                 if (end := ends[key]) is not None
             ),

@@ -14,7 +14,7 @@ from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
 from nnft.sampling import Estimate
 from nnft.theory._diagnosis import choose_rows
 
-_NUMBERS_DRAWN = 4e7
+_NUMBERS_DRAWN = 1.5e8
 _MOST_NUMBERS_PER_NETWORK = 3e7
 
 
@@ -120,7 +120,12 @@ def _measure(net: nn.Sequential, x: np.ndarray, first: int, seed: int, effort: f
     )
     cost = cost._replace(peak=2 * cost.peak, kept=len(net.layers) * (len(x) ** 2 + 1))
     options: dict[str, Any] = {"samples": samples, "seed": seed, "memory": _checks.DEFAULT_MEMORY}
-    draws = sampling.collect(_Draw(net), x, cost, **options)[:, first:]
+    draws = sampling.collect(_Draw(net), x, cost, **options)
+    if isinstance(readout := net.layers[-1], nn.Dense) and len(net.layers) > 1:
+        # Its few units would only add noise to what the layer before it gives exactly.
+        draws[:, -1] = readout.sigma_w**2 * draws[:, -2]
+        draws[:, -1, :-1] += readout.sigma_b**2
+    draws = draws[:, first:]
     grams = draws[..., :-1].reshape(samples, -1, len(x), len(x))
     mean = sampling.mean(grams[..., 0, 0])
     spread = sampling.cumulants(grams[..., 0, 0], 2, at=[(i, i) for i in range(len(mean))])

@@ -1,6 +1,6 @@
 """nnft's kernels beside neural-tangents', in float64.
 
-    python benchmarks/kernels.py [--peer PYTHON] [--memory 200MB] [JOB …]
+    python benchmarks/kernel_speed.py [--peer PYTHON] [--memory 200MB] [JOB …]
 
 `--peer` is the Python of an environment with neural-tangents 0.6.5; see docs/benchmarks.md. With
 `--memory`, each job instead runs at ten times the entries, and its peak memory is measured.

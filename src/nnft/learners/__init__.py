@@ -1,0 +1,1 @@
+"""A learner's response to its labels."""

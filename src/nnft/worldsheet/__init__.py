@@ -1,0 +1,1 @@
+"""Two-dimensional conformal field theories and strings, measured from networks."""
