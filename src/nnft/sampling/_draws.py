@@ -22,6 +22,7 @@ Draw = Callable[[Array, Array], Array]
 _BATCH_NUMBERS = {"cpu": 2**15, "accelerator": 2**24}
 _BATCHES_WORTH_A_CALL = 128
 _MOST_BATCHES = 32
+_HOST_DRAWS = 64
 _LIVE_ARRAYS = 8
 # Threefry gives unrelated streams for any two distinct keys, and an odd stride never repeats one.
 _KEY_STRIDE = np.uint64(0x9E3779B97F4A7C15)
@@ -44,7 +45,11 @@ class Drawer:
         batches = _BATCHES_WORTH_A_CALL * numbers // (self.batch * (cost.total + peak))
         self.per_call = self.batch * max(1, min(batches, self._capacity))
         self.dtype = x.dtype
+        self._on_host = getattr(getattr(draw, "__self__", None), "on_host", False)
         self._first_key = np.random.SeedSequence(_checks.seed(seed)).generate_state(1, np.uint64)
+        if self._on_host:  # such code seeds global generators, so it draws one at a time
+            self.workers, self.batch, self.per_call, self._arguments = 1, 1, _HOST_DRAWS, (draw, x)
+            return
         with jax.enable_x64():
             arrays, rest = eqx.partition((draw, x), eqx.is_array)
             self._arguments = eqx.combine(jax.device_put(arrays), rest)
@@ -54,6 +59,10 @@ class Drawer:
         for start in range(0, len(numbers), self.per_call):
             wanted = numbers[start : start + self.per_call]
             keys = self._first_key + _KEY_STRIDE * wanted.astype(np.uint64)
+            if self._on_host:
+                draw, x = self._arguments
+                parts.append(np.stack([draw(int(key), x) for key in keys]))
+                continue
             padded = np.resize(keys, (self._capacity, self.batch))
             batches = np.asarray(math.ceil(len(wanted) / self.batch))
             with jax.enable_x64():

@@ -58,6 +58,11 @@ class Ensemble(eqx.Module):
         """How `draw` works, for the record in an `Estimate`."""
         return "weights"
 
+    @property
+    def on_host(self) -> bool:
+        """Whether JAX cannot trace `draw`. It then gets an integer seed and NumPy inputs."""
+        return False
+
     def explicit(self) -> Self:
         """The same ensemble, drawn with all of its parameters and no shortcut."""
         return self

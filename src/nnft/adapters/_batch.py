@@ -1,0 +1,114 @@
+"""A batch: an array, a tuple of arguments or a dict of keywords, with one input in each row."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from nnft.errors import InputError
+
+# The usual names of padding masks, and whether a true entry marks a real token.
+_MASKS = {
+    "attention_mask": True,
+    "src_key_padding_mask": False,
+    "key_padding_mask": False,
+    "padding_mask": False,
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    data: Any
+    size: int
+    mask: np.ndarray | None
+    """Shape (size, tokens); true at real tokens."""
+
+    @classmethod
+    def of(cls, data: Any, mask: Any = None, least: int = 2) -> Self:
+        if isinstance(data, Mapping):
+            data = dict(data)
+        elif isinstance(data, list):
+            data = tuple(data) if any(map(is_array, data)) else _table(data)
+        elif hasattr(data, "to_numpy"):
+            data = _table(data)
+        arrays = [leaf for leaf in jax.tree.leaves(_in_order(data)) if is_array(leaf)]
+        if not arrays:
+            raise InputError(
+                f"`batch` must be an array, or a tuple or dict of arrays, but got "
+                f"{type(data).__name__}. From a data loader, take next(iter(loader))."
+            )
+        size = len(arrays[0])
+        if size < least:
+            raise InputError(
+                f"`batch` has shape {tuple(arrays[0].shape)}, but at least {least} inputs are "
+                "needed, along the first axis."
+            )
+        _check_numbers(to_numpy(arrays[0]))
+        return cls(data, size, _padding(data, size) if mask is None else _mask(mask, size, True))
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        """The data, with `function` applied to each array."""
+        return jax.tree.map(lambda leaf: function(leaf) if is_array(leaf) else leaf, self.data)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        data = self.map(lambda array: array[rows] if len(array) == self.size else array)
+        mask = None if self.mask is None else self.mask[rows]
+        return Batch(data, len(range(self.size)[rows]), mask)
+
+
+def is_array(leaf: Any) -> bool:
+    return len(getattr(leaf, "shape", ())) > 0
+
+
+def arguments(data: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments and keywords with which a model is called on `data`."""
+    if isinstance(data, dict):
+        return (), data
+    return (data if isinstance(data, tuple) else (data,)), {}
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """An array of any framework or device. Half precision becomes float32."""
+    if hasattr(array, "detach"):
+        half = array.is_floating_point() and array.element_size() < 4
+        return (array.float() if half else array).numpy(force=True)
+    array = np.asarray(array)
+    half = jax.dtypes.issubdtype(array.dtype, np.floating) and array.itemsize < 4
+    return array.astype(np.float32) if half else array
+
+
+def _in_order(data: Any) -> Any:
+    return list(data.values()) if isinstance(data, dict) else data
+
+
+def _table(rows: Any) -> np.ndarray:
+    try:
+        return np.asarray(rows)
+    except ValueError:
+        raise InputError("The rows of `batch` differ in length. Pad them to one.") from None
+
+
+def _check_numbers(array: np.ndarray) -> None:
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"`batch` must hold real numbers, not {array.dtype}. Tokenise text first.")
+    if not np.isfinite(array).all():
+        row = np.argwhere(~np.isfinite(array))[0, 0]
+        raise InputError(f"Input {row} of `batch` holds NaN or infinity. Remove or replace it.")
+
+
+def _padding(data: Any, size: int) -> np.ndarray | None:
+    for name, marks_real in _MASKS.items():
+        if isinstance(data, dict) and len(getattr(data.get(name), "shape", ())) == 2:
+            return _mask(data[name], size, marks_real)
+    return None
+
+
+def _mask(given: Any, size: int, marks_real: bool) -> np.ndarray:
+    mask = (to_numpy(given) != 0) == marks_real
+    if mask.ndim != 2 or len(mask) != size:
+        raise InputError(f"The mask must have shape ({size}, tokens), but has shape {mask.shape}.")
+    if not mask.any(1).all():
+        raise InputError(f"Input {mask.any(1).argmin()} of `batch` is all padding. Remove it.")
+    return mask

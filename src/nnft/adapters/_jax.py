@@ -1,0 +1,242 @@
+"""What Flax and Equinox models share: each is a pure function of parameters and a batch."""
+
+import abc
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnft.adapters._adapter import Adapter, LossGradient, Recording, Visit
+from nnft.adapters._batch import Batch, arguments, is_array, to_numpy
+from nnft.adapters._jaxpr import Program, Step
+from nnft.adapters._tape import Tape
+from nnft.errors import InputError
+
+
+class JaxAdapter(Adapter):
+    traceable = True
+
+    @property
+    @abc.abstractmethod
+    def parameters(self) -> Any:
+        """The pytree of trainable arrays, in the form that the framework's users optimise."""
+
+    @abc.abstractmethod
+    def rebuilt(self, parameters: Any) -> Any:
+        """A new model with these parameters."""
+
+    @abc.abstractmethod
+    def apply(self, parameters: Any, data: Any, key: jax.Array) -> Any: ...
+
+    @property
+    @abc.abstractmethod
+    def has_batch_norm(self) -> bool: ...
+
+    def mode_keywords(self, function: Callable[..., Any], data: Any) -> dict[str, Any]:
+        """The usual keywords that set the mode, if `function` takes them and the batch does not."""
+        on = self.settings.training
+        modes = dict.fromkeys(("train", "training", "is_training", "enable_dropout"), on)
+        modes |= dict.fromkeys(("deterministic", "inference", "use_running_average"), not on)
+        args, kwargs = arguments(data)
+        free = list(inspect.signature(function).parameters)[len(args) :]
+        return {name: modes[name] for name in free if name in modes} | kwargs
+
+    @cached_property
+    def key(self) -> jax.Array:
+        seed = self.settings.seed
+        return jax.random.key(seed % 2**32) if isinstance(seed, int) else seed
+
+    @cached_property
+    def _named(self) -> dict[str, jax.Array]:
+        leaves = jax.tree.leaves_with_path(self.parameters)
+        return {self.leaf_name(path): leaf for path, leaf in leaves}
+
+    def leaf_name(self, path: Any) -> str:
+        return jax.tree_util.keystr(path, simple=True, separator=".")
+
+    def _data(self, batch: Batch) -> Any:
+        floats = [leaf.dtype for leaf in self._named.values()]
+
+        def converted(array: Any) -> jax.Array:
+            array = array if isinstance(array, jax.Array) else to_numpy(array)
+            cast = floats and jnp.issubdtype(array.dtype, jnp.floating)
+            return jnp.asarray(array, floats[0] if cast else None)
+
+        return batch.map(converted)
+
+    def _program(self, batch: Batch) -> tuple[Program, list[jax.Array]]:
+        """The model's steps, and the arrays that fill their first slots."""
+        arrays, rest = eqx.partition(self._data(batch), is_array)
+
+        def function(parameters: Any, arrays: Any) -> Any:
+            result = self.apply(parameters, eqx.combine(arrays, rest), self.key)
+            return eqx.filter(result, eqx.is_array)
+
+        with self.explaining_failure():
+            closed = jax.make_jaxpr(function)(self.parameters, arrays)
+        return Program(closed), jax.tree.leaves((self.parameters, arrays))
+
+    @cached_property
+    def _traced(self) -> tuple[Program, list[jax.Array], list[int], Tape]:
+        program, given = self._program(self.batch)
+        ops, slots = program.describe(list(self._named))
+        outputs = tuple(slots.index(slot) for slot in program.results if slot in slots)
+        dropout = any(step.name == "random_bits" for step in program.steps)
+        batch_norm = self.settings.training and self.has_batch_norm
+        return program, given, slots, Tape(ops, outputs, batch_norm, dropout)
+
+    @property
+    def tape(self) -> Tape:
+        return self._traced[3]
+
+    def run(self, keep: Collection[int], visit: Visit | None = None) -> Recording:
+        program, given, slots, _ = self._traced
+        recording = _JaxRecording(slots, program.constants | dict(enumerate(given)))
+        kept = {slots[number]: number for number in keep}
+
+        def reached(outputs: Sequence[int]) -> None:
+            for slot in filter(kept.__contains__, outputs):
+                recording.varying.add(slot)
+                if visit is not None and (factor := visit(kept[slot], recording)) != 1:
+                    recording.scale(slot, factor)
+
+        reached(program.arguments)
+        for step in program.steps:
+            if step.outputs and step.outputs[0] > max(kept):
+                break
+            recording.take(step, [program.types[slot] for slot in step.outputs])
+            reached(step.outputs)
+        return recording
+
+    def first_output(self, parameters: Any, key: jax.Array) -> jax.Array:
+        with self.explaining_failure():
+            result = self.apply(parameters, self._data(self.batch), key)
+        for leaf in jax.tree.leaves(result):
+            if eqx.is_inexact_array(leaf) and leaf.ndim:
+                return leaf
+        raise InputError("The model returns no floating-point array. Choose one with `call`.")
+
+    def output(self) -> Any:
+        return self.first_output(self.parameters, self.key)
+
+    def batch_axis(self, number: int) -> int | None:
+        axes = self.axes_of_batch_size(number)
+        # vmap leaves the batch anywhere. Between equal lengths, see which one follows the batch.
+        if len(axes) > 1 and len(self._shorter_shapes) == len(self.tape.ops):
+            shorter = self._shorter_shapes[number]
+            axes = [axis for axis in axes if shorter[axis] != self.batch.size] or axes
+        return axes[0] if axes else None
+
+    @cached_property
+    def _shorter_shapes(self) -> list[tuple[int, ...]]:
+        try:
+            program, _ = self._program(self.batch[: self.batch.size - 1 or None])
+        except InputError:  # the model insists on one batch size
+            return []
+        return [op.shape for op in program.describe(list(self._named))[0]]
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(leaf.size for leaf in self._named.values())
+
+    def read(self, name: str) -> np.ndarray:
+        name, rows = _split_rows(name)
+        return to_numpy(self._named[name])[rows]
+
+    def written(self, parameters: Mapping[str, np.ndarray]) -> Any:
+        changed: dict[str, np.ndarray] = {}
+        for full_name, array in parameters.items():
+            name, rows = _split_rows(full_name)
+            if name not in changed:
+                changed[name] = np.array(self.read(name))
+            changed[name][rows] = array
+        leaves = [
+            jax.device_put(changed[name].astype(leaf.dtype), getattr(leaf, "sharding", None))
+            if name in changed
+            else leaf
+            for name, leaf in self._named.items()
+        ]
+        return self.rebuilt(jax.tree.unflatten(jax.tree.structure(self.parameters), leaves))
+
+    def optimizer(self, name: str, rate: float) -> Any:
+        import optax
+
+        return {"adam": optax.adam, "sgd": optax.sgd}[name](rate)
+
+    def after_steps(self, optimizer: Any, loss_gradient: LossGradient, steps: int) -> Any:
+        parameters, state = self.parameters, optimizer.init(self.parameters)
+        for _ in range(steps):
+            output, pullback = jax.vjp(partial(self.first_output, key=self.key), parameters)
+            (gradients,) = pullback(jnp.asarray(loss_gradient(to_numpy(output)), output.dtype))
+            updates, state = optimizer.update(gradients, state, parameters)
+            parameters = jax.tree.map(lambda p, u: (p + u).astype(p.dtype), parameters, updates)
+        return self.rebuilt(parameters)
+
+
+def _split_rows(name: str) -> tuple[str, tuple[int, ...]]:
+    """ "kernel[3]" is row 3 of weights that are stacked for a scan."""
+    name, *rows = name.split("[")
+    return name, tuple(int(row.rstrip("]")) for row in rows)
+
+
+class _JaxRecording(Recording):
+    """Runs steps one by one, and keeps the pullback of each that follows a kept value."""
+
+    def __init__(self, slots: list[int], values: dict[int, Any]) -> None:
+        self._slots, self._values = slots, values
+        self.varying: set[int] = set()
+        self._pullbacks: list[tuple[list[int], list[int], Callable[..., Any]]] = []
+
+    def take(self, step: Step, kinds: Sequence[Any]) -> None:
+        values = [self._values[slot] for slot in step.inputs]
+        moving = [i for i, slot in enumerate(step.inputs) if slot in self.varying]
+        floats = [i for i, kind in enumerate(kinds) if jnp.issubdtype(kind.dtype, jnp.floating)]
+
+        def function(*moved: jax.Array) -> tuple[list[jax.Array], Sequence[Any]]:
+            replaced = dict(zip(moving, moved, strict=True))
+            results = step.function(*(replaced.get(i, value) for i, value in enumerate(values)))
+            return [results[i] for i in floats], results
+
+        if moving and floats:
+            _, pullback, results = jax.vjp(function, *(values[i] for i in moving), has_aux=True)
+            outputs = [step.outputs[i] for i in floats]
+            self._pullbacks.append(([step.inputs[i] for i in moving], outputs, pullback))
+            self.varying.update(outputs)
+        else:
+            results = step.function(*values)
+        self._values.update(zip(step.outputs, results, strict=True))
+
+    def scale(self, slot: int, factor: float) -> None:
+        self._values[slot] = self._values[slot] * factor
+        self._pullbacks.append(([slot], [slot], lambda incoming: [incoming[0] * factor]))
+
+    def value(self, number: int) -> np.ndarray:
+        return to_numpy(self._values[self._slots[number]])
+
+    def pull(self, end: int, cotangent: np.ndarray, starts: Sequence[int]) -> list[np.ndarray]:
+        last, wanted = self._slots[end], [self._slots[start] for start in starts]
+        pending = {last: jnp.asarray(cotangent.astype(self._values[last].dtype))}
+        found: dict[int, jax.Array] = {}
+        for inputs, outputs, pullback in reversed(self._pullbacks):
+            if outputs[-1] <= min(wanted):
+                break
+            if pending.keys().isdisjoint(outputs):
+                continue
+            found = {slot: pending[slot] for slot in outputs if slot in pending} | found
+            incoming = [
+                pending.pop(slot) if slot in pending else jnp.zeros_like(self._values[slot])
+                for slot in outputs
+            ]
+            for slot, gradient in zip(inputs, pullback(incoming), strict=True):
+                pending[slot] = pending[slot] + gradient if slot in pending else gradient
+            found = {slot: found[slot] for slot in wanted if slot in found}
+        found = pending | found
+        return [
+            to_numpy(found[slot]) if slot in found else np.zeros_like(self.value(start))
+            for start, slot in zip(starts, wanted, strict=True)
+        ]

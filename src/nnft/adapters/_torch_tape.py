@@ -1,0 +1,196 @@
+"""The tape of a PyTorch model, written by watching every torch function that it calls."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from nnft.adapters._tape import Convolution, Kind, Op, Origin, Weight
+from nnft.adapters._torch_rnn import UNROLLED
+
+_CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+_PRODUCTS = {"matmul", "mm", "addmm", "rmatmul", "bmm", "baddbmm", "einsum", "tensordot"}
+_MATRICES = _CONVOLUTIONS | _PRODUCTS | {"linear", "bilinear", "multi_head_attention_forward"}
+_NORMS = {"layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm", "normalize"}
+_ROOTS = {"sqrt", "rsqrt", "std", "norm"}
+_CASTS = {"to", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous", "clone"}
+_MOVES = _CASTS | {"view", "reshape", "permute", "transpose", "flatten", "squeeze", "unsqueeze"}
+
+
+class Watcher(TorchFunctionMode):
+    """Numbers the tensors that depend on the batch, and hands each to `reached`."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        reached: Callable[[int, torch.Tensor, bool], torch.Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.reached = reached
+        self.count = 0
+        self.ops: list[Op] = []
+        """Filled only without `reached`."""
+        self.batch_norm = self.dropout = False
+        self._known: dict[int, tuple[weakref.ref, int | Origin]] = {}
+        if reached is None:
+            for name, tensor in parameters.items():
+                self._remember(tensor, Origin(name, tuple(tensor.shape), (*range(tensor.ndim),)))
+
+    def number(self, tensor: torch.Tensor) -> int | None:
+        found = self._recall(tensor)
+        return found if isinstance(found, int) else None
+
+    def enter(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Declare an array of the batch."""
+        if self.reached is None:
+            self.ops.append(Op("input", "input", (), (*tensor.shape,), tensor.is_floating_point()))
+        return self._numbered(tensor, False)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "function")
+        if name in UNROLLED:
+            with self:
+                if (result := UNROLLED[name](*args)) is not None:
+                    return result
+        if name == "embedding" and kwargs.get("max_norm") is not None:
+            args = (args[0], args[1].clone())  # it would renormalise the model's own weight
+        result = func(*args, **kwargs)
+        made = args[0] if name == "__setitem__" else result
+        if not isinstance(made, torch.Tensor | tuple | list) or isinstance(made, torch.Size):
+            return result
+        given = [(tensor, self._recall(tensor)) for tensor in tensors((args, kwargs))]
+        inputs = tuple(found for _, found in given if isinstance(found, int))
+        origins = [(tensor, found) for tensor, found in given if isinstance(found, Origin)]
+        if not inputs:
+            if origins and isinstance(made, torch.Tensor):
+                self._remember(made, _derived(name, made, origins))
+            return result
+
+        def numbered(tensor: Any) -> Any:
+            if not isinstance(tensor, torch.Tensor):
+                return tensor
+            if self.reached is None:
+                self._note_mode(name, args, kwargs)
+                self.ops.append(_describe(name, args, kwargs, inputs, origins, tensor))
+            return self._numbered(tensor, any(tensor is other for other, _ in given))
+
+        if isinstance(made, torch.Tensor):
+            passed = numbered(made)
+            return passed if made is result else result
+        return type(made)([numbered(part) for part in made])
+
+    def _numbered(self, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
+        if self.reached is not None:
+            tensor = self.reached(self.count, tensor, in_place)
+        self._remember(tensor, self.count)
+        self.count += 1
+        return tensor
+
+    def _note_mode(self, name: str, args: tuple, kwargs: dict) -> None:
+        training = kwargs.get("training", False)
+        self.batch_norm |= name == "batch_norm" and (training or args[1] is None)
+        self.dropout |= "dropout" in name and training and kwargs.get("p", 0) > 0
+
+    def _remember(self, tensor: torch.Tensor, fact: int | Origin) -> None:
+        self._known[id(tensor)] = weakref.ref(tensor), fact
+
+    def _recall(self, tensor: torch.Tensor) -> int | Origin | None:
+        reference, fact = self._known.get(id(tensor), (None, None))
+        return fact if reference is not None and reference() is tensor else None
+
+
+def tensors(tree: Any) -> Iterator[torch.Tensor]:
+    """The tensors in nested tuples, lists, mappings and dataclasses."""
+    if isinstance(tree, torch.Tensor):
+        yield tree
+    elif isinstance(tree, tuple | list):
+        for part in tree:
+            yield from tensors(part)
+    elif isinstance(tree, dict):
+        yield from tensors(list(tree.values()))
+    elif hasattr(tree, "__dataclass_fields__"):
+        yield from tensors(vars(tree))
+
+
+def _derived(name: str, made: torch.Tensor, origins: list[tuple[torch.Tensor, Origin]]) -> Origin:
+    source, origin = max(origins, key=lambda pair: pair[0].numel())
+    axes = None
+    if origin.axes is not None and name in _CASTS:
+        axes = origin.axes
+    elif origin.axes is not None and made.ndim == source.ndim == 2:
+        transposed = (made.data_ptr(), made.stride()) == (source.data_ptr(), source.stride()[::-1])
+        axes = origin.axes[::-1] if transposed and made.numel() == source.numel() else None
+    return origin._replace(axes=axes)
+
+
+def _describe(
+    name: str,
+    args: tuple,
+    kwargs: dict,
+    inputs: tuple[int, ...],
+    origins: list[tuple[torch.Tensor, Origin]],
+    made: torch.Tensor,
+) -> Op:
+    name = name.strip("_")
+    names = tuple(origin.name for _, origin in origins)
+    op = Op(name, "other", inputs, tuple(made.shape), made.is_floating_point(), names)
+    matrices = [(tensor, origin) for tensor, origin in origins if tensor.ndim > 1]
+    if name in _MATRICES and matrices:
+        biases = [origin.name for tensor, origin in origins if tensor.ndim == 1]
+        op = op._replace(kind="matrix", bias=biases[-1] if biases else None)
+        if name in _CONVOLUTIONS:
+            return _convolution(op, args, kwargs, *matrices[0])
+        weights = tuple(_dense(name, args, *matrix) for matrix in matrices)
+        return op._replace(weights=weights)
+    if name in _NORMS:
+        gain, bias = (*names, None, None)[:2]
+        return op._replace(kind="norm", gain=gain, bias=bias)
+    vector = bool(origins) and origins[0][1].is_vector
+    if vector and name in ("mul", "rmul", "imul"):
+        return op._replace(kind="gain", gain=names[0])
+    if vector and name in ("add", "radd", "iadd"):
+        return op._replace(kind="shift", bias=names[0])
+    return op._replace(kind=_kind(name, len(inputs), bool(origins)))
+
+
+def _kind(name: str, inputs: int, has_parameter: bool) -> Kind:
+    if has_parameter and name in ("embedding", "embedding_bag", "getitem"):
+        return "lookup"
+    if name in ("add", "radd", "iadd") and inputs == 2:
+        return "add"
+    return "root" if name in _ROOTS else "move" if name in _MOVES else "other"
+
+
+def _dense(name: str, args: tuple, tensor: torch.Tensor, origin: Origin) -> Weight:
+    if origin.axes is None or tensor.ndim != 2 or name in ("einsum", "tensordot"):
+        return Weight(origin.name, origin.shape)
+    on_the_right = name in ("matmul", "mm", "addmm") and tensor is args[-1]
+    outputs, inputs = origin.axes[::-1] if on_the_right else origin.axes
+    return Weight(origin.name, origin.shape, (outputs,), (inputs,))
+
+
+def _convolution(op: Op, args: tuple, kwargs: dict, tensor: torch.Tensor, origin: Origin) -> Op:
+    transposed, kernel = "transpose" in op.name, tensor.shape[2:]
+    later = ("output_padding", "groups", "dilation") if transposed else ("dilation", "groups")
+    options = dict(zip(("stride", "padding", *later), args[3:], strict=False)) | kwargs
+
+    def per_axis(option: str, default: int) -> tuple[int, ...]:
+        value = options.get(option, default)
+        return (value,) * len(kernel) if isinstance(value, int) else tuple(value)
+
+    if isinstance(options.get("padding"), str):
+        same = options["padding"] == "same"
+        padding = tuple(((k - 1) // 2, k // 2) if same else (0, 0) for k in kernel)
+    else:
+        padding = tuple((p, p) for p in per_axis("padding", 0))
+    grouped = options.get("groups", 1) > 1
+    weight = Weight(origin.name, origin.shape)
+    if origin.axes is not None and not grouped:
+        weight = weight._replace(outputs=(int(transposed),), inputs=(int(not transposed),))
+    plain = not (transposed or grouped) and set(per_axis("dilation", 1)) == {1}
+    geometry = Convolution(per_axis("stride", 1), padding, plain)
+    return op._replace(weights=(weight,), channel_axis=-1 - len(kernel), convolution=geometry)

@@ -1,0 +1,140 @@
+"""The model of `nnft check`: a name in a Python file, or a Hugging Face model."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnft import adapters
+from nnft.cli._data import Inputs
+from nnft.errors import InputError, NnftError
+
+_USUAL_TOKENS = 64
+
+
+class Source(NamedTuple):
+    name: str
+    make: Any
+    """A factory, or a model that is already built."""
+
+    def build(self, seed: int, *width: int) -> Any:
+        if not width and (_is_model(self.make) or not callable(self.make)):
+            return self.make
+        with _reporting(self.name):
+            return adapters.built(self.make, seed, *width)
+
+
+def load(text: str, fresh: bool) -> Source:
+    if text.startswith("hf:"):
+        return Source(text, _hub_factory(text.removeprefix("hf:"), fresh))
+    file, _, name = text.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise InputError(
+            f"MODEL must be FILE.py:NAME or hf:NAME, but got {text!r}. Checkpoint files are never "
+            "unpickled; write a function that builds the model and loads its weights."
+        )
+    path = Path(file)
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    spec: Any = importlib.util.spec_from_file_location("nnft_user_model", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # for the file's own imports
+    arguments, sys.argv = sys.argv, [file]  # it may parse its own command line
+    try:
+        with _reporting(file):
+            spec.loader.exec_module(module)
+    finally:
+        sys.argv = arguments
+    if not hasattr(module, name):
+        own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == spec.name]
+        raise InputError(f"{file} defines no {name!r}. It has: {', '.join(own) or 'no functions'}.")
+    return Source(text, getattr(module, name))
+
+
+def _is_model(candidate: Any) -> bool:
+    try:
+        return bool(adapters.adapter_type(candidate))
+    except InputError:
+        return False
+
+
+@contextmanager
+def _reporting(what: str) -> Iterator[None]:
+    """A failure in the user's code is a mistake (status 2), and not a failed check (status 1)."""
+    try:
+        yield
+    except NnftError:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in adapters.OPTIONAL:
+            adapters.need(error.name)
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [n for frame, n in frames if frame.f_globals.get("__name__") == "nnft_user_model"]
+        place = f" at line {lines[-1]}" if lines else ""
+        raise InputError(f"{what} failed{place}: {type(error).__name__}: {error}") from error
+
+
+def _hub_factory(name: str, fresh: bool) -> Callable[[], Any]:
+    adapters.need("torch")
+    transformers = adapters.need("transformers")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    auto = transformers.AutoModel
+
+    def make() -> Any:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if fresh:
+            return auto.from_config(config, trust_remote_code=False)
+        # A config can name its own weights file, which `use_safetensors` would not overrule.
+        if not (getattr(config, "transformers_weights", None) or ".safetensors").endswith(
+            (".safetensors", ".safetensors.index.json")
+        ):
+            raise InputError(f"hf:{name} has no safetensors weights, and pickles are never loaded.")
+        return auto.from_pretrained(
+            name, config=config, trust_remote_code=False, use_safetensors=True
+        )
+
+    return make
+
+
+def usual_input(model: Any, rows: Inputs | None) -> tuple[tuple[int, ...], int | None]:
+    """The shape of one input of a Hugging Face model, or its number of tokens."""
+    config = model.config
+    if model.main_input_name == "input_ids":
+        most = getattr(config, "max_position_embeddings", None) or _USUAL_TOKENS
+        return (), rows.x.shape[1] if rows else min(_USUAL_TOKENS, most)
+    if rows:
+        return (), None
+    if model.main_input_name == "pixel_values":
+        size = np.broadcast_to(getattr(config, "image_size", 224), 2).tolist()
+        return (getattr(config, "num_channels", 3), *size), None
+    raise InputError(f"This model takes {model.main_input_name}. Give --input-shape or --data.")
+
+
+def as_batch(model: Any, x: np.ndarray) -> dict[str, np.ndarray]:
+    """The keywords of a Hugging Face model."""
+    batch = {model.main_input_name: x}
+    padding = getattr(model.config, "pad_token_id", None)
+    if model.main_input_name == "input_ids" and padding is not None:
+        batch["attention_mask"] = (x != padding).astype(np.int64)
+    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        batch["decoder_input_ids"] = x if x.dtype.kind == "i" else np.ones((len(x), 4), np.int64)
+    return batch
+
+
+def vocabulary(model: Any, length: int) -> int:
+    """The rows of the first table that tokens look up."""
+    if size := getattr(getattr(model, "config", None), "vocab_size", None):
+        return size
+    batch = adapters.Batch.of(np.ones((2, length), np.int64))
+    adapter = adapters.adapt(model, batch, adapters.Settings())
+    for op in adapter.tape.ops:
+        if op.kind == "lookup":
+            return len(adapter.read(op.parameters[0]))
+    raise InputError("The model has no embedding table to take a size from. Give --vocabulary.")

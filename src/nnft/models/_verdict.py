@@ -1,0 +1,140 @@
+"""The phase, the flags and the first bad block. docs/models.md says how the limits were set."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nnft.models._blocks import Stack
+from nnft.models._profile import Profile
+
+Phase = Literal["ordered", "critical", "chaotic", "undetermined"]
+
+CRITICAL_DECADES = 2.0
+"""A plain network is critical while G is within this many powers of ten of 1."""
+STEEPEST_POWER = 3.0
+"""Growth faster than this power of the depth counts as exponential in a residual network."""
+VARIANCE_DECADES = 2.0
+COLLAPSED = 0.95
+"""The cosine above which inputs, or tokens, count as one."""
+
+# Training is predicted to fail beyond these, and anywhere in the ordered phase.
+FATAL_GROWTH, FATAL_VARIANCE = 5.0, 4.0
+FATAL_INPUT_COSINE, FATAL_TOKEN_COSINE = 0.999, 0.9999
+
+
+class Finding(NamedTuple):
+    name: str
+    block: int
+    """Where it first shows; 1 is the first block."""
+    fatal: bool
+    reason: str
+
+
+class Verdict(NamedTuple):
+    phase: Phase
+    summary: str
+    findings: list[Finding]
+
+
+def power_of_ten(log10: float) -> str:
+    """A number from its logarithm, which may be far outside the range of floats."""
+    if not math.isfinite(log10):
+        return "0" if log10 < 0 else "overflow"
+    if abs(log10) < 3:
+        return f"{10**log10:.3g}" if log10 > 0 else f"{10**log10:.2g}"
+    mantissa, carry = f"{10 ** (log10 % 1):.1e}".split("e")
+    return f"{mantissa}e{math.floor(log10) + int(carry):+03d}"
+
+
+@np.errstate(all="ignore")
+def judge(profile: Profile, stack: Stack) -> Verdict:
+    findings = [
+        _variance(profile, stack.residual),
+        _collapse("input", profile.correlation.value, FATAL_INPUT_COSINE),
+    ]
+    if profile.token_correlation is not None:
+        findings.append(_collapse("token", profile.token_correlation.value, FATAL_TOKEN_COSINE))
+    phase, summary, fault = _phase(profile, stack)
+    return Verdict(phase, summary, [finding for finding in (fault, *findings) if finding])
+
+
+def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
+    logs, depth, residual = profile.log10_gradient.value, len(stack.blocks), stack.residual
+    first = int(depth > 1 and stack.starts_with_norm)  # which divides by the inputs' own scale
+    if not (logs < np.inf).all():
+        broken = ~np.isfinite(profile.variance.value[1:] + profile.jacobian.value)
+        reason = "Activations or gradients overflow: they are infinite or NaN."
+        return "chaotic", reason, Finding("chaotic", _first(broken), True, reason)
+    if logs[0] == -np.inf:
+        reason = "No gradient gets through: a block's output does not depend on its input."
+        block = _first(profile.jacobian.value == 0)
+        return "ordered", reason, Finding("ordered", block, True, reason)
+
+    # A plain net is judged at its worst boundary, so that two opposite faults do not cancel.
+    judged = np.where(profile.on_trunk & (np.arange(depth + 1) >= first), abs(logs), -1)
+    worst = first if residual else int(judged.argmax())
+    decades, error = logs[worst], profile.log10_gradient.error[worst]
+    factor = power_of_ten(decades)
+    if residual and decades > CRITICAL_DECADES and not _exponential(logs[depth // 2], depth):
+        return "critical", f"Gradients grow by only a power of the depth (G = {factor}).", None
+    if abs(abs(decades) - CRITICAL_DECADES) < 2 * error and error > 0.15:
+        return "undetermined", f"G = {factor} is too uncertain here. Use a larger batch.", None
+    if abs(decades) <= CRITICAL_DECADES:
+        return "critical", f"Gradients keep their size (G = {power_of_ten(logs[0])}).", None
+
+    phase: Phase = "ordered" if decades < 0 else "chaotic"
+    effect = {
+        "ordered": "shrink by a factor of {} on the way back, so the early layers barely learn",
+        "chaotic": "grow by a factor of {} on the way back, so a small step changes everything",
+    }[phase]
+    forgetful = phase == "ordered" and stack.recurrent  # it can still learn from the last steps
+    if forgetful:
+        effect = "shrink by a factor of {} back through time, so early inputs are forgotten"
+    reason = f"Squared gradients {effect.format(power_of_ten(abs(decades)))}."
+    gathered = (logs[worst] - logs) * np.sign(decades)
+    gathered[: worst + 1], gathered[~profile.on_trunk] = 0, 0
+    block = _first(gathered[1:] > CRITICAL_DECADES)
+    if not 0.01 < profile.jacobian.value[worst : worst + 1].prod() < 100:
+        block = worst + 1
+    fatal = not forgetful if phase == "ordered" else bool(decades > FATAL_GROWTH)
+    return phase, reason, Finding(phase, block, fatal, reason)
+
+
+def _exponential(second_half_decades: float, depth: int) -> bool:
+    """Whether growth over the second half of the blocks beats every gentle power of the depth."""
+    return second_half_decades > STEEPEST_POWER * math.log10(depth / max(depth // 2, 0.5))
+
+
+def _variance(profile: Profile, residual: bool) -> Finding | None:
+    logs = np.log10(profile.median_variance)
+    if not (logs < np.inf).all():
+        reason = "Activations overflow on the way forward."
+        return Finding("exploding variance", _first(~(logs[1:] < np.inf)), True, reason)
+    # Small inputs, such as embeddings, may grow to order 1 without harm.
+    excess, depth = logs[1:] - max(logs[0], 0), len(logs) - 1
+    steady = residual and not _exponential(logs[-1] - logs[depth // 2], depth)
+    if excess.max() <= VARIANCE_DECADES + (math.log10(depth) if steady else 0):
+        return None
+    reason = (
+        f"The mean squared activation grows from {power_of_ten(logs[0])} to "
+        f"{power_of_ten(logs[1:].max())}."
+    )
+    fatal = bool(excess.max() > FATAL_VARIANCE and not steady)
+    return Finding("exploding variance", _first(excess > VARIANCE_DECADES), fatal, reason)
+
+
+def _collapse(what: str, cosines: np.ndarray, fatal_cosine: float) -> Finding | None:
+    start, end = cosines[0], cosines[~np.isnan(cosines)][-1:].sum()
+    # Inputs that were alike to begin with are not the initialisation's fault.
+    if end < COLLAPSED or 1 - end > (1 - start) / 4:
+        return None
+    subject = "Different inputs" if what == "input" else "The tokens of a sequence"
+    reason = f"{subject} become alike: their mean cosine goes from {start:.3f} to {end:.4f}."
+    block = _first(cosines[1:] >= COLLAPSED)
+    return Finding(f"{what} collapse", block, bool(end > fatal_cosine), reason)
+
+
+def _first(bad: np.ndarray) -> int:
+    """The number of the first bad block, or of the last block if none stands out."""
+    return int(bad.argmax()) + 1 if bad.any() else len(bad)

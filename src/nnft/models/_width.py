@@ -1,0 +1,229 @@
+"""`models.check_width`: how activations and their updates scale with width."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from scipy import special
+
+from nnft import _checks, adapters, sampling
+from nnft.adapters import Adapter, Batch, Call, Settings
+from nnft.errors import InputError
+from nnft.models import _text
+from nnft.models._blocks import find_stack
+from nnft.models._signals import Layout
+from nnft.sampling import Estimate
+
+Outcome = Literal["pass", "fail", "inconclusive"]
+
+STAGES = ("at the start", "after training", "change")
+_CONFIDENCE = 0.975
+_RATES = {"adam": 1e-3, "sgd": 0.1}
+
+
+@dataclass(frozen=True, repr=False)
+class WidthCheck:
+    """Root-mean-square activations against width. Print it for a table."""
+
+    widths: np.ndarray
+    blocks: list[str]
+    sizes: Estimate
+    """Shape (3, blocks, widths): at the start, after training, and the change between them."""
+    exponents: Estimate
+    """Shape (3, blocks): size ∝ width^exponent. NaN where a size is zero, or overflows."""
+    outcomes: list[Outcome]
+    """One for each block."""
+    steps: int
+    tolerance: float
+    reason: str
+
+    @property
+    def verdict(self) -> Outcome:
+        return _worst(self.outcomes)
+
+    @property
+    def headline(self) -> str:
+        return f"Width scaling: {self.verdict}"
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """Column names and rows of text, with each block's exponents."""
+        return ["block", *STAGES, "outcome"], [
+            [name, *(_text.cell(self.exponents[stage, i]) for stage in range(3)), outcome]
+            for i, (name, outcome) in enumerate(zip(self.blocks, self.outcomes, strict=True))
+        ]
+
+    @property
+    def method(self) -> str:
+        return (
+            f"Exponents of the root-mean-square activation over widths "
+            f"{', '.join(map(str, self.widths))}, from {self.sizes.samples} seeds and "
+            f"{self.steps} training steps."
+        )
+
+    def __str__(self) -> str:
+        words = _text.wrapped(self.reason), _text.wrapped(self.method)
+        return _text.paragraphs(self.headline, *words, _text.table(*self.table()))
+
+    __repr__ = __str__
+
+
+def check_width(
+    make: Callable[..., Any],
+    batch: Any,
+    targets: Any = None,
+    *,
+    widths: Sequence[int] = (64, 128, 256, 512),
+    steps: int = 3,
+    optimizer: str | Callable[[Any, int], Any] = "adam",
+    learning_rate: float | None = None,
+    seeds: int = 5,
+    tolerance: float = 0.25,
+    blocks: str | Sequence[str] | None = None,
+    mode: str = "train",
+    mask: Any = None,
+    call: Call | None = None,
+    seed: int = 0,
+) -> WidthCheck:
+    """Check that activations keep their size as a model gets wider, before and after training.
+
+    A block fails if its activations or their change grow faster than width^tolerance, or if its
+    activations shrink faster than that. The output may shrink at the start, as it does under μP.
+
+    Args:
+        make: `make(width)` builds a model. It may take a `key` or `rngs` as well; see `Factory`.
+        batch: As for `check`. It serves for training and for measuring.
+        targets: Class numbers for cross-entropy, or floats of the output's shape for half the
+            squared error. By default, random signs.
+        optimizer: "adam", "sgd", or `optimizer(model, width)`, which returns a PyTorch optimiser
+            or an optax transformation, for learning rates that depend on the width.
+        learning_rate: For "adam" (0.001 by default) or "sgd" (0.1).
+        seeds: The models at each width. The errors come from their spread.
+        tolerance: The largest exponent that counts as zero.
+
+    The other arguments are those of `check`.
+    """
+    widths = sorted({_checks.integer("widths", width) for width in widths})
+    if len(widths) < 2:
+        raise InputError("`widths` must hold at least two different widths.")
+    steps, seeds = _checks.integer("steps", steps), _checks.integer("seeds", seeds, 2)
+    tolerance, inputs = _checks.real("tolerance", tolerance, 0, 1), Batch.of(batch, mask)
+    training = _checks.choice("mode", mode, ("train", "eval")) == "train"
+    if callable(optimizer) and learning_rate is not None:
+        raise InputError("Set the learning rate inside `optimizer`, and leave `learning_rate` out.")
+    if not callable(optimizer):
+        default = _RATES[_checks.choice("optimizer", optimizer, _RATES)]
+        rate = _checks.real("learning_rate", default if learning_rate is None else learning_rate, 0)
+    numbers = np.random.SeedSequence(_checks.seed(seed)).generate_state(seeds * len(widths))
+
+    def one_model(chunk: int) -> tuple[list[str], int, np.ndarray]:
+        width, number = widths[chunk % len(widths)], int(numbers[chunk])
+        model = adapters.built(make, number, width)
+        adapter = adapters.adapt(model, inputs, Settings(training, number ^ 1, call))
+        size = adapter.parameter_count
+        names, before = _activations(adapter, blocks)
+        gradient = _loss_gradient(targets, adapters.to_numpy(adapter.output()).shape, seed)
+        chosen = (
+            optimizer(model, width) if callable(optimizer) else adapter.optimizer(optimizer, rate)
+        )
+        trained = adapter.with_model(adapter.after_steps(chosen, gradient, steps))
+        squares = [
+            [view.mean_square(value) for value in (old, new, new - old)]
+            for (view, old), (_, new) in zip(before, _activations(trained, blocks)[1], strict=True)
+        ]
+        return names, size, np.sqrt(squares).T
+
+    results = []
+    with np.errstate(all="ignore"), sampling.progress_bar("Widths", len(numbers)) as advance:
+        for chunk in range(len(numbers)):  # not sampling.run, whose jobs switch JAX to float64
+            results.append(one_model(chunk))
+            advance()
+    names, counts, found = zip(*results, strict=True)
+    if any(other != names[0] for other in names):
+        raise InputError("The factory's blocks differ between widths. Vary only the width.")
+    if len(set(counts)) == 1:
+        raise InputError("The factory ignores its width: all its models have the same size.")
+    sizes = np.reshape(found, (seeds, len(widths), 3, -1)).transpose(0, 2, 3, 1)
+    return _judged(np.array(widths), names[0], sizes, steps, tolerance)
+
+
+def _activations(adapter: Adapter, blocks: Any) -> tuple[list[str], list[tuple[Layout, Any]]]:
+    """Each block's output and then the model's, which may carry a multiplier of its own."""
+    stack, ops = find_stack(adapter, blocks, whole=True), adapter.tape.ops
+    ends = {block.name: block.end for block in stack.blocks}
+    output = next((n for n in adapter.tape.outputs if ops[n].floating and ops[n].shape), None)
+    if output is not None:
+        if ops[output].shape == ops[stack.blocks[-1].end].shape and not stack.blocks[-1].joins:
+            ends.popitem()
+        ends["(output)"] = output
+    recording = adapter.run(set(ends.values()))
+    return list(ends), [(Layout(adapter, n), np.array(recording.value(n))) for n in ends.values()]
+
+
+def _loss_gradient(targets: Any, shape: tuple[int, ...], seed: int) -> Callable[[Any], np.ndarray]:
+    if targets is None:
+        targets = np.random.default_rng(seed).choice([-1.0, 1.0], shape)
+    targets, rows = adapters.to_numpy(targets), np.prod(shape[:-1])
+    if targets.dtype.kind in "iu" and targets.shape == shape[:-1] and shape[-1] > 1:
+        if targets.min() < 0 or targets.max() >= shape[-1]:
+            raise InputError(f"`targets` must be class numbers from 0 to {shape[-1] - 1}.")
+        wanted = targets[..., None] == np.arange(shape[-1])
+        return lambda output: (special.softmax(output, -1) - wanted) / rows
+    if targets.shape not in (shape, shape[:-1] if shape[-1] == 1 else shape):
+        raise InputError(
+            f"`targets` has shape {targets.shape}, but the output has shape {shape}. Give floats "
+            f"of that shape, or class numbers of shape {shape[:-1]}."
+        )
+    return lambda output: (output - targets.reshape(shape)) / rows
+
+
+@np.errstate(all="ignore")
+def _judged(
+    widths: np.ndarray, names: list[str], sizes: np.ndarray, steps: int, tolerance: float
+) -> WidthCheck:
+    centred = np.log(widths) - np.log(widths).mean()
+    slopes = (np.log(sizes) * centred).sum(-1) / (centred**2).sum()
+    slopes[~np.isfinite(slopes)] = np.nan
+    exponents = sampling.jackknife(slopes, lambda rows: rows.mean(0))
+    value, margin = exponents.value, special.stdtrit(len(sizes) - 1, _CONFIDENCE) * exponents.error
+    # Updates may shrink, as in the lazy regime, and so may the output before it is trained.
+    excess = abs(value)
+    excess[2] = value[2]
+    if names[-1] == "(output)":
+        excess[:, -1] = value[:, -1]
+    diverged = ~np.isfinite(sizes).all((0, 3))
+    failed = (excess - margin > tolerance) | diverged
+    passed = (excess + margin <= tolerance) | (sizes == 0).all((0, 3))
+    cells = np.where(failed, "fail", np.where(passed, "pass", "inconclusive"))
+    outcomes = [_worst(column.tolist()) for column in cells.T]
+
+    if failed.any():
+        block = int(failed.any(0).argmax())
+        stage = int(failed[:, block].argmax())
+        what = "its change in training" if stage == 2 else f"its size {STAGES[stage]}"
+        law = "overflows" if diverged[stage, block] else f"goes as width^{exponents[stage, block]}"
+        cure = "Scale its initial weights by 1/√fan_in." if stage == 0 else _CURE_FOR_UPDATES
+        reason = f"The first block to fail is {names[block]}: {what} {law}. {cure}"
+    elif "inconclusive" in outcomes:
+        reason = (
+            f"The exponents of {names[outcomes.index('inconclusive')]} are too close to "
+            f"±{tolerance:g} to tell. Use more seeds, or a wider range of widths."
+        )
+    else:
+        reason = "No activation grows or shrinks with width, and no update grows."
+        if (value[2] + margin[2] < -tolerance)[:-1].any():
+            reason += " Some updates shrink, so a very wide model will learn fewer features."
+    means = sampling.jackknife(sizes, lambda rows: rows.mean(0))
+    return WidthCheck(widths, names, means, exponents, outcomes, steps, tolerance, reason)
+
+
+_CURE_FOR_UPDATES = (
+    "A learning rate that suits a narrow model will be too large for a wide one. With Adam, divide "
+    "the rates of hidden and output weights by the width, as μP does."
+)
+
+
+def _worst(outcomes: Sequence[str]) -> Outcome:
+    return (
+        "fail" if "fail" in outcomes else "inconclusive" if "inconclusive" in outcomes else "pass"
+    )

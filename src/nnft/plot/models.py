@@ -1,0 +1,102 @@
+"""Figures of a model's check: its profiles along the depth, and its scaling with width."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nnft.models import COLLAPSED, CRITICAL_DECADES, STAGES, Check, Profile, WidthCheck
+from nnft.plot._style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    Panels,
+    label,
+    log_axis,
+    log_range,
+    mark,
+    measured,
+    two_panels,
+    whole_numbers,
+)
+from nnft.sampling import Estimate
+
+_BAND = "#DDF1EA"
+
+
+def signals(found: Check, repaired: Check | None = None, axes: Panels = None) -> Figure:
+    """The variance at each block boundary; and the cosines between inputs and between tokens."""
+    figure, left, right = two_panels(axes)
+    for profile, colours, suffix in _series(found, repaired):
+        _trace(left, profile.variance, colours[0], "mean" + suffix)
+        _trace(right, profile.correlation, colours[0], "inputs" + suffix)
+        if profile.token_correlation is not None:
+            left.plot(
+                profile.median_variance, "--", color=colours[1], label="token median" + suffix
+            )
+            _trace(right, profile.token_correlation, colours[1], "tokens" + suffix)
+    log_range(left, np.concatenate([line.get_ydata() for line in left.lines]).astype(float))
+    right.axhline(COLLAPSED, color=GREY, lw=1, ls="--", label="collapse")
+    right.set_ylim(min(right.get_ylim()[0], -0.05), 1.05)
+    _finish(left, found, "Size of the signal", "q")
+    _finish(right, found, "Likeness", "mean cosine")
+    return figure
+
+
+def gradients(found: Check, repaired: Check | None = None, axes: Panels = None) -> Figure:
+    """Each block's Jacobian norm; and the norm from each boundary to the last."""
+    figure, left, right = two_panels(axes)
+    values = [np.ones(1)]
+    for profile, colours, suffix in _series(found, repaired):
+        _trace(left, profile.jacobian, colours[0], "measured" + suffix, first=1)
+        _trace(right, profile.log10_gradient, colours[0], "measured" + suffix)
+        values.append(profile.jacobian.value)
+    left.axhline(1, color=GREY, lw=1)
+    log_range(left, np.concatenate(values), 1.2)
+    if not (found.trained or found.residual):
+        right.axhspan(-CRITICAL_DECADES, CRITICAL_DECADES, color=_BAND, lw=0, label="critical")
+    _finish(left, found, "Gain of each block", "J")
+    _finish(right, found, "Gain from here to the end", "log₁₀ G")
+    return figure
+
+
+def width_scaling(found: WidthCheck, axes: Panels = None) -> Figure:
+    """Each block's change in training against width; and all the exponents."""
+    figure, left, right = two_panels(axes)
+    count = len(found.blocks)
+    for block, shade in enumerate(colormaps["viridis"](np.linspace(0, 0.9, count))):
+        name = found.blocks[block].replace("$", r"\$") if block in (0, count - 1) else None
+        left.plot(found.widths, found.sizes.value[2, block], "o-", ms=3, color=shade, label=name)
+    log_axis(left, "x", found.widths)
+    log_range(left, found.sizes.value[2])
+    label(left, "Change in training", "width", "root mean square", loc="best")
+    right.axhspan(-found.tolerance, found.tolerance, color=_BAND, lw=0)
+    for stage, colour in enumerate((GREY, BLUE, RED)):
+        places = np.arange(1, count + 1) + 0.12 * (stage - 1)
+        measured(right, places, found.exponents[stage], colour, STAGES[stage])
+    whole_numbers(right)
+    label(right, "Exponents", "block", "d log size / d log width", loc="best")
+    return figure
+
+
+def _series(found: Check, repaired: Check | None) -> Iterator[tuple[Profile, tuple[str, str], str]]:
+    yield found.profile, (BLUE, RED), ""
+    if repaired is not None:
+        yield repaired.profile, (GREEN, ORANGE), ", repaired"
+
+
+def _trace(ax: Axes, values: Estimate, colour: str, name: str, first: int = 0) -> None:
+    finite = np.flatnonzero(np.isfinite(values.value))
+    ax.plot(finite + first, values.value[finite], color=colour, lw=1)
+    measured(ax, finite + first, values[finite], colour, name)
+
+
+def _finish(ax: Axes, found: Check, title: str, quantity: str) -> None:
+    if found.findings:
+        mark(ax, min(finding.block for finding in found.findings), "first bad block")
+    whole_numbers(ax)
+    label(ax, title, "blocks passed", quantity, loc="best")

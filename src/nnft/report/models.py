@@ -1,0 +1,140 @@
+"""The results of `models.check`, `tune` and `check_width` as JSON and as pages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nnft.models import Check, Repair, WidthCheck
+from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
+
+RESULT_VERSION = 1
+
+_LEGEND = (
+    "q is the mean squared activation. J is a block's squared Jacobian norm per output unit, and G "
+    "the same from a boundary to the last one. 0.973(45) means 0.973 ± 0.045. The errors cover the "
+    "choice of inputs and probes, not another draw of the weights."
+)
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """A check or a repair, with `to_dict()` and `html()`. `source` names the model and its data."""
+
+    result: Check | Repair
+    source: str = ""
+    notes: Sequence[str] = ()
+
+    @property
+    def _parts(self) -> tuple[Check, Repair | None]:
+        if isinstance(self.result, Repair):
+            return self.result.before, self.result
+        return self.result, None
+
+    def __str__(self) -> str:
+        found, repair = self._parts
+        notes = [wrap(note, "Note: ") for note in self.notes]
+        return "\n\n".join([str(found), *notes, *([f"Repair\n\n{repair}"] if repair else [])])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as strict JSON data, in which None stands for infinite or undefined."""
+        found, repair = self._parts
+        data = {"version": RESULT_VERSION, "source": self.source, **_record(found)}
+        data["notes"] = [*found.notes, *self.notes]
+        if repair:
+            data["repair"] = {
+                "method": repair.method,
+                "succeeded": repair.succeeded,
+                "summary": repair.summary,
+                "recipe": repair.recipe.steps(),
+                "after": _record(repair.after),
+            }
+        return strict_json(data)
+
+    def html(self) -> str:
+        from nnft.plot import models as plots  # matplotlib loads only for a page
+
+        found, repair = self._parts
+        after = repair.after if repair and repair.recipe else None
+        paragraphs, advice, tables = [found.reason], [], [Table("Blocks", *found.table(most=24))]
+        if repair:
+            paragraphs.append(repair.summary)
+            advice = repair.recipe.steps()
+            tables = [Table("Before and after", *repair.table())] * bool(after) + tables
+        elif not found.healthy:
+            advice = ["Run nnft check --tune, or models.tune, for a repair and its recipe."]
+        notes = [("Note", note) for note in (*found.notes, *self.notes)]
+        return Page(
+            "nnft check",
+            found.headline,
+            paragraphs,
+            advice,
+            [("Source", self.source)] * bool(self.source) + found.facts() + notes,
+            tables,
+            _LEGEND,
+            [
+                Picture(
+                    "On the way forward",
+                    "The signal should keep its size, or grow slowly in a residual network. Where "
+                    "a cosine reaches 1, later blocks cannot tell the inputs, or tokens, apart.",
+                    _drawn(plots.signals, found, after),
+                ),
+                Picture(
+                    "On the way back",
+                    "A straight, sloping line on the right means that gradients shrink or grow "
+                    "exponentially. In a residual network J exceeds 1, and should fall towards it.",
+                    _drawn(plots.gradients, found, after),
+                ),
+            ],
+            tone=found.phase if found.healthy else "chaotic",
+        ).html()
+
+
+@dataclass(frozen=True)
+class WidthReport:
+    """A width-scaling check, with `to_dict()` and `html()`."""
+
+    result: WidthCheck
+    source: str = ""
+    notes: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return "\n\n".join([str(self.result), *(wrap(note, "Note: ") for note in self.notes)])
+
+    def to_dict(self) -> dict[str, Any]:
+        found = self.result
+        header = {"version": RESULT_VERSION, "source": self.source, "verdict": found.verdict}
+        return strict_json(header | vars(found) | {"notes": self.notes})
+
+    def html(self) -> str:
+        from nnft.plot import models as plots
+
+        found = self.result
+        reading = "Flat lines on the left, and exponents inside the band on the right, pass."
+        return Page(
+            "nnft check",
+            found.headline,
+            [found.reason, found.method],
+            facts=[("Source", self.source)] * bool(self.source) + [("Note", n) for n in self.notes],
+            tables=[Table("Exponents", *found.table())],
+            pictures=[Picture("Scaling with width", reading, _drawn(plots.width_scaling, found))],
+            tone={"pass": "critical", "fail": "chaotic"}.get(found.verdict, ""),
+        ).html()
+
+
+def _record(found: Check) -> dict[str, Any]:
+    names = "phase flags healthy trainable trained first_bad_block reason framework mode inputs"
+    return {
+        **{name: getattr(found, name) for name in names.split()},
+        "residual": found.residual,
+        "blocks": found.blocks,
+        "log10_gain": found.profile.log10_gain,
+        "profile": vars(found.profile),
+    }
+
+
+def _drawn(plot: Callable[..., Any], *results: Any) -> str:
+    from matplotlib.figure import Figure
+
+    from nnft.plot import new_axes
+
+    return as_image(plot(*results, axes=new_axes(Figure())))
