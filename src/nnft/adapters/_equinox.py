@@ -41,13 +41,14 @@ class EquinoxAdapter(JaxAdapter):
     def rebuilt(self, parameters: Any) -> Any:
         _, rest, state = self._parts
         module = eqx.combine(parameters, rest)
-        return (module, *state) if state else module
+        # Running a model uses its state up, so every model gets a copy.
+        return (module, *jax.tree.map(lambda leaf: leaf, state)) if state else module
 
     def apply(self, parameters: Any, data: Any, key: jax.Array) -> Any:
-        _, rest, state = self._parts
-        module = eqx.nn.inference_mode(eqx.combine(parameters, rest), not self.settings.training)
+        model = eqx.nn.inference_mode(self.rebuilt(parameters), not self.settings.training)
         if self.settings.call:
-            return self.settings.call((module, *state) if state else module, data)
+            return self.settings.call(model, data)
+        module, *state = model if isinstance(model, tuple) else (model,)
         size = self.batch.size
         rows, shared = eqx.partition(data, lambda x: is_array(x) and len(x) in (size, size - 1))
 

@@ -73,8 +73,10 @@ class JaxAdapter(Adapter):
         """The model's steps, and the arrays that fill their first slots."""
         arrays, rest = eqx.partition(self._data(batch), is_array)
 
+        key = self.key  # made outside the trace, because it is kept
+
         def function(parameters: Any, arrays: Any) -> Any:
-            result = self.apply(parameters, eqx.combine(arrays, rest), self.key)
+            result = self.apply(parameters, eqx.combine(arrays, rest), key)
             return eqx.filter(result, eqx.is_array)
 
         with self.explaining_failure():

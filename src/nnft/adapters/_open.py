@@ -61,7 +61,7 @@ def built(make: Callable[..., Any], seed: Any, *args: Any) -> Any:
         name = list(inspect.signature(make).parameters)[len(args) :]
         return make(*args, key=key) if "key" in name else make(*args, key)
     keywords = {"seed": seed % 2**32} if source else {}
-    if "torch" not in sys.modules:
+    if "torch" not in sys.modules or not isinstance(seed, int):
         return make(*args, **keywords)
     with import_module("nnft.adapters._torch").seeded(seed):
         return make(*args, **keywords)

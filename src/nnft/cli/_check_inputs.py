@@ -23,7 +23,7 @@ def real_batch(rows: Inputs | None, count: int, shape: tuple[int, ...], seed: in
     if rows is None:
         _check_size(count, shape)
         return Inputs(generator.standard_normal((count, *shape)), "random inputs", [_RANDOM])
-    x, shape = _chosen(rows, count, generator), shape or rows.shape
+    x, shape = _chosen(rows, count, generator), shape or rows.x.shape[1:]
     if math.prod(shape) != x.shape[1]:
         raise InputError(
             f"--input-shape holds {math.prod(shape)} numbers, but a row of {rows.name} has "

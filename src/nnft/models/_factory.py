@@ -65,8 +65,8 @@ class Factory(Ensemble):
         outputs = [adapters.to_numpy(adapter.output()) for adapter in (first, second)]
         if np.array_equal(*outputs) and outputs[0].any():
             raise InputError(
-                "Two models from the factory gave the same output, so there is no ensemble. It must "
-                "build new weights on each call, without fixing a seed of its own."
+                "Two models from the factory gave the same output, so there is no ensemble. It "
+                "must build new weights on each call, without fixing a seed of its own."
             )
         traced = first.traceable and adapters.randomness(self.make) != "seed"
         size = first.parameter_count + sum(op.size for op in first.tape.ops) if traced else 1

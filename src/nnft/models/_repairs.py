@@ -19,6 +19,7 @@ _MEMORY = 0.1  # G over all the steps of a recurrent net, which learns best if i
 _LARGEST_VARIANCE = 10.0
 _SMALLEST_VARIANCE = 1e-2
 _MOST_SWEEPS = 8
+_LAYERS_TRIED = 4
 _SETTLED = 0.005
 
 
@@ -57,6 +58,21 @@ def repair(adapter: Adapter, stack: Stack, method: str) -> Recipe:
         if all(abs(math.log(factors[name])) < _SETTLED for name in shared):
             break
     return Recipe({name: change for name, change in changes.items() if change != Change("keep")})
+
+
+def has_odd_activations(adapter: Adapter, stack: Stack) -> bool:
+    """Whether φ(−z) = −φ(z), as for tanh. The outputs of mirrored units then sum to zero."""
+    graph = stack.graph
+    trunk = [layer for layer in graph.layers if not graph.enclosing(layer.product)]
+    changes = _draws(graph, trunk, True) | {x.bias: Change("keep", 0.0) for x in trunk if x.bias}
+    arrays = Recipe(changes).arrays(adapter.read, adapter.settings.seed)
+    later = [layer.product for layer in trunk if graph.parents(layer.product)]
+    numbers = {graph.ops[product].inputs[0] for product in later[:_LAYERS_TRIED]}
+    if not numbers:
+        return True
+    recording = adapter.with_model(adapter.written(arrays)).run(numbers)
+    values = (recording.value(number).astype(float) for number in numbers)
+    return all(abs(value.sum()) <= 1e-3 * abs(value).sum() for value in values)
 
 
 def _draws(graph: Graph, trunk: list[Layer], mirrored: bool) -> dict[str, Change]:

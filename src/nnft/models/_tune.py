@@ -1,5 +1,6 @@
 """`models.tune`."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +11,9 @@ from nnft.models import _text
 from nnft.models._blocks import Stack, find_stack
 from nnft.models._check import DEFAULT_PROBES, Check, examine, opened
 from nnft.models._recipe import Recipe
-from nnft.models._repairs import METHODS, repair
+from nnft.models._repairs import METHODS, has_odd_activations, repair
 from nnft.models._verdict import power_of_ten
 
-# Orthogonal weights do unless the inputs lose this share of their distance, as with a rectifier.
-_LOST_DISTANCE = 0.3
 _DONE = {
     "rescale": "Each layer was rescaled, and its bias set to zero.",
     "orthogonal": "The weights were redrawn as orthogonal matrices and rescaled, with zero biases.",
@@ -134,11 +133,11 @@ def tune(
         return examine(trial, find_stack(trial, names), False, probes)
 
     attempts: list[_Attempt] = []
-    for name in _candidates(stack) if method == "auto" else [method]:
+    for name in _candidates(adapter, stack) if method == "auto" else [method]:
         recipe = repair(adapter, stack, name)
         repaired = adapter.written(recipe.arrays(adapter.read, seed))
         attempts.append(_Attempt(name, recipe, repaired, measured(repaired, fit)))
-        if attempts[-1].check.healthy and _lost_distance(attempts[-1].check) < _LOST_DISTANCE:
+        if attempts[-1].check.healthy:
             break
     best = min(attempts, key=lambda attempt: _badness(attempt.check))
     after = measured(best.model, test)
@@ -152,24 +151,22 @@ def tune(
     return Repair(best.model, before, after, best.method, best.recipe, summary)
 
 
-def _candidates(stack: Stack) -> list[str]:
+def _candidates(adapter: Adapter, stack: Stack) -> list[str]:
+    """The repairs to try, the most fitting first."""
     if stack.residual:
         return ["branches"]
-    redrawable = any(layer.weight.inputs for layer in stack.graph.layers)
-    return ["orthogonal", "mirrored"] if redrawable else ["rescale"]
+    if not any(layer.weight.inputs for layer in stack.graph.layers):
+        return ["rescale"]
+    # With any but an odd activation, different inputs drift together even at J = 1.
+    odd = has_odd_activations(adapter, stack)
+    return ["orthogonal", "mirrored"] if odd else ["mirrored", "orthogonal"]
 
 
-def _lost_distance(found: Check) -> float:
-    cosines = found.profile.correlation.value
-    return float(cosines[-1] - cosines[0]) / max(1 - float(cosines[0]), 1e-12)
-
-
-def _badness(found: Check) -> tuple[int, int, float, float]:
-    """An order on checks: fatal faults, then all faults, then the size of what is wrong."""
+def _badness(found: Check) -> tuple[int, int, float]:
+    """An order on checks: fatal faults, then all faults, then the decades of G."""
     decades = abs(float(found.profile.log10_gain.value))
-    off = 0.0 if found.phase == "critical" else decades if decades >= 0 else float("inf")
     fatal = sum(finding.fatal for finding in found.findings)
-    return fatal, len(found.findings), round(off, 0), _lost_distance(found)
+    return fatal, len(found.findings), round(decades) if decades < math.inf else math.inf
 
 
 def _why_not_rescaling(adapter: Adapter, stack: Stack, before: Check) -> str:

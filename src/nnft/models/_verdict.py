@@ -61,7 +61,8 @@ def judge(profile: Profile, stack: Stack) -> Verdict:
 
 def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
     logs, depth, residual = profile.log10_gradient.value, len(stack.blocks), stack.residual
-    first = int(depth > 1 and stack.starts_with_norm)  # which divides by the inputs' own scale
+    # The first block of these only sets the scale at which the inputs enter.
+    first = int(depth > 1 and (stack.starts_with_norm or stack.recurrent))
     if not (logs < np.inf).all():
         broken = ~np.isfinite(profile.variance.value[1:] + profile.jacobian.value)
         reason = "Activations or gradients overflow: they are infinite or NaN."
@@ -81,7 +82,7 @@ def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
     if abs(abs(decades) - CRITICAL_DECADES) < 2 * error and error > 0.15:
         return "undetermined", f"G = {factor} is too uncertain here. Use a larger batch.", None
     if abs(decades) <= CRITICAL_DECADES:
-        return "critical", f"Gradients keep their size (G = {power_of_ten(logs[0])}).", None
+        return "critical", f"Gradients keep their size (G = {power_of_ten(logs[first])}).", None
 
     phase: Phase = "ordered" if decades < 0 else "chaotic"
     effect = {

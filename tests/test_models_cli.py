@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch_models import X, bert, drawn
+
+from nnft import cli
+
+MODELS = """
+from torch import nn
+print("noise on import")
+
+def deep(width=32, depth=20):
+    layers = [f for i in range(depth) for f in (nn.Linear(width if i else 32, width), nn.Tanh())]
+    return nn.Sequential(nn.Flatten(), *layers)
+
+def shallow(width=32):
+    return deep(width, 3)
+
+def broken():
+    return 1 / 0
+
+words = nn.Sequential(nn.Embedding(7, 8), nn.Linear(8, 8))
+odd = nn.Sequential()
+odd.add_module("<script>$x_$", nn.Linear(32, 4))
+
+if __name__ == "__main__":
+    raise SystemExit("training")
+"""
+
+
+@pytest.fixture
+def check(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("net.py").write_text(MODELS)
+
+    def run(line):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["nnft", "check", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_a_failed_check_with_its_repair_as_json_and_as_a_page(check):
+    status, out, _ = check("net.py:deep --input-shape 2,4,4 --tune --json --out page.html")
+    result = json.loads(out)
+    assert (status, result["version"], result["phase"]) == (1, 1, "ordered")
+    assert len(result["blocks"]) == len(result["profile"]["jacobian"]["error"]) == 20
+    assert result["repair"]["after"]["phase"] == "critical"
+    page = Path("page.html").read_text()
+    assert page.count("data:image/svg") == 2 and "set to zero" in page
+
+
+def test_a_passed_check_on_a_data_file(check):
+    np.savetxt("x.csv", np.column_stack([3 * X, np.arange(64)]), delimiter=",")
+    status, out, _ = check("net.py:shallow --data x.csv --drop -1")
+    assert status == 0 and out.startswith("Critical") and f"{9 * np.mean(X**2):.2f}" in out
+    status, _, error = check("net.py:shallow --data x.csv --input-shape 2,16")
+    assert status == 2 and "a row of x.csv has 33" in error
+
+
+def test_tokens_take_their_range_from_the_embedding(check):
+    assert check("net.py:words --tokens 5")[0] == 0
+    np.save("t.npy", np.arange(20).reshape(4, 5))
+    assert "tokens go from 0 to 6" in check("net.py:words --tokens 5 --data t.npy")[2]
+
+
+def test_names_stay_text_in_the_page(check):
+    assert check("net.py:odd --input-shape 32 --out page.html")[0] == 0
+    assert "<script>" not in Path("page.html").read_text()
+
+
+def test_width_scaling(check):
+    status, out, _ = check("net.py:shallow --input-shape 32 --widths 16,256 --json --out w.html")
+    assert (status, json.loads(out)["verdict"]) == (1, "fail")
+    assert "Width scaling: fail" in Path("w.html").read_text()
+
+
+def test_hugging_face_models_load_without_pickles_or_their_code(check):
+    model = drawn(bert(12), 1.0)
+    model.save_pretrained("saved")
+    status, out, _ = check("hf:saved --tokens 8")
+    assert status == 0 and out.startswith("A trained model") and "encoder.layer.11" in out
+    assert check("hf:saved --tokens 8 --fresh")[1].startswith("Critical")
+
+    Path("saved/model.safetensors").unlink()
+    torch.save(model.state_dict(), "saved/pytorch_model.bin")
+    status, _, error = check("hf:saved")
+    assert status == 2 and "safetensors" in error
+
+    Path("saved/own.py").write_text("open('ran', 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}
+    Path("saved/config.json").write_text(json.dumps(config))
+    assert check("hf:saved")[0] == 2 and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("net.py:deep", "Say what the model takes"),
+        ("model.pt --input-shape 3", "never unpickled"),
+        ("none.py:deep --input-shape 3", "does not exist"),
+        ("net.py:depe --input-shape 3", "It has: deep, shallow"),
+        ("net.py:broken --input-shape 3", "at line 13: ZeroDivisionError"),
+        ("net.py:deep --input-shape 3", "failed on a batch of shape (64, 3)"),
+        ("net.py:deep --input-shape 3,-1", "positive whole numbers"),
+        ("net.py:deep --input-shape 99999,99999,999", "Lower --batch-size"),
+    ],
+)
+def test_mistakes_give_status_two(check, line, message):
+    status, out, error = check(line)
+    assert (status, out) == (2, "") and message in error
+
+
+@pytest.mark.parametrize(("package", "extra"), [("transformers", "hf"), ("flax", "flax")])
+def test_a_missing_package_gives_the_install_command(check, monkeypatch, package, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    Path("own.py").write_text("import flax")
+    status, _, error = check("hf:saved" if extra == "hf" else "own.py:net --input-shape 3")
+    assert status == 2 and f"pip install 'nnft[{extra}]'" in error
+
+
+def test_the_help_warns_and_no_framework_loads_unasked(check):
+    assert "RUNS the named Python file" in check("--help")[1]
+    script = "import sys, nnft.report.models; print({'torch', 'flax'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
