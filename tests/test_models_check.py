@@ -126,7 +126,7 @@ def test_blocks_can_be_chosen_and_never_end_inside_a_branch():
     for blocks in list(model[1:7]), "[1-6]", "*.branch.1":
         same_measurements(models.check(model, X, blocks=blocks), found)
     assert models.check(model, X, blocks=["2", "4", "6"]).blocks == ["2", "4", "6"]
-    with pytest.raises(InputError, match="names no module.*This model has 0, 1"):
+    with pytest.raises(InputError, match=r"names no module.*This model has 0, 1"):
         models.check(model, X, blocks="encoder")
     with pytest.raises(InputError, match="no part of the model"):
         models.check(model, X, blocks=[nn.ReLU()])

@@ -60,9 +60,9 @@ def test_a_failed_check_with_its_repair_as_json_and_as_a_page(check):
 
 
 def test_a_passed_check_on_a_data_file(check):
-    np.savetxt("x.csv", np.column_stack([3 * X, np.arange(64)]), delimiter=",")
+    np.savetxt("x.csv", np.column_stack([X / 2, np.arange(64)]), delimiter=",")
     status, out, _ = check("net.py:shallow --data x.csv --drop -1")
-    assert status == 0 and out.startswith("Critical") and f"{9 * np.mean(X**2):.2f}" in out
+    assert status == 0 and out.startswith("Critical") and f"{np.mean(X**2) / 4:.4f}(" in out
     status, _, error = check("net.py:shallow --data x.csv --input-shape 2,16")
     assert status == 2 and "a row of x.csv has 33" in error
 

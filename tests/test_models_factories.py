@@ -124,7 +124,7 @@ def test_width_scaling_in_jax():
         return eqx.nn.MLP(32, 4, width, 1, jax.numpy.tanh, use_bias=False, key=key)
 
     found = models.check_width(
-        make, X, widths=(64, 1024), steps=1, seeds=3, optimizer=lambda *_: optax.sgd(1e-3)
+        make, X, widths=(256, 4096), steps=1, seeds=3, optimizer=lambda *_: optax.sgd(1e-4)
     )
     np.testing.assert_allclose(found.exponents.value[2], [-0.5, 1], atol=0.15)
     assert found.outcomes == ["pass", "fail"]

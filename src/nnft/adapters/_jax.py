@@ -13,7 +13,8 @@ import numpy as np
 
 from nnft.adapters._adapter import Adapter, LossGradient, Recording, Visit
 from nnft.adapters._batch import Batch, arguments, is_array, to_numpy
-from nnft.adapters._jaxpr import Program, Step
+from nnft.adapters._jax_recording import JaxRecording
+from nnft.adapters._jaxpr import Program
 from nnft.adapters._tape import Tape
 from nnft.errors import InputError
 
@@ -98,7 +99,7 @@ class JaxAdapter(Adapter):
 
     def run(self, keep: Collection[int], visit: Visit | None = None) -> Recording:
         program, given, slots, _ = self._traced
-        recording = _JaxRecording(slots, program.constants | dict(enumerate(given)))
+        recording = JaxRecording(slots, program.constants | dict(enumerate(given)))
         kept = {slots[number]: number for number in keep}
 
         def reached(outputs: Sequence[int]) -> None:
@@ -184,61 +185,3 @@ def _split_rows(name: str) -> tuple[str, tuple[int, ...]]:
     """ "kernel[3]" is row 3 of weights that are stacked for a scan."""
     name, *rows = name.split("[")
     return name, tuple(int(row.rstrip("]")) for row in rows)
-
-
-class _JaxRecording(Recording):
-    """Runs steps one by one, and keeps the pullback of each that follows a kept value."""
-
-    def __init__(self, slots: list[int], values: dict[int, Any]) -> None:
-        self._slots, self._values = slots, values
-        self.varying: set[int] = set()
-        self._pullbacks: list[tuple[list[int], list[int], Callable[..., Any]]] = []
-
-    def take(self, step: Step, kinds: Sequence[Any]) -> None:
-        values = [self._values[slot] for slot in step.inputs]
-        moving = [i for i, slot in enumerate(step.inputs) if slot in self.varying]
-        floats = [i for i, kind in enumerate(kinds) if jnp.issubdtype(kind.dtype, jnp.floating)]
-
-        def function(*moved: jax.Array) -> tuple[list[jax.Array], Sequence[Any]]:
-            replaced = dict(zip(moving, moved, strict=True))
-            results = step.function(*(replaced.get(i, value) for i, value in enumerate(values)))
-            return [results[i] for i in floats], results
-
-        if moving and floats:
-            _, pullback, results = jax.vjp(function, *(values[i] for i in moving), has_aux=True)
-            outputs = [step.outputs[i] for i in floats]
-            self._pullbacks.append(([step.inputs[i] for i in moving], outputs, pullback))
-            self.varying.update(outputs)
-        else:
-            results = step.function(*values)
-        self._values.update(zip(step.outputs, results, strict=True))
-
-    def scale(self, slot: int, factor: float) -> None:
-        self._values[slot] = self._values[slot] * factor
-        self._pullbacks.append(([slot], [slot], lambda incoming: [incoming[0] * factor]))
-
-    def value(self, number: int) -> np.ndarray:
-        return to_numpy(self._values[self._slots[number]])
-
-    def pull(self, end: int, cotangent: np.ndarray, starts: Sequence[int]) -> list[np.ndarray]:
-        last, wanted = self._slots[end], [self._slots[start] for start in starts]
-        pending = {last: jnp.asarray(cotangent.astype(self._values[last].dtype))}
-        found: dict[int, jax.Array] = {}
-        for inputs, outputs, pullback in reversed(self._pullbacks):
-            if outputs[-1] <= min(wanted):
-                break
-            if pending.keys().isdisjoint(outputs):
-                continue
-            found = {slot: pending[slot] for slot in outputs if slot in pending} | found
-            incoming = [
-                pending.pop(slot) if slot in pending else jnp.zeros_like(self._values[slot])
-                for slot in outputs
-            ]
-            for slot, gradient in zip(inputs, pullback(incoming), strict=True):
-                pending[slot] = pending[slot] + gradient if slot in pending else gradient
-            found = {slot: found[slot] for slot in wanted if slot in found}
-        found = pending | found
-        return [
-            to_numpy(found[slot]) if slot in found else np.zeros_like(self.value(start))
-            for start, slot in zip(starts, wanted, strict=True)
-        ]

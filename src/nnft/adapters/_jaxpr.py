@@ -1,11 +1,13 @@
 """The tape of a JAX function: its jaxpr, with calls inlined and scans unrolled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from nnft.adapters._tape import Convolution, Kind, Op, Origin, Weight
@@ -13,6 +15,17 @@ from nnft.adapters._tape import Convolution, Kind, Op, Origin, Weight
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint"}
 _CASTS = {"convert_element_type", "copy", "name", "sharding_constraint"}
 _MOVES = _CASTS | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """A step's function that equals every other one which computes the same."""
+
+    signature: Hashable
+    function: Callable[..., Sequence[Any]] = field(compare=False)
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        return self.function(*inputs)
 
 
 class Step(NamedTuple):
@@ -68,12 +81,7 @@ class Program:
             elif name == "scan" and options["length"] and "num_carry" in options:
                 outputs = self._unroll(equation, [slot(atom) for atom in equation.invars])
             else:
-                variables = [a for a in equation.invars if not isinstance(a, core.Literal)]
-                variables = list(dict.fromkeys(variables))
-                alone = jaxpr.replace(
-                    constvars=[], invars=variables, outvars=equation.outvars, eqns=[equation]
-                )
-                function = core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))
+                function, variables = _isolated(jaxpr, equation)
                 kinds = [variable.aval for variable in equation.outvars]
                 outputs = self._add(name, function, [slots[v] for v in variables], kinds)
                 self.steps[-1].options.update(options)
@@ -122,6 +130,20 @@ class Program:
                 elif used:
                     origins[slot] = _derived(step, used)
         return ops, list(numbers)
+
+
+def _isolated(jaxpr: Any, equation: Any) -> tuple[Callable[..., Sequence[Any]], list[Any]]:
+    """One equation as a function, and the variables that it takes."""
+    variables = list(dict.fromkeys(a for a in equation.invars if not isinstance(a, core.Literal)))
+    alone = jaxpr.replace(constvars=[], invars=variables, outvars=equation.outvars, eqns=[equation])
+    function = core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))
+    if any(True for _ in core.jaxprs_in_params(equation.params)):  # these never compare equal
+        return function, variables
+    operands = tuple(
+        (np.asarray(a.val).tobytes(), a.aval) if isinstance(a, core.Literal) else variables.index(a)
+        for a in equation.invars
+    )
+    return Primitive((equation.primitive, *equation.params.items(), operands), function), variables
 
 
 def _row(index: int, array: jax.Array) -> list[jax.Array]:

@@ -71,7 +71,7 @@ class TorchAdapter(Adapter):
     def tape(self) -> Tape:
         watcher = Watcher(self._parameters)
         with torch.no_grad(), self.explaining_failure():
-            numbers = [watcher.number(tensor) for tensor in tensors(self._watched(watcher))]
+            numbers = [watcher.number(tensor) for tensor in tensors([self._watched(watcher)])]
         outputs = tuple(number for number in numbers if number is not None)
         return Tape(watcher.ops, outputs, watcher.batch_norm, watcher.dropout)
 
@@ -98,7 +98,7 @@ class TorchAdapter(Adapter):
     def output(self) -> Any:
         with self.explaining_failure():
             result = self._call(self.batch.map(self._tensor))
-        for tensor in tensors(result):
+        for tensor in tensors([result]):
             if tensor.is_floating_point() and tensor.ndim:
                 return tensor
         raise InputError("The model returns no floating-point array. Choose one with `call`.")

@@ -64,7 +64,7 @@ def _layers(step: Step, x: Tensor, hidden: Any, weights: Any, biased: Any, *opti
                 outputs.append(state[0])
             passes.append(outputs[::order])
             finals.append(state)
-        sequence = [torch.cat(pair, -1) for pair in zip(*passes, strict=True)]
+        sequence = [torch.cat(h, -1) if both_ways else h[0] for h in zip(*passes, strict=True)]
     output = torch.stack(sequence, int(batch_first))
     return output, *(torch.stack(parts) for parts in zip(*finals, strict=True))
 

@@ -1,7 +1,7 @@
 """The tape of a PyTorch model, written by watching every torch function that it calls."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ class Watcher(TorchFunctionMode):
         made = args[0] if name == "__setitem__" else result
         if not isinstance(made, torch.Tensor | tuple | list) or isinstance(made, torch.Size):
             return result
-        given = [(tensor, self._recall(tensor)) for tensor in tensors((args, kwargs))]
+        given = [(tensor, self._recall(tensor)) for tensor in tensors((*args, *kwargs.values()))]
         inputs = tuple(found for _, found in given if isinstance(found, int))
         origins = [(tensor, found) for tensor, found in given if isinstance(found, Origin)]
         if not inputs:
@@ -103,17 +103,19 @@ class Watcher(TorchFunctionMode):
         return fact if reference is not None and reference() is tensor else None
 
 
-def tensors(tree: Any) -> Iterator[torch.Tensor]:
-    """The tensors in nested tuples, lists, mappings and dataclasses."""
-    if isinstance(tree, torch.Tensor):
-        yield tree
-    elif isinstance(tree, tuple | list):
-        for part in tree:
-            yield from tensors(part)
-    elif isinstance(tree, dict):
-        yield from tensors(list(tree.values()))
-    elif hasattr(tree, "__dataclass_fields__"):
-        yield from tensors(vars(tree))
+def tensors(parts: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among these, and in nested tuples, lists, dicts and dataclasses."""
+    found = []
+    for part in parts:
+        if isinstance(part, tuple | list):
+            found += tensors(part)
+        elif isinstance(part, torch.Tensor):
+            found.append(part)
+        elif isinstance(part, dict):
+            found += tensors(part.values())
+        elif hasattr(part, "__dataclass_fields__"):
+            found += tensors(vars(part).values())
+    return found
 
 
 def _derived(name: str, made: torch.Tensor, origins: list[tuple[torch.Tensor, Origin]]) -> Origin:
