@@ -64,7 +64,7 @@ def test_a_passed_check_on_a_data_file(check):
     status, out, _ = check("net.py:shallow --data x.csv --drop -1")
     assert status == 0 and out.startswith("Critical") and f"{np.mean(X**2) / 4:.4f}(" in out
     status, _, error = check("net.py:shallow --data x.csv --input-shape 2,16")
-    assert status == 2 and "a row of x.csv has 33" in error
+    assert status == 2 and "each input has 33 numbers" in error
 
 
 def test_tokens_take_their_range_from_the_embedding(check):

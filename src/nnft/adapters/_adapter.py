@@ -1,6 +1,7 @@
 """What each framework must offer: run a model, pull gradients back, read and write weights."""
 
 import abc
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -77,7 +78,11 @@ class Adapter(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def parameter_count(self) -> int: ...
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.parameter_shapes.values()))
 
     @abc.abstractmethod
     def read(self, name: str) -> np.ndarray:

@@ -144,8 +144,8 @@ class JaxAdapter(Adapter):
         return [op.shape for op in program.describe(list(self._named))[0]]
 
     @property
-    def parameter_count(self) -> int:
-        return sum(leaf.size for leaf in self._named.values())
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: leaf.shape for name, leaf in self._named.items()}
 
     def read(self, name: str) -> np.ndarray:
         name, rows = _split_rows(name)

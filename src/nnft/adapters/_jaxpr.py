@@ -190,7 +190,7 @@ def _dense(op: Op, step: Step, origin: Origin, on_the_left: bool) -> Op:
     if origin.axes is not None and not batched:
         outputs = tuple(axis for i, axis in enumerate(origin.axes) if i not in contracted)
         weight = weight._replace(outputs=outputs, inputs=tuple(origin.axes[i] for i in contracted))
-    return op._replace(kind="matrix", weights=(weight,), channel_axis=0 if on_the_left else -1)
+    return op._replace(kind="matrix", weights=(weight,))
 
 
 def _convolution(op: Op, step: Step, origin: Origin) -> Op:
@@ -204,6 +204,5 @@ def _convolution(op: Op, step: Step, origin: Origin) -> Op:
     return op._replace(
         kind="matrix",
         weights=(weight,),
-        channel_axis=layout.out_spec[1],
         convolution=Convolution(tuple(options["window_strides"]), padding, plain),
     )

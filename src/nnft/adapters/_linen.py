@@ -30,6 +30,8 @@ class LinenAdapter(JaxAdapter):
             return module, variables if "params" in variables else {"params": variables}
         if self.model.scope is not None:
             return self.model.unbind()
+        if not self.batch.size:
+            raise InputError("This Flax module has no variables yet. Pass (module, variables).")
         return self.model, self.initial(self.key)
 
     def initial(self, key: jax.Array) -> Any:

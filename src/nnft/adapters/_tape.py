@@ -80,8 +80,6 @@ class Op(NamedTuple):
     """The matrices of a "matrix" operation. Fused attention has several; the last one is last."""
     gain: str | None = None
     bias: str | None = None
-    channel_axis: int = -1
-    """Where a "matrix" operation puts its outputs."""
     convolution: Convolution | None = None
 
     @property

@@ -110,8 +110,8 @@ class TorchAdapter(Adapter):
         return axes[0] if axes else None
 
     @property
-    def parameter_count(self) -> int:
-        return sum(tensor.numel() for tensor in self._parameters.values())
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
 
     def read(self, name: str) -> np.ndarray:
         return to_numpy(self._parameters[name])

@@ -195,4 +195,4 @@ def _convolution(op: Op, args: tuple, kwargs: dict, tensor: torch.Tensor, origin
         weight = weight._replace(outputs=(int(transposed),), inputs=(int(not transposed),))
     plain = not (transposed or grouped) and set(per_axis("dilation", 1)) == {1}
     geometry = Convolution(per_axis("stride", 1), padding, plain)
-    return op._replace(weights=(weight,), channel_axis=-1 - len(kernel), convolution=geometry)
+    return op._replace(weights=(weight,), convolution=geometry)

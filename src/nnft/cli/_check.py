@@ -101,7 +101,9 @@ def check(
     if data or drop or key or header is not None:
         from nnft.cli._data import load
 
-        rows = load(data, drop=drop or [], header=header, key=key, standardize=standardize)
+        rows = load(
+            data, drop=drop or [], header=header, key=key, standardize=standardize, shape=shape
+        )
 
     with redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
         source = _check_model.load(model, fresh=trained is False)

@@ -23,15 +23,7 @@ def real_batch(rows: Inputs | None, count: int, shape: tuple[int, ...], seed: in
     if rows is None:
         _check_size(count, shape)
         return Inputs(generator.standard_normal((count, *shape)), "random inputs", [_RANDOM])
-    x, shape = _chosen(rows, count, generator), shape or rows.x.shape[1:]
-    if math.prod(shape) != x.shape[1]:
-        raise InputError(
-            f"--input-shape holds {math.prod(shape)} numbers, but a row of {rows.name} has "
-            f"{x.shape[1]}. If a column is a label, leave it out with --drop."
-        )
-    return Inputs(
-        x.reshape(len(x), *shape), rows.name, [n for n in rows.notes if "read as" not in n]
-    )
+    return rows._replace(x=_chosen(rows, count, generator))
 
 
 def token_batch(rows: Inputs | None, count: int, length: int, limit: int, seed: int) -> Inputs:

@@ -30,6 +30,7 @@ from nnft.nn._attention import Attention, PositionalEmbedding
 from nnft.nn._branches import Concat, GatedLinear, Product, Residual, Sum
 from nnft.nn._conv import Conv, ConvLocal, ConvTranspose
 from nnft.nn._dense import Dense
+from nnft.nn._from_model import from_model
 from nnft.nn._graph import Aggregate
 from nnft.nn._inputs import Edges, Inputs, check_rows, checked_inputs, matched
 from nnft.nn._layer import Kernel, Layer
@@ -115,6 +116,7 @@ __all__ = [
     "checked_inputs",
     "cnn",
     "convolution_patches",
+    "from_model",
     "from_spec",
     "gnn",
     "law_of",
