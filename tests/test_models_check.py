@@ -163,6 +163,26 @@ def test_stages_of_different_sizes_and_projection_shortcuts():
     assert found.residual and found.profile.token_correlation is None
 
 
+def test_a_change_of_scale_between_stages_is_no_decay():
+    model = residual_mlp(8, nn.LayerNorm)
+    model[4] = drawn(nn.Linear(64, 64), 0.01)
+    for block in model[5:-1]:
+        block.branch[3].weight.data *= 0.01
+    found = models.check(model, X)
+    assert found.profile.log10_gain.value < -2 and found.healthy
+    model[4].weight.data *= 1e-3
+    assert models.check(model, X).phase == "ordered"
+
+
+def test_an_encoder_beside_a_decoder_is_named_and_can_be_chosen():
+    torch.manual_seed(0)
+    model, batch = nn.Transformer(32, 2, 2, 3, 32, batch_first=True), tuple(X.reshape(2, 8, 4, 32))
+    found = models.check(model, batch)
+    assert found.blocks == [f"decoder.layers.{block}" for block in range(3)]
+    assert any("encoder.layers.0, encoder.layers.1" in note for note in found.notes)
+    assert len(models.check(model, batch, blocks=model.encoder.layers).blocks) == 2
+
+
 def test_the_gain_of_a_u_net_takes_in_its_skips():
     class UNet(nn.Module):
         def __init__(self):
@@ -331,6 +351,7 @@ def test_the_work_is_a_few_passes_at_any_depth(depth):
         (nn.ReLU(), X, "No dense or convolutional weight"),
         (nn.LazyLinear(3), X, "lazy or meta"),
         (nn.Linear(32, 3), X[:1], "at least 2 inputs"),
+        (nn.Linear(32, 3), 0 * X, "All inputs in `batch` are equal"),
         (nn.Linear(32, 3), "text", "must be an array"),
         (nn.Linear(32, 3), [[1.0], [1.0, 2.0]], "differ in length"),
         (nn.Linear(32, 3), np.where(np.arange(64)[:, None] == 9, np.nan, X), "Input 9 .* NaN"),

@@ -126,6 +126,8 @@ def test_a_recurrent_net_is_made_to_remember():
     torch.manual_seed(0)
     result = models.tune(nn.RNN(2, 32, batch_first=True, bias=False), X.reshape(64, 16, 2))
     assert result.before.phase == "ordered" and result.succeeded
+    gated = models.tune(nn.LSTM(2, 32, batch_first=True), X.reshape(64, 16, 2))
+    assert not gated.recipe and "forget gate" in gated.summary
 
 
 def test_it_says_that_rescaling_cannot_help_with_batch_norm():

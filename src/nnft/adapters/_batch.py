@@ -48,6 +48,12 @@ class Batch:
         _check_numbers(to_numpy(arrays[0]))
         return cls(data, size, _padding(data, size) if mask is None else _mask(mask, size, True))
 
+    @property
+    def varies(self) -> bool:
+        """Whether any two inputs differ."""
+        arrays = map(to_numpy, filter(is_array, jax.tree.leaves(self.data)))
+        return any((array != array[:1]).any() for array in arrays)
+
     def map(self, function: Callable[[Any], Any]) -> Any:
         """The data, with `function` applied to each array."""
         return jax.tree.map(lambda leaf: function(leaf) if is_array(leaf) else leaf, self.data)

@@ -3,7 +3,8 @@
 A set of values is an int whose bit n stands for value n.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from nnft.adapters._tape import Op, Tape, Weight
@@ -45,13 +46,8 @@ def members(values: int) -> Iterator[int]:
 class Graph:
     def __init__(self, tape: Tape) -> None:
         self.ops = ops = tape.ops
-        self.ancestors: list[int] = []
+        self.ancestors = self.reach({})
         """The floating-point values that each one depends on, and itself."""
-        for number, op in enumerate(ops):
-            found = 1 << number
-            for parent in op.inputs:
-                found |= self.ancestors[parent] if ops[parent].floating else 0
-            self.ancestors.append(found)
         used = 0 if tape.outputs else -1
         for output in tape.outputs:
             used |= self.ancestors[output]
@@ -64,8 +60,20 @@ class Graph:
         self.norms = self._norms()
         self.layers = [self._layer(n) for n in self.live if ops[n].kind == "matrix"]
         self.products = sum(1 << layer.product for layer in self.layers)
+        uses = Counter(layer.weight.name for layer in self.layers)
+        self._reused = sum(1 << x.product for x in self.layers if uses[x.weight.name] > 1)
         sums = (self._join(n) for n in self.live if ops[n].kind == "add")
         self.joins = [join for join in sums if join is not None]
+
+    def reach(self, only: Mapping[int, int]) -> list[int]:
+        """Each value's ancestors, if some values depended on only one of their inputs."""
+        ancestors: list[int] = []
+        for number, op in enumerate(self.ops):
+            found = 1 << number
+            for parent in [only[number]] if number in only else op.inputs:
+                found |= ancestors[parent] if self.ops[parent].floating else 0
+            ancestors.append(found)
+        return ancestors
 
     def feeds(self, earlier: int, later: int) -> bool:
         return bool(self.ancestors[later] >> earlier & 1)
@@ -148,8 +156,12 @@ class Graph:
                 fewest[number] = step + min(fewest[parent] for parent in parents)
                 most[number] = step + max(most[parent] for parent in parents)
                 inside |= (number != output) << number
-        skip, branch = sorted((first, second), key=fewest.__getitem__)
-        if fewest[skip] > 1 or fewest[skip] == fewest[branch] or most[branch] > _DEEPEST_BRANCH:
+        skip, branch = sorted((first, second), key=lambda end: (fewest[end], most[end]))
+        identity = most[skip] == 0 < most[branch]
+        # A shortcut may be one projection, but not one that every step of a recurrence applies.
+        projection = fewest[skip] <= 1 and fewest[skip] < fewest[branch]
+        projection = projection and not inside & self.ancestors[skip] & self._reused
+        if most[branch] > _DEEPEST_BRANCH or not (identity or projection):
             return None
         return Join(source, skip, branch, output, inside)
 

@@ -13,6 +13,8 @@ from nnft.adapters._torch_rnn import UNROLLED
 _CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 _PRODUCTS = {"matmul", "mm", "addmm", "rmatmul", "bmm", "baddbmm", "einsum", "tensordot"}
 _MATRICES = _CONVOLUTIONS | _PRODUCTS | {"linear", "bilinear", "multi_head_attention_forward"}
+_SHAPED_LIKE = {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")}
+_SHAPED_LIKE |= {"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"}
 _NORMS = {"layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm", "normalize"}
 _ROOTS = {"sqrt", "rsqrt", "std", "norm"}
 _CASTS = {"to", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous", "clone"}
@@ -62,7 +64,11 @@ class Watcher(TorchFunctionMode):
         made = args[0] if name == "__setitem__" else result
         if not isinstance(made, torch.Tensor | tuple | list) or isinstance(made, torch.Size):
             return result
+        if name in _SHAPED_LIKE:
+            return result
         given = [(tensor, self._recall(tensor)) for tensor in tensors((*args, *kwargs.values()))]
+        if name in ("to", "type_as", "expand_as", "view_as", "reshape_as"):
+            del given[1:]  # these lend only their type or shape
         inputs = tuple(found for _, found in given if isinstance(found, int))
         origins = [(tensor, found) for tensor, found in given if isinstance(found, Origin)]
         if not inputs:
@@ -120,6 +126,8 @@ def tensors(parts: Iterable[Any]) -> list[torch.Tensor]:
 
 def _derived(name: str, made: torch.Tensor, origins: list[tuple[torch.Tensor, Origin]]) -> Origin:
     source, origin = max(origins, key=lambda pair: pair[0].numel())
+    if name == "_weight_norm":  # the second argument sets the size
+        return origins[-1][1]._replace(axes=None)
     axes = None
     if origin.axes is not None and name in _CASTS:
         axes = origin.axes
@@ -141,7 +149,7 @@ def _describe(
     names = tuple(origin.name for _, origin in origins)
     op = Op(name, "other", inputs, tuple(made.shape), made.is_floating_point(), names)
     matrices = [(tensor, origin) for tensor, origin in origins if tensor.ndim > 1]
-    if name in _MATRICES and matrices:
+    if matrices and (name in _MATRICES or "grouped_mm" in name):
         biases = [origin.name for tensor, origin in origins if tensor.ndim == 1]
         op = op._replace(kind="matrix", bias=biases[-1] if biases else None)
         if name in _CONVOLUTIONS:

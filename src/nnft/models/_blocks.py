@@ -14,6 +14,7 @@ from nnft.adapters import Adapter, Graph, Join, Layer, members
 from nnft.errors import InputError
 
 _MOST_BRANCHES = 3  # a decoder block has two attentions and an MLP
+_PRODUCTS = ("mul", "addcmul", "lerp")
 _NUMBERED = re.compile(r"\d+$")
 
 
@@ -30,6 +31,8 @@ class Stack(NamedTuple):
     start: int
     """The first block's input."""
     blocks: list[Block]
+    beside: list[str]
+    """Residual blocks that are not on this chain, such as an encoder's beside a decoder."""
 
     @property
     def boundaries(self) -> list[int]:
@@ -48,6 +51,13 @@ class Stack(NamedTuple):
         return shared and len(arriving) > 1 and not self.residual
 
     @property
+    def gated(self) -> bool:
+        """Whether it is recurrent with gates that multiply its state, as an LSTM or a GRU is."""
+        ops = (self.graph.ops[n] for n in members(self.graph.ancestors[self.blocks[-1].end]))
+        gates = (op.name in _PRODUCTS and len(set(op.inputs)) > 1 for op in ops)
+        return self.recurrent and any(gates)
+
+    @property
     def starts_with_norm(self) -> bool:
         trunk = self.graph.cuts(self.start, self.blocks[0].end) - {self.start}
         return not self.graph.norms.isdisjoint(trunk)
@@ -61,10 +71,13 @@ def find_stack(adapter: Adapter, chosen: Any = None, *, whole: bool = False) -> 
             "No dense or convolutional weight acts on the batch on its way to the output, so there "
             "are no blocks to measure. For a TorchScript model, pass the module it was made from."
         )
+    beside: list[str] = []
     if chosen is None:
-        found = _merged(graph, _smallest_blocks(graph))
-        blocks = _longest_chain(graph, [b for b in found if adapter.batch_axis(b.end) is not None])
-        blocks = blocks if whole else _trimmed(graph, blocks)
+        found = [b for b in _smallest_blocks(graph) if adapter.batch_axis(b.end) is not None]
+        chain = _longest_chain(graph, found)
+        ends = {block.end for block in chain}
+        beside = [block.name for block in found if block.joins and block.end not in ends]
+        blocks = _merged(chain if whole else _trimmed(graph, chain))
     else:
         blocks = _chosen_blocks(graph, _patterns(adapter, chosen))
     if not blocks:
@@ -72,7 +85,9 @@ def find_stack(adapter: Adapter, chosen: Any = None, *, whole: bool = False) -> 
             f"No layer's output has an axis of length {adapter.batch.size}. The first axis of "
             "`batch` must run over the inputs; if the model wants another, transpose in `call`."
         )
-    return Stack(graph, _input_of(graph, blocks[0], adapter), _numbered(blocks))
+    return Stack(
+        graph, _input_of(graph, blocks[0], adapter), _numbered(blocks), [*dict.fromkeys(beside)]
+    )
 
 
 def _smallest_blocks(graph: Graph) -> list[Block]:
@@ -86,10 +101,10 @@ def _smallest_blocks(graph: Graph) -> list[Block]:
     for join in graph.joins:
         beyond |= join.inside | 1 << join.output
     ends = {value: _after_norm(graph, value, beyond) for value in groups}
-    # A norm after the last sum closes the whole stack, unless the other sums have one too.
+    # Unless most sums have one, a norm after a sum opens the next stage or closes the stack.
     sums = [value for value in groups if value in joins]
-    if len(sums) > 1 and ends[sums[-2]] == sums[-2]:
-        ends[sums[-1]] = sums[-1]
+    if 2 * sum(ends[value] != value for value in sums) <= len(sums):
+        ends |= {value: value for value in sums}
     blocks = []
     for value, layers in sorted(groups.items()):
         own = (joins[value],) if value in joins else ()
@@ -120,7 +135,8 @@ def _name(graph: Graph, layers: Sequence[Layer], joins: Sequence[Join], end: int
     last, bracket, row = layers[-1].weight.name.partition("[")
     path = last.split(".")[:-1] or [last]
     if joins:
-        values = [*members(joins[0].inside), *range(joins[0].output + 1, end + 1)]
+        closing = [n for n in range(joins[0].output + 1, end + 1) if graph.ops[n].parameters]
+        values = [*members(joins[0].inside), *closing[:1]]
         others = [name.split(".")[:-1] for n in values for name in graph.ops[n].parameters]
         shared = [
             part
@@ -134,12 +150,12 @@ def _name(graph: Graph, layers: Sequence[Layer], joins: Sequence[Join], end: int
     return ".".join(path) + bracket + row
 
 
-def _merged(graph: Graph, blocks: list[Block]) -> list[Block]:
+def _merged(blocks: list[Block]) -> list[Block]:
     """Join the sums of one module, such as its attention and its MLP."""
     merged: list[Block] = []
     for block in blocks:
         last = merged[-1] if merged else None
-        if last and last.name == block.name and block.joins and _continues(graph, last, block):
+        if last and last.name == block.name and block.joins and _continues(last, block):
             merged[-1] = Block(
                 last.name, block.end, last.layers + block.layers, last.joins + block.joins
             )
@@ -148,9 +164,9 @@ def _merged(graph: Graph, blocks: list[Block]) -> list[Block]:
     return merged
 
 
-def _continues(graph: Graph, last: Block, block: Block) -> bool:
+def _continues(last: Block, block: Block) -> bool:
     again = {layer.weight.name for layer in last.layers} & {block.layers[0].weight.name}
-    return 0 < len(last.joins) < _MOST_BRANCHES and not again and graph.feeds(last.end, block.end)
+    return 0 < len(last.joins) < _MOST_BRANCHES and not again
 
 
 def _numbered(blocks: list[Block]) -> list[Block]:
@@ -167,7 +183,8 @@ def _numbered(blocks: list[Block]) -> list[Block]:
 
 
 def _longest_chain(graph: Graph, blocks: list[Block]) -> list[Block]:
-    """Leave out side towers and extra heads: each block that stays feeds the next."""
+    """Leave out side towers and extra heads: each block that stays feeds the next one's trunk."""
+    trunk = graph.reach({join.output: join.skip for join in graph.joins})
     lengths: list[int] = []
     previous: list[int | None] = []
     for i, block in enumerate(blocks):
@@ -175,7 +192,7 @@ def _longest_chain(graph: Graph, blocks: list[Block]) -> list[Block]:
         for j in reversed(range(i)):
             if best is not None and lengths[best] > j:
                 break
-            if graph.feeds(blocks[j].end, block.end) and (
+            if trunk[block.end] >> blocks[j].end & 1 and (
                 best is None or lengths[j] > lengths[best]
             ):
                 best = j

@@ -7,6 +7,7 @@ import numpy as np
 
 from nnft import _checks, adapters
 from nnft.adapters import Adapter, Batch, Call, Settings
+from nnft.errors import InputError
 from nnft.models import _text
 from nnft.models._blocks import Stack, find_stack
 from nnft.models._notes import notes
@@ -156,6 +157,11 @@ def opened(
     model: Any, batch: Batch, trained: bool | None, mode: str | None, call: Call | None, seed: int
 ) -> tuple[Adapter, bool]:
     """The adapter for a user's arguments, and whether the model counts as trained."""
+    if not batch.varies:
+        raise InputError(
+            "All inputs in `batch` are equal, so nothing can be said about how they differ later. "
+            "Pass real inputs, or random ones."
+        )
     if trained is None:
         trained = adapters.adapter_type(model).pretrained(model)
     mode = _checks.choice("mode", mode or ("eval" if trained else "train"), ("train", "eval"))

@@ -63,7 +63,7 @@ class Factory(Ensemble):
             raise InputError("With tokens=True, `x` must hold whole numbers.")
         first, second = self._adapter(0, x), self._adapter(1, x)
         outputs = [adapters.to_numpy(adapter.output()) for adapter in (first, second)]
-        if np.array_equal(*outputs) and outputs[0].any():
+        if np.array_equal(outputs[0], outputs[1]) and outputs[0].any():
             raise InputError(
                 "Two models from the factory gave the same output, so there is no ensemble. It "
                 "must build new weights on each call, without fixing a seed of its own."

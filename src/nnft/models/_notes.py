@@ -7,6 +7,7 @@ import numpy as np
 from nnft.adapters import Adapter, Graph, Weight
 from nnft.models._blocks import Stack
 from nnft.models._profile import Profile
+from nnft.models._text import shortened
 
 _MASSIVE = 100.0
 _SMALL_BATCH = 16
@@ -52,10 +53,15 @@ def notes(adapter: Adapter, stack: Stack, profile: Profile) -> list[str]:
             f"{len(equal)} weight matrices, from {equal[0].name} on, are copies of earlier ones, "
             "as nn.TransformerEncoder makes them. Initialise each layer on its own."
         )
-    if not profile.on_trunk.all() and not stack.recurrent:
+    if not profile.on_trunk.all():
         found.append(
             f"Other paths bypass {np.count_nonzero(~profile.on_trunk)} of the blocks. J follows "
             "the longest path, and G takes all paths."
+        )
+    if stack.beside:
+        found.append(
+            f"Another tower ({shortened(stack.beside)}) is not measured. Choose it as the blocks "
+            "to check it too."
         )
     with np.errstate(all="ignore"):
         massive = np.nan_to_num(profile.largest_variance / profile.median_variance, posinf=0)

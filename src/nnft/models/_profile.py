@@ -98,6 +98,7 @@ def measure_profile(adapter: Adapter, stack: Stack, probes: int, seed: int) -> P
 
     found = sampling.jackknife(draws, statistics)
     q, c, tokens, log10_gradient = (found[i * count : (i + 1) * count] for i in range(4))
+    median, largest, share = np.array(outliers).T
     return Profile(
         q,
         c,
@@ -106,8 +107,10 @@ def measure_profile(adapter: Adapter, stack: Stack, probes: int, seed: int) -> P
         log10_gradient,
         found[-2],
         found[-1],
-        *np.array(outliers).T,
-        on_trunk=on_trunk,
+        median,
+        largest,
+        share,
+        on_trunk,
     )
 
 

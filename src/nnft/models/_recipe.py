@@ -60,6 +60,9 @@ class Change(NamedTuple):
     """New values, the old ones, or the old ones in a random order."""
     factor: float = 1.0
 
+    def alters(self, array: np.ndarray) -> bool:
+        return self.start != "keep" or (self.factor != 1 and array.any())
+
     def describe(self, factors: list[float]) -> str:
         low, high = f"{min(factors):.3g}", f"{max(factors):.3g}"
         size = low
@@ -91,7 +94,7 @@ class Recipe:
         for names in groups.values():
             factors = [self.changes[name].factor for name in names]
             # The first and last of a family are often special: an input layer, a read-out.
-            usual = float(np.median(factors))
+            usual = factors[1:-1] or factors[:1]
             odd = [i for i in dict.fromkeys((0, len(names) - 1)) if _far(factors[i], usual)]
             parts = [[i] for i in odd] + [[i for i in range(len(names)) if i not in odd]]
             for part in sorted(filter(None, parts)):
@@ -134,5 +137,5 @@ class Recipe:
     __repr__ = __str__
 
 
-def _far(factor: float, usual: float) -> bool:
-    return not 0.8 * usual <= factor <= 1.25 * usual
+def _far(factor: float, usual: list[float]) -> bool:
+    return not 0.8 * min(usual) <= factor <= 1.25 * max(usual)

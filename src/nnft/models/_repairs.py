@@ -57,7 +57,7 @@ def repair(adapter: Adapter, stack: Stack, method: str) -> Recipe:
             changes[name] = Change(start, before * factor)
         if all(abs(math.log(factors[name])) < _SETTLED for name in shared):
             break
-    return Recipe({name: change for name, change in changes.items() if change != Change("keep")})
+    return Recipe({name: new for name, new in changes.items() if new.alters(adapter.read(name))})
 
 
 def has_odd_activations(adapter: Adapter, stack: Stack) -> bool:
@@ -77,12 +77,12 @@ def has_odd_activations(adapter: Adapter, stack: Stack) -> bool:
 
 def _draws(graph: Graph, trunk: list[Layer], mirrored: bool) -> dict[str, Change]:
     parents = {layer.product: graph.parents(layer.product) for layer in graph.layers}
-    feeding = {parent for found in parents.values() for parent in found}
+    feeding = {graph.ops[parent].weights[-1] for found in parents.values() for parent in found}
     known = [layer for layer in trunk if layer.weight.inputs]
     paired = {
         layer.product: layer.weight.sizes[0]
         for layer in known
-        if mirrored and layer.product in feeding and layer.weight.sizes[0] % 2 == 0
+        if mirrored and layer.weight in feeding and layer.weight.sizes[0] % 2 == 0
     }
     draws: dict[str, Change] = {}
     for layer in reversed(known):  # of a shared weight's uses, the last has parents
@@ -130,8 +130,10 @@ def _targets(
             count = uses[layer.weight.name]
             targets[layer.output] = _trunk_target(graph, layer, parents, linear, count)
         elif layer.product not in ends and layer.output not in targets:
-            join = graph.enclosing(layer.product)
-            carries_signal = graph.feeds(layer.product, join.skip) if join else layer != layers[-1]
+            around = graph.enclosing(layer.product)
+            carries_signal = (
+                graph.feeds(layer.product, around.skip) if around else layer != layers[-1]
+            )
             least = _SMALLEST_VARIANCE if carries_signal and not graph.norms else 0.0
             targets[layer.output] = _Target("tame", tuple(names), least)
     # A recurrent weight is set by its Jacobian, which its first use does not have.

@@ -39,7 +39,7 @@ class Repair:
 
     @property
     def succeeded(self) -> bool:
-        return self.after.healthy
+        return self.after.healthy and self.after.phase == "critical"
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """Column names and rows of text that compare the two checks."""
@@ -117,7 +117,7 @@ def tune(
     if trained:
         return unchanged("Nothing was changed: a repair would erase what this model has learnt.")
     if method == "auto" and before.healthy:
-        return unchanged("Nothing was changed: the check found no fault.")
+        return unchanged(f"Nothing was changed: the check found no fault. {before.reason}")
 
     adapter = adapters.adapt(given.written({}), fit, given.settings)
     # Modules that were chosen as blocks belong to the original, so copies go by name.
@@ -125,6 +125,12 @@ def tune(
         None if blocks is None else [name.split(" #")[0].split("[")[0] for name in before.blocks]
     )
     stack = find_stack(adapter, names)
+    if method == "auto" and stack.gated:
+        return unchanged(
+            "Nothing was changed. The memory of an LSTM or a GRU is set by its gates, so rescaling "
+            "cannot help. To remember about T steps, set the bias of the forget gate (for a GRU, "
+            "the update gate) to ln T."
+        )
     if method == "branches" and not stack.graph.joins:
         raise InputError("method='branches' needs a residual network, but this one has no skips.")
 
@@ -144,8 +150,10 @@ def tune(
     limit = _why_not_rescaling(adapter, stack, before)
     if method == "auto" and not after.healthy and _badness(after) >= _badness(before):
         return unchanged(f"Nothing was changed, because no repair helped. {before.reason}{limit}")
-    outcome = f"On {test.size} other inputs, the copy is {after.phase} and has no fault."
-    if not after.healthy:
+    outcome = f"On {test.size} other inputs, the copy is critical and has no fault."
+    if after.phase == "undetermined":
+        outcome = f"On {test.size} other inputs, the result is unclear. {after.reason}"
+    elif not after.healthy:
         outcome = f"The repair was not enough. On {test.size} other inputs: {after.reason}"
     summary = f"{_DONE[best.method]} {outcome}{limit}"
     return Repair(best.model, before, after, best.method, best.recipe, summary)

@@ -1,7 +1,7 @@
 """The phase, the flags and the first bad block. docs/models.md says how the limits were set."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ CRITICAL_DECADES = 2.0
 STEEPEST_POWER = 3.0
 """Growth faster than this power of the depth counts as exponential in a residual network."""
 VARIANCE_DECADES = 2.0
+_STAGE_DECADES = 3.0
 COLLAPSED = 0.95
 """The cosine above which inputs, or tokens, count as one."""
 
@@ -37,7 +38,7 @@ class Verdict(NamedTuple):
     findings: list[Finding]
 
 
-def power_of_ten(log10: float) -> str:
+def power_of_ten(log10: Any) -> str:
     """A number from its logarithm, which may be far outside the range of floats."""
     if not math.isfinite(log10):
         return "0" if log10 < 0 else "overflow"
@@ -77,6 +78,11 @@ def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
     worst = first if residual else int(judged.argmax())
     decades, error = logs[worst], profile.log10_gradient.error[worst]
     factor = power_of_ten(decades)
+    if residual and stack.graph.norms and decades < -CRITICAL_DECADES:
+        # A layer between two stages may change the scale once, which the next norm undoes.
+        steps = -np.diff(logs)[[not block.joins for block in stack.blocks]]
+        if decades - steps[(steps < 0) & (steps > -_STAGE_DECADES)].sum() >= -CRITICAL_DECADES:
+            return "critical", f"Gradients shrink only between stages (G = {factor}).", None
     if residual and decades > CRITICAL_DECADES and not _exponential(logs[depth // 2], depth):
         return "critical", f"Gradients grow by only a power of the depth (G = {factor}).", None
     if abs(abs(decades) - CRITICAL_DECADES) < 2 * error and error > 0.15:

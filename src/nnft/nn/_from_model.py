@@ -104,7 +104,7 @@ class _Conversion:
     def _check_plain(self) -> None:
         for join in self.graph.joins:
             raise _Unconvertible(join.output, "it is a residual sum, and the model no plain stack")
-        seen = set()
+        seen: set[str] = set()
         for number, op in enumerate(self.graph.ops):
             names = {weight.name for weight in op.weights}
             if names & seen:

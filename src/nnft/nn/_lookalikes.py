@@ -25,8 +25,8 @@ TOLERANCE = 6e-3
 """A relative error that bfloat16 meets."""
 
 _BUILT_IN = ("relu", "tanh", "gelu", "silu", "sigmoid", "softplus", "erf", "abs", "sin", "cos")
-_OTHERS = (jax.nn.gelu, jax.nn.elu, jax.nn.selu, jax.nn.mish, jax.nn.relu6, jax.nn.hard_tanh)
-_OTHERS += (jax.nn.hard_silu, jax.nn.soft_sign)  # type: ignore[assignment]
+_FROM_JAX = ("gelu", "elu", "selu", "mish", "relu6", "hard_tanh", "hard_silu", "soft_sign")
+_OTHERS = tuple(getattr(jax.nn, name) for name in _FROM_JAX)
 _LARGEST_WINDOW = 8
 _CHUNK = 4096
 
@@ -61,7 +61,7 @@ def align(h: Signals, wanted: Signals) -> tuple[float, Signals]:
 
 
 def _orders(h: Signals, wanted: Signals) -> Iterator[Signals]:
-    """`wanted` in the shape of `h`, for each place where it may keep its inputs and its channels."""
+    """`wanted` in the shape of `h`, for each place where its inputs and channels may lie."""
     positions = list(range(2, h.ndim - 1))
     for channels, inputs in itertools.product(range(h.ndim - 2), range(h.ndim - 1)):
         order = positions.copy()
@@ -71,7 +71,7 @@ def _orders(h: Signals, wanted: Signals) -> Iterator[Signals]:
 
 
 @eqx.filter_jit
-def _apply(layer: Layer, params: Any, h: Array) -> Array:
+def _apply(layer: Layer, params: Any, h: Any) -> Array:
     return jax.vmap(lambda one: layer.apply(params, one))(h)
 
 
@@ -142,9 +142,9 @@ def _pools(h: Signals, wanted: Signals) -> Iterator[tuple[Layer, Signals]]:
     for size in range(2, _LARGEST_WINDOW + 1) if rank else ():
         centred = [(size // 2, size // 2)] * rank
         for stride, padding in itertools.product(range(size, 0, -1), ("valid", "same", centred)):
-            geometry: Any = (size,) * rank, (stride,) * rank, padding
-            layers += [AvgPool(*geometry), MaxPool(*geometry)]
-            layers += [AvgPool(*geometry, count_padding=False)] * (padding != "valid")
+            where: Any = {"window": (size,) * rank, "strides": (stride,) * rank, "padding": padding}
+            layers += [AvgPool(**where), MaxPool(**where)]
+            layers += [AvgPool(**where, count_padding=False)] * (padding != "valid")
     for layer in layers:
         try:
             fits = math.prod((*h.shape[:2], *layer.output_shape(h.shape[2:]))) == wanted.size

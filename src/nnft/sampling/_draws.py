@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -48,7 +49,8 @@ class Drawer:
         self._on_host = getattr(getattr(draw, "__self__", None), "on_host", False)
         self._first_key = np.random.SeedSequence(_checks.seed(seed)).generate_state(1, np.uint64)
         if self._on_host:  # such code seeds global generators, so it draws one at a time
-            self.workers, self.batch, self.per_call, self._arguments = 1, 1, _HOST_DRAWS, (draw, x)
+            self.workers, self.batch, self.per_call = 1, 1, _HOST_DRAWS
+            self._draw_on_host: Callable[[Any], Any] = lambda key: draw(key, cast(Array, x))
             return
         with jax.enable_x64():
             arrays, rest = eqx.partition((draw, x), eqx.is_array)
@@ -60,8 +62,7 @@ class Drawer:
             wanted = numbers[start : start + self.per_call]
             keys = self._first_key + _KEY_STRIDE * wanted.astype(np.uint64)
             if self._on_host:
-                draw, x = self._arguments
-                parts.append(np.stack([draw(int(key), x) for key in keys]))
+                parts.append(np.stack([self._draw_on_host(int(key)) for key in keys]))
                 continue
             padded = np.resize(keys, (self._capacity, self.batch))
             batches = np.asarray(math.ceil(len(wanted) / self.batch))
