@@ -60,6 +60,8 @@ def jax_rows(depth: int, width: int, x: np.ndarray) -> None:
     net = eqx.nn.MLP(64, 10, width, depth, jax.numpy.tanh, key=key)
     gradient = eqx.filter_grad(lambda net: (jax.vmap(net)(x) ** 2).mean())
     row(f"Equinox {name}", lambda: jax.block_until_ready(gradient(net)), net, x)
+    compiled = eqx.filter_jit(gradient)
+    row("the same, against a compiled pass", lambda: jax.block_until_ready(compiled(net)), net, x)
     module = linen.Sequential([f for _ in range(depth) for f in (linen.Dense(width), linen.tanh)])
     variables = module.init(key, x)
     linen_gradient = jax.grad(lambda variables: (module.apply(variables, x) ** 2).mean())

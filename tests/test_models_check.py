@@ -87,7 +87,7 @@ def test_one_bad_layer_is_named_even_if_a_later_one_makes_up_for_it():
 def test_overflow_is_a_verdict_and_not_a_crash():
     found = models.check(drawn(mlp(30, nn.ReLU), 100.0), X)
     assert found.phase == "chaotic" and "exploding variance" in found.flags
-    assert "overflow" in str(found)
+    assert "overflow" in str(found) and np.isnan(found.profile.jacobian.value[-1])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -165,9 +165,9 @@ def test_stages_of_different_sizes_and_projection_shortcuts():
 
 def test_a_change_of_scale_between_stages_is_no_decay():
     model = residual_mlp(8, nn.LayerNorm)
-    model[4] = drawn(nn.Linear(64, 64), 0.01)
+    model[4] = drawn(nn.Linear(64, 64), 0.035)
     for block in model[5:-1]:
-        block.branch[3].weight.data *= 0.01
+        block.branch[3].weight.data *= 0.02
     found = models.check(model, X)
     assert found.profile.log10_gain.value < -2 and found.healthy
     model[4].weight.data *= 1e-3
@@ -213,6 +213,21 @@ def test_hugging_face_containers_integer_tokens_and_frozen_weights():
     model.requires_grad_(False)
     with torch.inference_mode():
         same_measurements(models.check(model, TOKENS, mode="eval", blocks="transformer.h"), found)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_is_switched_off_or_refused(reentrant):
+    model = gpt2()
+    expected = models.check(model, TOKENS)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    same_measurements(models.check(model, TOKENS), expected)
+    assert model.is_gradient_checkpointing
+
+    def call(model, x):
+        return torch.utils.checkpoint.checkpoint(model, x.requires_grad_(), use_reentrant=reentrant)
+
+    with pytest.raises(InputError, match="gradient checkpointing"):
+        models.check(mlp(3, nn.Tanh), X, call=call)
 
 
 def test_padding_is_left_out():

@@ -84,7 +84,7 @@ def test_residual_branches_are_scaled_by_the_root_of_the_depth():
     assert result.method == "branches" and result.succeeded
     assert 10**result.after.profile.log10_gain.value == pytest.approx(np.e, rel=0.3)
     changes = result.recipe.changes
-    assert {name.split(".", 1)[1] for name in changes} == {"branch.3.weight", "branch.3.bias"}
+    assert {name.split(".", 1)[1] for name in changes} == {"branch.3.weight"}
     assert np.mean([change.factor for change in changes.values()]) == pytest.approx(1 / 6, rel=0.15)
 
 

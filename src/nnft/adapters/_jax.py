@@ -109,10 +109,12 @@ class JaxAdapter(Adapter):
                     recording.scale(slot, factor)
 
         reached(program.arguments)
+        last = max(kept)
         for step in program.steps:
-            if step.outputs and step.outputs[0] > max(kept):
+            if step.outputs and step.outputs[0] > last:
                 break
-            recording.take(step, [program.types[slot] for slot in step.outputs])
+            with self.explaining_failure():
+                recording.take(step, [program.types[slot] for slot in step.outputs])
             reached(step.outputs)
         return recording
 
@@ -130,7 +132,11 @@ class JaxAdapter(Adapter):
     def batch_axis(self, number: int) -> int | None:
         axes = self.axes_of_batch_size(number)
         # vmap leaves the batch anywhere. Between equal lengths, see which one follows the batch.
-        if len(axes) > 1 and len(self._shorter_shapes) == len(self.tape.ops):
+        if (
+            self.tape.ops[number].kind != "input"
+            and len(axes) > 1
+            and len(self._shorter_shapes) == len(self.tape.ops)
+        ):
             shorter = self._shorter_shapes[number]
             axes = [axis for axis in axes if shorter[axis] != self.batch.size] or axes
         return axes[0] if axes else None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import disable_saved_tensors_hooks, get_gradient_edge
 
 from nnft.adapters._adapter import Adapter, LossGradient, Recording, Settings, Visit
 from nnft.adapters._batch import Batch, arguments, to_numpy
@@ -19,6 +19,10 @@ from nnft.adapters._torch_tape import Watcher, tensors
 from nnft.errors import InputError
 
 _GLOBAL_GENERATORS = threading.RLock()
+_NO_GRAPH = (
+    "A block runs under gradient checkpointing, torch.no_grad or a custom autograd function, where "
+    "its gradients cannot be followed. Turn that off for the check, or choose other `blocks`."
+)
 
 
 @contextmanager
@@ -83,13 +87,20 @@ class TorchAdapter(Adapter):
                 return tensor
             if tensor.shape != ops[number].shape:
                 raise _not_repeatable()
+            if not torch.is_grad_enabled():
+                raise InputError(_NO_GRAPH)
             tensor = recording.keep(number, tensor, in_place)
             if visit is not None and (factor := visit(number, recording)) != 1:
                 tensor = recording.keep(number, tensor.mul_(factor), True)
             return tensor
 
         watcher = Watcher(self._parameters, reached)
-        with torch.inference_mode(False), torch.enable_grad():
+        with (
+            self.explaining_failure(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            disable_saved_tensors_hooks(_NO_GRAPH),  # a recomputation would touch the real buffers
+        ):
             self._watched(watcher)
         if watcher.count != len(ops):
             raise _not_repeatable()
@@ -195,6 +206,8 @@ def _restoring(model: Any) -> Iterator[None]:
     saved = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
         for attributes, _ in saved:
+            if attributes.get("gradient_checkpointing") is True:  # Hugging Face's switch
+                attributes["gradient_checkpointing"] = False
             attributes["_buffers"] = {
                 name: None if buffer is None else buffer.clone()
                 for name, buffer in attributes["_buffers"].items()

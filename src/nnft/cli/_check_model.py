@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -81,6 +82,8 @@ def _reporting(what: str) -> Iterator[None]:
 
 
 def _hub_factory(name: str, fresh: bool) -> Callable[[], Any]:
+    # Otherwise transformers asks the hub to convert a repository that has only pickled weights.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     adapters.need("torch")
     transformers = adapters.need("transformers")
     transformers.logging.set_verbosity_error()

@@ -81,7 +81,9 @@ class Check:
             ("Relative gain", f"{power_of_ten(relative.value)} (G·q_first/q_last)"),
             ("Late J", f"{profile.chi} (geometric mean over the second half)"),
         ]
-        return facts + [("First bad block", name) for name in [self.first_bad_block] if name]
+        if (name := self.first_bad_block) is not None:
+            facts.append(("First bad block", f"{name} (number {self.blocks.index(name) + 1})"))
+        return facts
 
     def table(self, most: int | None = None) -> tuple[list[str], list[list[str]]]:
         """Column names and rows of text: all boundaries, or `most` that include the bad ones."""

@@ -84,6 +84,9 @@ def measure_profile(adapter: Adapter, stack: Stack, probes: int, seed: int) -> P
     logs = np.array([_sweep(recording, points, stops, generator) for _ in range(probes)])
     offsets = np.where(np.isfinite(top := logs.max((0, 1))), top, 0)
     gradient = (10 ** (logs - offsets)).mean(0)
+    overflowed = ~np.isfinite([table[:, 0].sum() for table in tables])
+    if overflowed.any():  # slopes at NaN can look finite, but mean nothing
+        jacobian[:, overflowed[1:]] = gradient[:] = np.nan
 
     count = len(points)
     draws = np.hstack([*np.stack(tables, 2).transpose(1, 0, 2), gradient, jacobian])

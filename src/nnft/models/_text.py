@@ -26,11 +26,11 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def cell(estimate: Estimate) -> str:
-    """An estimate, without the error where that is only rounding."""
+    """An estimate, without the error where that is beyond five digits."""
     value = float(estimate.value)
     if not math.isfinite(value):
         return "–" if math.isnan(value) else f"{value}"
-    return f"{value:#.5g}" if estimate.error < 1e-6 * abs(value) else str(estimate)
+    return f"{value:#.5g}" if estimate.error < 1e-5 * abs(value) else str(estimate)
 
 
 def shortened(names: Sequence[str]) -> str:

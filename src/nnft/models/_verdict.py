@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
 def power_of_ten(log10: Any) -> str:
     """A number from its logarithm, which may be far outside the range of floats."""
     if not math.isfinite(log10):
-        return "0" if log10 < 0 else "overflow"
+        return "0" if log10 < 0 else "undefined"
     if abs(log10) < 3:
         return f"{10**log10:.3g}" if log10 > 0 else f"{10**log10:.2g}"
     mantissa, carry = f"{10 ** (log10 % 1):.1e}".split("e")
@@ -137,7 +137,7 @@ def _collapse(what: str, cosines: np.ndarray, fatal_cosine: float) -> Finding | 
     if end < COLLAPSED or 1 - end > (1 - start) / 4:
         return None
     subject = "Different inputs" if what == "input" else "The tokens of a sequence"
-    reason = f"{subject} become alike: their mean cosine goes from {start:.3f} to {end:.4f}."
+    reason = f"{subject} become alike: their mean cosine goes from {start:z.3f} to {end:.4f}."
     block = _first(cosines[1:] >= COLLAPSED)
     return Finding(f"{what} collapse", block, bool(end > fatal_cosine), reason)
 
