@@ -2,7 +2,7 @@
 
     python benchmarks/models_training.py [--quick] [--calibration] [--cache FILE]
 
-A full run takes about 15 CPU-minutes, spread over the cores. `--quick` uses one seed.
+A full run takes about 10 CPU-minutes, spread over the cores. `--quick` uses one seed.
 `--calibration` runs the separate models on which the thresholds were fixed. `--cache` keeps the
 baselines' accuracies, which do not depend on nnft, in a JSON file.
 """

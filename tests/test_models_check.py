@@ -84,6 +84,14 @@ def test_one_bad_layer_is_named_even_if_a_later_one_makes_up_for_it():
     assert (found.phase, found.first_bad_block) == ("ordered", "8")
 
 
+def test_a_gain_at_the_edge_of_the_band_needs_enough_inputs():
+    model, x = drawn(mlp(12, nn.ReLU, width=8), 2**0.5), torch.tensor(X)
+    model[12].weight.data *= (0.01 / exact_norm(model[:23], x)) ** 0.5
+    few = [models.check(model, rows, probes=1).phase for rows in x.view(16, 4, 32)]
+    assert "undetermined" in few
+    assert models.check(model, x, probes=32).phase != "undetermined"
+
+
 def test_overflow_is_a_verdict_and_not_a_crash():
     found = models.check(drawn(mlp(30, nn.ReLU), 100.0), X)
     assert found.phase == "chaotic" and "exploding variance" in found.flags
@@ -219,9 +227,9 @@ def test_hugging_face_containers_integer_tokens_and_frozen_weights():
 def test_checkpointing_is_switched_off_or_refused(reentrant):
     model = gpt2()
     expected = models.check(model, TOKENS)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
     same_measurements(models.check(model, TOKENS), expected)
-    assert model.is_gradient_checkpointing
+    assert model.transformer.h[0].gradient_checkpointing
 
     def call(model, x):
         return torch.utils.checkpoint.checkpoint(model, x.requires_grad_(), use_reentrant=reentrant)

@@ -36,6 +36,7 @@ if __name__ == "__main__":
 @pytest.fixture
 def check(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "0")  # put back after the command sets it
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("net.py").write_text(MODELS)
 
@@ -95,6 +96,9 @@ def test_hugging_face_models_load_without_pickles_or_their_code(check):
     torch.save(model.state_dict(), "saved/pytorch_model.bin")
     status, _, error = check("hf:saved")
     assert status == 2 and "safetensors" in error
+
+    Path("saved/adapter_config.json").write_text("{}")
+    assert "is an adapter" in check("hf:saved")[2]
 
     Path("saved/own.py").write_text("open('ran', 'w')")
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}

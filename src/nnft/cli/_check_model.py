@@ -99,6 +99,8 @@ def _hub_factory(name: str, fresh: bool) -> Callable[[], Any]:
             (".safetensors", ".safetensors.index.json")
         ):
             raise InputError(f"hf:{name} has no safetensors weights, and pickles are never loaded.")
+        if transformers.utils.find_adapter_config_file(name):  # its weights may be pickled too
+            raise InputError(f"hf:{name} is an adapter. Merge it, or check its base model.")
         return auto.from_pretrained(
             name, config=config, trust_remote_code=False, use_safetensors=True
         )

@@ -61,7 +61,7 @@ class Change(NamedTuple):
     factor: float = 1.0
 
     def alters(self, array: np.ndarray) -> bool:
-        return self.start != "keep" or (self.factor != 1 and array.any())
+        return self.start != "keep" or (self.factor != 1 and bool(array.any()))
 
     def describe(self, factors: list[float]) -> str:
         low, high = f"{min(factors):.3g}", f"{max(factors):.3g}"

@@ -17,6 +17,7 @@ from nnft.nn._norms import BatchNorm, LayerNorm, RmsNorm, Softmax
 from nnft.nn._pointwise import Dropout, Pointwise, Scale
 from nnft.nn._pooling import AvgPool, GlobalAvgPool, MaxPool
 from nnft.nn._settings import replaced
+from nnft.nn._window import MOST_TAPS
 
 Signals = np.ndarray
 """A large and a small test signal: shape (2, inputs, …)."""
@@ -138,7 +139,10 @@ def _eps(variances: np.ndarray, mean_square: float) -> float:
 
 def _pools(h: Signals, wanted: Signals) -> Iterator[tuple[Layer, Signals]]:
     rank = h.ndim - 3
-    layers: list[Layer] = [GlobalAvgPool(), MaxPool(h.shape[2:-1])] if rank else []
+    layers: list[Layer] = [GlobalAvgPool()] if rank else []
+    if rank and math.prod(h.shape[2:-1]) <= MOST_TAPS:
+        everywhere: Any = {"window": h.shape[2:-1]}
+        layers.append(MaxPool(**everywhere))
     for size in range(2, _LARGEST_WINDOW + 1) if rank else ():
         centred = [(size // 2, size // 2)] * rank
         for stride, padding in itertools.product(range(size, 0, -1), ("valid", "same", centred)):
