@@ -49,7 +49,7 @@ class EquinoxAdapter(JaxAdapter):
         if self.settings.call:
             return self.settings.call(model, data)
         module, *state = model if isinstance(model, tuple) else (model,)
-        size = self.batch.size
+        size = self.batch.size  # `batch_axis` also traces the model on one input fewer
         rows, shared = eqx.partition(data, lambda x: is_array(x) and len(x) in (size, size - 1))
 
         def one(row: Any, key: jax.Array) -> Any:
