@@ -6,6 +6,7 @@ With `--hub` it also downloads, checks and prints distilgpt2 and distilbert.
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -13,11 +14,11 @@ import jax
 import models_zoo as zoo
 import numpy as np
 import torch
-import transformers
 from flax import linen
 
 from nnft import models
 
+HERE = Path(__file__).resolve().parent
 SENTENCES = [
     "The river rose in the night, and by morning the lower field had become a shallow lake.",
     "Nobody had told the new conductor that the second violins always came in a bar early.",
@@ -77,15 +78,22 @@ def main() -> None:
     torch.manual_seed(0)
     x = zoo.digits()[0][:64]
     print("| model | forward and backward | check | passes |\n|---|---|---|---|")
-    for depth, width in (10, 128), (50, 128), (200, 128), (1000, 128), (50, 1024):
+    for depth, width in (2, 128), (10, 128), (50, 128), (200, 128), (1000, 128), (50, 1024):
         model = zoo.redrawn(zoo.mlp(depth, width, torch.nn.Tanh), torch.nn.init.orthogonal_)
         torch_row(f"tanh MLP, {depth} × {width}", model, x)
     for name, entry in list(zoo.BENCHMARK.items())[3:]:
         torch_row(name, zoo.initialised(entry, "Kaiming", 0), x)
     jax_rows(50, 128, x.numpy())
     jax_rows(20, 1024, x.numpy())
-    if "--hub" not in sys.argv:
-        return
+    if "--hub" in sys.argv:
+        hub_rows()
+
+
+def hub_rows() -> None:
+    # transformers would take this folder's kernels.py for the package of that name.
+    sys.path[:] = [place for place in sys.path if Path(place).resolve() != HERE]
+    import transformers
+
     checks = []
     for name in "distilbert/distilgpt2", "distilbert/distilbert-base-uncased":
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)

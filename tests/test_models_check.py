@@ -364,7 +364,7 @@ def test_the_work_is_a_few_passes_at_any_depth(depth):
 
     model = mlp(depth, nn.Tanh)
     one_pass = products(lambda: model(torch.tensor(X)).sum().backward())
-    assert one_pass < products(lambda: models.check(model, X)) <= 2.1 * one_pass
+    assert one_pass < products(lambda: models.check(model, X)) <= 1.5 * one_pass
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from nnft.models._notes import notes
 from nnft.models._profile import Profile, measure_profile
 from nnft.models._verdict import Finding, Phase, judge, power_of_ten
 
-DEFAULT_PROBES = 2
+_ENOUGH_INPUTS = 32  # each input has its own probe, so with this many one round is enough
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,7 +129,7 @@ def check(
     mode: str | None = None,
     mask: Any = None,
     call: Call | None = None,
-    probes: int = DEFAULT_PROBES,
+    probes: int | None = None,
     seed: int = 0,
 ) -> Check:
     """Say whether signals and gradients survive a model's depth, and where they stop doing so.
@@ -148,7 +148,7 @@ def check(
         mask: True at real tokens, of shape (inputs, tokens). A dict's `attention_mask` or
             `src_key_padding_mask` is used without it.
         call: `call(model, batch)` runs the model, if `model(batch)` does not.
-        probes: Random-sign backward probes for each input.
+        probes: Random-sign backward probes for each input: 1, or 2 for under 32 inputs.
         seed: Of the probes and of dropout masks.
     """
     adapter, trained = opened(model, Batch.of(batch, mask), trained, mode, call, seed)
@@ -171,7 +171,9 @@ def opened(
     return adapters.adapt(model, batch, settings), bool(trained)
 
 
-def examine(adapter: Adapter, stack: Stack, trained: bool, probes: int) -> Check:
+def examine(adapter: Adapter, stack: Stack, trained: bool, probes: int | None) -> Check:
+    if probes is None:
+        probes = 1 if adapter.batch.size >= _ENOUGH_INPUTS else 2
     probes = _checks.integer("probes", probes, 1, 10_000)
     profile = measure_profile(adapter, stack, probes, adapter.settings.seed)
     phase, summary, findings = judge(profile, stack)

@@ -9,7 +9,7 @@ from nnft.adapters import Adapter, Batch, Call
 from nnft.errors import InputError
 from nnft.models import _text
 from nnft.models._blocks import Stack, find_stack
-from nnft.models._check import DEFAULT_PROBES, Check, examine, opened
+from nnft.models._check import Check, examine, opened
 from nnft.models._recipe import Recipe
 from nnft.models._repairs import METHODS, has_odd_activations, repair
 from nnft.models._verdict import power_of_ten
@@ -84,7 +84,7 @@ def tune(
     mode: str | None = None,
     mask: Any = None,
     call: Call | None = None,
-    probes: int = DEFAULT_PROBES,
+    probes: int | None = None,
     seed: int = 0,
 ) -> Repair:
     """Repair a copy of the model's initialisation, and remeasure it on other inputs.
