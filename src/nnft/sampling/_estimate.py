@@ -33,7 +33,11 @@ class Estimate:
     method: str
     seed: int | None
     reliable: np.ndarray
-    """False where a few draws dominate, so that even the widened error may be too small."""
+    """False where a few draws dominate or a chain has not converged: the error may be too small."""
+    effective_samples: np.ndarray | None = field(default=None, kw_only=True)
+    """From chains or weighted draws: how many independent draws each entry is worth."""
+    r_hat: np.ndarray | None = field(default=None, kw_only=True)
+    """From Markov chains: the split R̂ of each entry, which is near 1 when they agree."""
     _packed_deviations: np.ndarray = field(kw_only=True)
     _layout: np.ndarray = field(kw_only=True)
 
@@ -62,6 +66,8 @@ class Estimate:
             value=self.value[index],
             error=self.error[index],
             reliable=self.reliable[index],
+            effective_samples=_pick(self.effective_samples, index),
+            r_hat=_pick(self.r_hat, index),
             _layout=self._layout[index],
         )
 
@@ -99,6 +105,11 @@ class Estimate:
 
     def __repr__(self) -> str:
         doubt = "" if np.all(self.reliable) else ", heavy tails"
+        if self.effective_samples is not None and self.r_hat is not None:
+            doubt = (
+                f", effective_samples={np.min(self.effective_samples):.0f}, "
+                f"r_hat={np.max(self.r_hat):.3f}{doubt and ', not converged'}"
+            )
         return (
             f"Estimate({self}, samples={self.samples}, estimator={self.estimator!r}, "
             f"method={self.method!r}, seed={self.seed}{doubt})"
@@ -106,6 +117,10 @@ class Estimate:
 
 
 Operand = Estimate | ArrayLike
+
+
+def _pick(record: np.ndarray | None, index: Any) -> np.ndarray | None:
+    return None if record is None else record[index]
 
 
 def root_sum_square(deviations: np.ndarray) -> np.ndarray:
@@ -120,7 +135,8 @@ def root_sum_square(deviations: np.ndarray) -> np.ndarray:
 def derive(function: Callable[..., Any], *operands: Operand) -> Estimate:
     """`function` of the operands' values, with the error from the jackknife replicas.
 
-    At least one operand must be an estimate; the others are exact.
+    At least one operand must be an estimate; the others are exact. The result takes the worst
+    effective sample size and R̂ of any operand.
     """
     estimates = [operand for operand in operands if isinstance(operand, Estimate)]
     values = [o.value if isinstance(o, Estimate) else np.asarray(o) for o in operands]
@@ -141,7 +157,7 @@ def derive(function: Callable[..., Any], *operands: Operand) -> Estimate:
             ]
             reliable = ~np.isnan(np.asarray(function(*marked), float))
     seeds = {estimate.seed for estimate in estimates}
-    return _from_deviations(
+    result = from_deviations(
         value,
         deviations,
         reliable,
@@ -149,6 +165,13 @@ def derive(function: Callable[..., Any], *operands: Operand) -> Estimate:
         " and ".join(dict.fromkeys(estimate.estimator for estimate in estimates)),
         " and ".join(dict.fromkeys(estimate.method for estimate in estimates)),
         seeds.pop() if len(seeds) == 1 else None,
+    )
+    sizes = [np.min(e.effective_samples) for e in estimates if e.effective_samples is not None]
+    r_hats = [np.max(e.r_hat) for e in estimates if e.r_hat is not None]
+    return replace(
+        result,
+        effective_samples=np.full(value.shape, min(sizes))[()] if sizes else None,
+        r_hat=np.full(value.shape, max(r_hats))[()] if r_hats else None,
     )
 
 
@@ -164,10 +187,10 @@ def jackknife(draws: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) ->
     replicas = np.array([statistic(draws[blocks != block]) for block in range(count)])
     deviations = np.zeros((BLOCKS, *value.shape))
     deviations[:count] = (replicas.mean(0) - replicas) * (1 - 1 / count) ** 0.5
-    return _from_deviations(value, deviations, np.True_, len(draws), "jackknife", "given", None)
+    return from_deviations(value, deviations, np.True_, len(draws), "jackknife", "given", None)
 
 
-def _from_deviations(
+def from_deviations(
     value: np.ndarray,
     deviations: np.ndarray,
     reliable: np.ndarray | np.bool_,

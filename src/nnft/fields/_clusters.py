@@ -1,0 +1,52 @@
+"""Swendsen–Wang reflections of a lattice field, which remove most of the critical slowing down."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import PRNGKeyArray
+
+from nnft import sampling
+
+
+def reflect_clusters(key: PRNGKeyArray, phi: Array) -> Array:
+    """Reflect half the clusters of φ, shape (components, *sites), in a random plane.
+
+    The action must be −Σ φ(x)·φ(y) over neighbours plus a function of φ·φ at each site.
+    """
+    components, *shape = phi.shape
+    along = phi[0]
+    if components > 1:
+        normal = sampling.normal(sampling.next_key(key), (components,), phi.dtype)
+        normal = (normal / jnp.linalg.norm(normal)).reshape(-1, *[1] * len(shape))
+        along = (normal * phi).sum(0)
+    words = jax.random.bits(key, (len(shape), *shape), jnp.uint32)
+    products = jnp.stack([along * jnp.roll(along, -1, axis) for axis in range(len(shape))])
+    bonds = (words >> 1).astype(jnp.int32) * 2.0**-31 >= jnp.exp(-2 * products)
+    flipped = (words[0] & 1).ravel()[label_clusters(bonds)].reshape(shape) == 1
+    return phi - jnp.where(flipped, 2 * along, 0) * (normal if components > 1 else 1)
+
+
+def label_clusters(bonds: Array) -> Array:
+    """For each site, flattened, the first site of its cluster. `bonds[μ]` joins x to x + e_μ.
+
+    Each round hangs a tree's root beneath the lowest label that borders the tree, and shortens
+    the paths. The number of rounds grows as the logarithm of the size.
+    """
+    shape = bonds.shape[1:]
+
+    def lowest_near(labels: Array) -> Array:
+        grid = lowest = labels.reshape(shape)
+        for axis, bond in enumerate(bonds):
+            for shift, joined in (-1, bond), (1, jnp.roll(bond, 1, axis)):
+                lowest = jnp.where(joined, jnp.minimum(lowest, jnp.roll(grid, shift, axis)), lowest)
+        return lowest.ravel()
+
+    def merge(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        labels, lowest = carry
+        labels = lowest.at[labels].min(lowest, mode="promise_in_bounds")
+        for _ in range(3):
+            labels = labels.at[labels].get(mode="promise_in_bounds")
+        return labels, lowest_near(labels)
+
+    sites = jnp.arange(bonds[0].size, dtype=jnp.int32)
+    return lax.while_loop(lambda c: jnp.any(c[0] != c[1]), merge, (sites, lowest_near(sites)))[0]

@@ -1,0 +1,84 @@
+"""A field theory of the user's own: an architecture and a density of its parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+
+from nnft import _checks, sampling
+from nnft.errors import InputError
+from nnft.fields._field import Network
+
+
+class NetworkField(Network):
+    """φ(x) = N^(−1/2) Σᵢ apply(θᵢ, x), with N independent copies θᵢ = init(keyᵢ).
+
+    Args:
+        apply: A JAX function of the parameters and one point, of shape (dim,). It returns a real
+            number, or a vector of components.
+        init: A JAX function from a key to the parameters, which may be any pytree of arrays.
+        dim: The dimension of space.
+        width: The number of copies N. Leave it at 1 if `apply` is the whole network.
+        log_density: The logarithm of the density of `init`, up to a constant. Only Hybrid Monte
+            Carlo needs it.
+    """
+
+    architecture: Callable[[Any, Array], Array]
+    sampler: Callable[[PRNGKeyArray], Any]
+    density: Callable[[Any], Array] | None
+    dim: int = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+    components: int = eqx.field(static=True)
+    numbers: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        apply: Callable[[Any, Array], Array],
+        init: Callable[[PRNGKeyArray], Any],
+        dim: int,
+        width: int = 1,
+        *,
+        log_density: Callable[[Any], Array] | None = None,
+    ) -> None:
+        if not (callable(apply) and callable(init)):
+            raise InputError("`apply(params, x)` and `init(key)` must be functions.")
+        self.architecture, self.sampler, self.density = apply, init, log_density
+        self.dim, self.width = _checks.integer("dim", dim), _checks.integer("width", width)
+        with jax.enable_x64():
+            params = jax.eval_shape(lambda: init(jax.random.key(0)))
+            value = jax.eval_shape(apply, params, jax.ShapeDtypeStruct((self.dim,), float))
+        if getattr(value, "ndim", 2) > 1 or value.dtype.kind != "f" or not value.size:
+            raise InputError(
+                f"`apply` must return a real number or vector for one point, but gave {value}."
+            )
+        self.components = value.size
+        self.numbers = sum(leaf.size for leaf in jax.tree.leaves(params))
+
+    @property
+    def outputs(self) -> int:
+        return self.components
+
+    def init(self, key: PRNGKeyArray, dtype: DTypeLike) -> Any:
+        return jax.vmap(self.sampler)(jax.random.split(key, self.width))
+
+    def apply(self, params: Any, x: Array) -> Array:
+        values = jax.vmap(jax.vmap(self.architecture, (None, 0)), (0, None))(params, x)
+        values = (values.sum(0) / self.width**0.5).reshape(len(x), -1).astype(x.dtype)
+        return values[:, 0] if self.components == 1 else values
+
+    def log_density(self, params: Any) -> Array:
+        if self.density is None:
+            raise InputError(
+                "Hybrid Monte Carlo needs the density of the parameters. Give NetworkField a "
+                "`log_density`, or use `reweight`, which only draws them."
+            )
+        return jnp.sum(jax.vmap(self.density)(params))
+
+    def cost(self, shape: tuple[int, ...]) -> sampling.Cost:
+        numbers = self.width * (self.numbers + 1) * shape[0]
+        return sampling.Cost(numbers, 8 * numbers)

@@ -1,0 +1,105 @@
+"""The generating functional Z[J] = E exp Σ Jᵢφ(xᵢ), calculated and measured."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import i0
+from jax.tree_util import Partial
+from jaxtyping import PRNGKeyArray
+from numpy.typing import ArrayLike
+from scipy.special import factorial
+
+from nnft import _checks, sampling
+from nnft.algebra import packed_entries, packed_size
+from nnft.algebra._waves import cos_turns
+from nnft.errors import InputError, NoTheoryError
+from nnft.fields import _arguments as arguments
+from nnft.fields._cos_net import CosNet, turns
+from nnft.fields._expect import average, expect
+from nnft.fields._mode_net import TorusNet
+from nnft.sampling import Ensemble, Estimate
+
+_MOST_TERMS = 1000
+_MOST_POWERS = 60
+
+
+def generating_functional(field: Ensemble, x: ArrayLike, source: ArrayLike) -> float:
+    """Z[J] exactly at this width, for a source of weights `source` at the points `x`.
+
+    For a cos-net it sums the series of (E I₀(√(2/N) a A |Ĵ(k)|))^N to a relative 1e-9.
+    """
+    if not isinstance(field, CosNet | TorusNet):
+        raise NoTheoryError(
+            f"Z[J] has no formula for a {type(field).__name__}. "
+            "Use fields.measure_generating_functional."
+        )
+    x = field.checked(x)
+    source = arguments.vector("source", source, len(x))
+    if isinstance(field, TorusNet):
+        return float(np.exp(source @ field.correlator(x) @ source / 2))
+    excess = 0.0
+    for power in range(1, _MOST_POWERS):
+        if packed_size(len(x), power) > _MOST_TERMS:
+            break
+        # Ĵ(k)^p is a sum of waves: one for each way to choose p of the points.
+        chosen = packed_entries(len(x), power)
+        repeats = (chosen[..., None] == np.arange(len(x))).sum(1)
+        weights, places = source[chosen].prod(1) / factorial(repeats).prod(1), x[chosen].sum(1)
+        term = weights @ field.spectrum.moment(places[:, None] - places, power) @ weights
+        term *= field.amplitude_moment(power) / (2.0 * field.width) ** power
+        excess += term
+        if field.width * abs(term) <= 1e-9 * (1 + excess):
+            return float(np.exp(field.width * math.log1p(excess)))
+    raise NoTheoryError(
+        "The series for Z[J] is too long for a source this strong or with this many points. "
+        "Use fields.measure_generating_functional."
+    )
+
+
+def measure_generating_functional(
+    field: Ensemble,
+    x: ArrayLike,
+    source: ArrayLike,
+    samples: int = 100_000,
+    seed: int = 0,
+    *,
+    estimator: str = "auto",
+    **options: Any,
+) -> Estimate:
+    """Z[J] of any real ensemble's first output, sampled.
+
+    The "plain" estimator averages the exponential. The "conditional" one, for cos-nets, integrates
+    phases and amplitudes exactly and averages the Bessel function over drawn frequencies.
+    """
+    x = _checks.inputs("x", x)
+    source = arguments.vector("source", source, len(x))
+    estimator = _checks.choice("estimator", estimator, ("auto", "conditional", "plain"))
+    if estimator == "conditional" and not isinstance(field, CosNet):
+        raise InputError("The conditional estimator of Z[J] is for cos-nets. Use 'plain'.")
+    if estimator == "plain" or not isinstance(field, CosNet):
+        found = expect(field, x, Partial(_exponential, source), samples, seed, **options)
+        return replace(found, estimator="plain")
+    statistic, cost = Partial(_bessel, field, source), field.cost(field.checked(x).shape)
+    excess = average(statistic, x, (), cost, samples, seed, **options)
+    found = sampling.derive(lambda value: np.exp(field.width * np.log1p(value)), excess)
+    return replace(found, estimator="conditional")
+
+
+def _exponential(source: Array, values: Array) -> Array:
+    return jnp.exp(source @ values.reshape(len(source), -1)[:, 0])
+
+
+def _bessel(net: CosNet, source: Array, key: PRNGKeyArray, x: Array) -> Array:
+    """E I₀(a·z) − 1, averaged over one network's frequencies."""
+    normals = sampling.normal(key, (net.dim + 1, net.width), x.dtype)
+    k, amplitude = net.spectrum.frequencies(normals)
+    angles = turns(k, 0.0, x)
+    power = (source @ cos_turns(angles)) ** 2 + (source @ cos_turns(angles - 0.25)) ** 2
+    quarter = amplitude**2 * power / (2 * net.width)  # z²/4
+    if net.amplitudes == "fixed":
+        return jnp.mean(i0(2 * jnp.sqrt(quarter)) - 1)
+    return jnp.mean(jnp.exp(quarter) * (i0(quarter) if net.amplitudes == "gaussian" else 1) - 1)

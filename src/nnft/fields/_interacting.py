@@ -1,0 +1,264 @@
+"""Interacting theories: a network's parameter density, deformed by a local potential."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from jaxtyping import PRNGKeyArray
+from numpy.typing import ArrayLike
+
+from nnft import _checks, sampling
+from nnft._checks import DEFAULT_MEMORY, Entries, Memory
+from nnft.errors import InputError, NoTheoryError
+from nnft.fields import _arguments as arguments
+from nnft.fields._expect import multiply
+from nnft.fields._field import Network, choose_entries
+from nnft.fields._from_moments import FromMoments
+from nnft.fields._hmc import NetworkChain, region_averages, region_values
+from nnft.fields._mode_chain import ModeChain
+from nnft.fields._mode_net import LatticeNet, TorusNet
+from nnft.fields._perturbation import first_order
+from nnft.fields._potential import Box, Potential, Quartic, check_bounded, energy_density
+from nnft.fields._reweight import Reweighted, reweighted
+from nnft.sampling import ChainRun, Estimate
+
+MOST_SEPARATIONS = 17
+_MEASURING_CHAINS = 16
+
+Observables = Mapping[str, Callable[[Array], Any]]
+
+
+class Interacting(FromMoments):
+    """The density P(θ) exp(−∫V(φ_θ))/Z, with the integral over a finite region.
+
+    Args:
+        field: The free network. A `ModeNet` or `LatticeNet` gives a local theory. Random
+            frequencies add a non-local bias of order 1/width.
+        potential: A `Quartic`, or any JAX function that gives V at each point of φ.
+        region: A `Box`. Leave it out for a network on a torus, which has its own.
+    """
+
+    field: Network
+    potential: Quartic | Potential
+    region: Box
+
+    def __init__(
+        self, field: Network, potential: Quartic | Potential, region: Box | None = None
+    ) -> None:
+        if not isinstance(field, Network) or field.measures_itself:
+            raise InputError(
+                f"Interactions need a real network with parameters, such as a ModeNet, a CosNet "
+                f"or a NetworkField, but got {type(field).__name__}."
+            )
+        if isinstance(field, TorusNet) != (region is None):
+            raise InputError(
+                "The potential acts on a finite region. Give `region=fields.Box(lengths, points)`, "
+                "unless the network lives on a torus, which is then the region."
+            )
+        stiffness = 0.0
+        if isinstance(field, TorusNet):
+            region = Box(field.lengths.tolist(), field.grid, periodic=True)
+            stiffness = 1 / (field.lengths.prod() * field.spectrum.weights.max())
+        if not isinstance(region, Box) or region.weights.ndim != field.dim:
+            raise InputError(f"`region` must be a Box with {field.dim} side(s), like the field.")
+        check_bounded(potential, field.outputs, stiffness)
+        self.field, self.potential, self.region = field, potential, region
+
+    @property
+    def dim(self) -> int:  # type: ignore[override]
+        return self.field.dim
+
+    @property
+    def separations(self) -> np.ndarray:
+        """On a torus: the distances along the first axis at which a run measures `correlator`."""
+        points = self.region.weights.shape[0]
+        count = min(points // 2 + 1, MOST_SEPARATIONS)
+        sites = np.geomspace(1, points // 2 + 1, count).round().astype(int) - 1
+        return self.region.nodes[..., 0].reshape(points, -1)[np.maximum(sites, np.arange(count)), 0]
+
+    def _tail(self, separations: np.ndarray) -> np.ndarray:
+        return np.zeros(len(separations))
+
+    def checked(self, x: ArrayLike) -> np.ndarray:
+        return self.field.checked(x)
+
+    def draw(self, key: PRNGKeyArray, x: Array) -> Array:
+        raise InputError(
+            "An interacting theory has no independent draws. Use its `run`, whose `keep` saves "
+            "configurations, or its `reweight` or `measure`."
+        )
+
+    def cumulants(self, points: np.ndarray, components: np.ndarray) -> np.ndarray:
+        raise NoTheoryError(
+            "An interacting theory has no exact correlators. Use nnft.measure, or add its "
+            "`first_order` to the correlator of the free theory."
+        )
+
+    def _chain(
+        self, probes: np.ndarray | None, factors: np.ndarray | None, clusters: bool | None
+    ) -> sampling.Chain:
+        if not (isinstance(self.field, LatticeNet) and isinstance(self.potential, Quartic)):
+            if clusters:
+                raise InputError("Cluster moves need a lattice and a Quartic potential.")
+            clusters = False
+        if not isinstance(self.field, TorusNet):
+            return NetworkChain(self.field, self.potential, self.region, probes, factors)
+        separations = self.separations
+        return ModeChain.of(
+            self.field,
+            self.potential,
+            separations,
+            self._tail(separations),
+            probes,
+            factors,
+            clusters,
+        )
+
+    def run(
+        self,
+        steps: int | None = None,
+        seed: int = 0,
+        *,
+        clusters: bool | None = None,
+        **options: Any,
+    ) -> ChainRun:
+        """Hybrid Monte Carlo. `options` are those of `sampling.run_chains`.
+
+        It measures `phi2` and `phi4`, and on a torus `chi`, `magnetization`, `binder` and
+        `correlator`. A precision applies to `phi2`. Observables are functions of φ on the region's
+        grid. Lattice φ⁴ adds cluster reflections if the warm-up is slow, or as `clusters` says.
+        """
+        return sampling.run_chains(self._chain(None, None, clusters), steps, seed, **options)
+
+    def reweight(
+        self,
+        samples: int = 100_000,
+        seed: int = 0,
+        *,
+        observables: Observables | None = None,
+        memory: Memory = DEFAULT_MEMORY,
+    ) -> Reweighted:
+        """Weight free draws by exp(−S_int). It refuses if they are worth fewer than 256."""
+        return self._reweight(None, None, observables or {}, samples, seed, memory)
+
+    def _reweight(
+        self,
+        probes: Any,
+        factors: Any,
+        observables: Observables,
+        samples: int,
+        seed: int,
+        memory: Memory,
+    ) -> Reweighted:
+        if not isinstance(observables, Mapping) or {"phi2", "phi4"} & set(observables):
+            raise InputError("`observables` must be a dict of functions, not named phi2 or phi4.")
+        sites = self.region.weights.size
+        cost = sampling.Cost(4 * sites * self.field.outputs, 32 * sites * self.field.outputs)
+        if not isinstance(self.field, TorusNet):
+            cost = self.field.cost((sites, self.dim))
+        record = Partial(_record, self, self._tail(np.zeros(1)), probes, factors, dict(observables))
+        return reweighted(record, cost, samples, seed, memory)
+
+    def sample_moments(
+        self,
+        x: np.ndarray,
+        factors: np.ndarray,
+        samples: int | None,
+        seed: int,
+        *,
+        method: str = "auto",
+        estimator: str = "auto",
+        dtype: Any = "float64",
+        memory: Memory = DEFAULT_MEMORY,
+        **options: Any,
+    ) -> Estimate:
+        """By `method` "hmc", the default, or "reweight". Both work in float64."""
+        _checks.choice("estimator", estimator, ("auto", "plain"))
+        if _checks.choice("method", method, ("auto", "hmc", "reweight")) == "reweight":
+            found = self._reweight(x, factors, {}, samples or 100_000, seed, memory)["moments"]
+        else:
+            chains = options.pop("chains", _MEASURING_CHAINS)
+            steps = samples and max(math.ceil(_checks.integer("samples", samples) / chains), 16)
+            chain = self._chain(x, factors, options.pop("clusters", None))
+            found = sampling.run_chains(
+                chain, steps, seed, chains=chains, memory=memory, **options
+            )["moments"]
+        return found * np.array([[1], [0]])
+
+    def first_order(
+        self,
+        x: ArrayLike,
+        order: int = 2,
+        *,
+        at: Entries | None = None,
+        memory: Memory = DEFAULT_MEMORY,
+    ) -> np.ndarray:
+        """The change of a connected correlator to first order in a `Quartic`, at this width."""
+        if not isinstance(self.potential, Quartic):
+            raise NoTheoryError("Perturbation theory needs a Quartic potential. Use `run`.")
+        x = self.checked(x)
+        entries, layout = choose_entries(len(x), _checks.integer("order", order, 1, 4), at, memory)
+        return np.array([self._first_order(x[entry], self.potential) for entry in entries])[layout]
+
+    def _first_order(self, points: np.ndarray, potential: Quartic) -> float:
+        nodes, weights = self.region.nodes.reshape(-1, self.dim), self.region.weights.ravel()
+        return first_order(
+            self.field.cumulants, self.field.outputs, potential, points, nodes, weights
+        )
+
+
+def _record(
+    theory: Interacting,
+    tail: Array,
+    probes: Any,
+    factors: Any,
+    observables: Observables,
+    key: PRNGKeyArray,
+) -> tuple[Array, dict[str, Array]]:
+    field, region = theory.field, theory.region
+    params = field.init(key, float)
+    on_torus = isinstance(field, TorusNet)
+    values = field.grid_values(params) if on_torus else region_values(field, params, region)  # type: ignore[attr-defined]
+    found = region_averages(values, region.weights, tail[0])
+    found |= {name: jnp.asarray(function(values)) for name, function in observables.items()}
+    if probes is not None:
+        found["moments"] = multiply(
+            field.apply(params, probes).reshape(len(probes), -1)[:, 0], factors
+        )
+    return jnp.sum(region.weights * energy_density(theory.potential, values, field.outputs)), found
+
+
+class LatticePhi4(Interacting):
+    """S = Σ ½(∇φ)² + ½·mass2·φ² + coupling·φ⁴/24 on a periodic lattice of any dimension.
+
+    It is a `LatticeNet` of unit mass with the rest of `mass2` in the potential, so `mass2` may be
+    negative. With several `components` it is the O(N) model, and two make a complex field.
+    """
+
+    mass2: float
+
+    def __init__(
+        self, shape: int | Sequence[int], mass2: float, coupling: float, components: int = 1
+    ) -> None:
+        self.mass2 = arguments.number("mass2", mass2)
+        potential = Quartic(coupling, self.mass2 - 1)
+        super().__init__(LatticeNet(shape, 1.0, components), potential)
+
+    @classmethod
+    def normal_ordered(
+        cls, shape: int | Sequence[int], mass2: float, coupling: float, components: int = 1
+    ) -> Self:
+        """The theory whose tadpole is cancelled at a positive `mass2`."""
+        variance = LatticeNet(shape, mass2).spectrum.variance
+        return cls(shape, mass2 - coupling * (components + 2) / 6 * variance, coupling, components)
+
+    def _first_order(self, points: np.ndarray, potential: Quartic) -> float:
+        if self.mass2 <= 0:
+            raise NoTheoryError("Perturbation theory expands about a positive `mass2`. Use `run`.")
+        free = LatticeNet(self.region.weights.shape, self.mass2, self.field.outputs)
+        quartic = Quartic(potential.coupling)
+        return Interacting(free, quartic)._first_order(points, quartic)

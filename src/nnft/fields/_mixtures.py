@@ -1,0 +1,129 @@
+"""Spectra that are mixtures of Gaussians: the massive scalar and the power law."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from itertools import product
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import gammainc, log_ndtr
+
+from nnft import _checks
+from nnft.errors import InputError
+from nnft.fields import _arguments as arguments
+from nnft.fields._spectrum import Spectrum, in_chunks, look_up, normal_grid, quantile_table
+
+_TABLE_SIZE = 2**12
+_STEP = 0.2
+
+
+def _draw(log_std: np.ndarray, variance: Array | float, normals: Array) -> tuple[Array, Array]:
+    k = jnp.exp(look_up(log_std, normals[0])) * normals[1:]
+    return k, jnp.sqrt(variance).astype(normals.dtype)
+
+
+class Massive(Spectrum):
+    """G = exp(−(k² + m²)/Λ²)/(k² + m²): the heat kernel, summed over proper times s > 1/Λ²."""
+
+    dim: int = eqx.field(static=True)
+    mass: float
+    cutoff: float
+    delays: np.ndarray
+    """The nodes s − 1/Λ² of the integral over proper time."""
+    weights: np.ndarray
+    """K(r) = Σ weights·exp(−r²/4s)."""
+    log_std: np.ndarray
+
+    def __init__(self, dim: int, mass: float, cutoff: float) -> None:
+        self.dim, self.cutoff = (
+            arguments.dimension(dim),
+            arguments.number("cutoff", cutoff, 1e-6, 1e6),
+        )
+        self.mass = arguments.number("mass", mass, 0, 10 * self.cutoff)
+        if self.mass < 1e-30 * self.cutoff and self.dim < 3:
+            raise InputError(
+                f"The massless spectrum 1/k² is not integrable at k = 0 in {self.dim} "
+                "dimension(s), so the field has no finite variance. Give it a mass."
+            )
+        # In y = ln(s − 1/Λ²) the integrand falls off at both ends, so even steps are spectral.
+        start = -2 * math.log(self.cutoff)
+        stop = math.log(750) - 2 * math.log(max(self.mass, 1e-100))
+        stop = min(stop, start + 80) if self.dim > 2 else stop
+
+        def density(y: np.ndarray) -> np.ndarray:
+            s = np.exp(y) + self.cutoff**-2
+            return np.exp(y - self.dim / 2 * np.log(4 * np.pi * s) - self.mass**2 * s)
+
+        y = np.arange(start - 42, stop, _STEP)
+        self.delays, self.weights = np.exp(y), _STEP * density(y)
+        edges = np.linspace(start - 30, stop, 2**15)
+        table = quantile_table(edges, density((edges[1:] + edges[:-1]) / 2), _TABLE_SIZE)
+        self.log_std = -0.5 * np.log(2 * (np.exp(table) + self.cutoff**-2))
+
+    def frequencies(self, normals: Array) -> tuple[Array, Array]:
+        return _draw(self.log_std, jnp.sum(self.weights), normals)
+
+    def kernel(self, r: np.ndarray) -> np.ndarray:
+        squares, places = np.unique(np.sum(np.square(r), -1), return_inverse=True)
+        rates = -0.25 / (self.delays + self.cutoff**-2)
+        values = in_chunks(
+            lambda r2: np.exp(np.outer(r2, rates)) @ self.weights, squares, len(rates)
+        )
+        return values[places]
+
+    def transform(
+        self,
+        numerator: Callable[[np.ndarray], np.ndarray],
+        degree: int,
+        r: np.ndarray,
+        poles: int = 0,
+    ) -> np.ndarray:
+        """∫ G(k) numerator(k) exp(ik·r)/(k² + m²)^poles dk/(2π)^d, at one separation.
+
+        `numerator` is a polynomial of this degree, from complex k of shape (nodes, dim) to (nodes,
+        …). At each proper time the wave shifts k by ir/2s, and Gauss–Hermite nodes are exact.
+        """
+        s = self.delays + self.cutoff**-2
+        weights = (
+            self.weights * np.exp(-(r @ r) / (4 * s)) * self.delays**poles / math.factorial(poles)
+        )
+        nodes, shares = _hermite_grid(degree // 2 + 1, self.dim)
+        k = 1j * r / (2 * s[:, None, None]) + nodes / np.sqrt(2 * s)[:, None, None]
+        return np.tensordot(
+            np.outer(weights, shares).ravel(), numerator(k.reshape(-1, self.dim)), 1
+        )
+
+
+@cache
+def _hermite_grid(count: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
+    _checks.within_budget("This correlator", 2e5 * count**dim, "4GB", "Use a lower order")
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    indices = np.array(list(product(range(count), repeat=dim)))
+    return nodes[indices], (weights / weights.sum())[indices].prod(1)
+
+
+class PowerLaw(Spectrum):
+    """K = r^(−2Δ) P(Δ, r²/ε²), with P the regularised lower incomplete gamma function."""
+
+    dim: int = eqx.field(static=True)
+    delta: float
+    epsilon: float
+    at_zero: float
+    log_std: np.ndarray
+
+    def __init__(self, dim: int, delta: float, epsilon: float) -> None:
+        self.dim, self.delta = arguments.dimension(dim), arguments.number("delta", delta, 1e-6, 20)
+        self.epsilon = arguments.number("epsilon", epsilon, 1e-6, 1e6)
+        self.at_zero = self.epsilon ** (-2 * self.delta) / math.gamma(self.delta + 1)
+        log_rate = log_ndtr(normal_grid(_TABLE_SIZE)) / self.delta - 2 * math.log(self.epsilon)
+        self.log_std = (log_rate + math.log(2)) / 2
+
+    def frequencies(self, normals: Array) -> tuple[Array, Array]:
+        return _draw(self.log_std, self.at_zero, normals)
+
+    def kernel(self, r: np.ndarray) -> np.ndarray:
+        z = np.maximum(np.sum(np.square(r), -1) / self.epsilon**2, 1e-14)
+        return self.epsilon ** (-2 * self.delta) * (gammainc(self.delta, z) * z**-self.delta)

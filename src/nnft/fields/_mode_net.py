@@ -1,0 +1,134 @@
+"""The network with one neuron for each mode of a torus, which is exactly Gaussian."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+from scipy.fft import next_fast_len
+
+from nnft import _checks
+from nnft.algebra._waves import cos_turns
+from nnft.errors import InputError
+from nnft.fields import _arguments as arguments
+from nnft.fields._cos_net import turns
+from nnft.fields._field import Network
+from nnft.fields._radial import Given
+from nnft.fields._spectrum import Modes
+
+
+class TorusNet(Network):
+    """φ = Σ_k √(G(k)/V) θ_k (cos k·x + sin k·x), with standard normal θ."""
+
+    lengths: np.ndarray
+    grid: tuple[int, ...] = eqx.field(static=True)
+    """The points per axis over which potentials are summed."""
+    components: int = eqx.field(static=True)
+    spectrum: Modes
+    """The frequencies, and G/V at each. A `CosNet` draws them at random instead."""
+    places: np.ndarray
+    """Each mode's place in the flattened FFT of the grid."""
+
+    def _set_modes(
+        self, numbers: list[range], spectrum: Callable[[np.ndarray], Any], components: int
+    ) -> None:
+        self.components = _checks.integer("components", components)
+        size = 64 * (len(numbers) + self.components) * math.prod(self.grid)
+        _checks.within_ram(f"A grid of shape {self.grid}", size, "Use fewer modes or sites")
+        n = np.stack(np.meshgrid(*numbers, indexing="ij"), -1).reshape(-1, len(numbers))
+        k = 2 * np.pi * n / self.lengths
+        values = Given(spectrum)(k, (len(k),))
+        if not np.isfinite(values).all():
+            raise InputError(
+                "The spectrum is infinite at a mode, so the field has no finite variance. "
+                "Give it a mass."
+            )
+        if not np.allclose(values, Given(spectrum)(-k, (len(k),)), 1e-10, 0):
+            raise InputError("The spectrum of a real field must be even in k.")
+        self.spectrum = Modes(k, values / self.lengths.prod())
+        self.places = np.ravel_multi_index(tuple(n.T), self.grid, mode="wrap")
+
+    @property
+    def dim(self) -> int:  # type: ignore[override]
+        return len(self.grid)
+
+    @property
+    def outputs(self) -> int:
+        return self.components
+
+    @property
+    def parameter_shape(self) -> tuple[int, ...]:
+        return self.components, len(self.places)
+
+    def apply(self, params: Array, x: Array) -> Array:
+        waves = cos_turns(turns(jnp.asarray(self.spectrum.k.T, x.dtype), -np.pi / 4, x))
+        weights = params * jnp.sqrt(2 * self.spectrum.weights).astype(x.dtype)
+        values = jnp.matmul(waves, weights.T, precision="highest")
+        return values[:, 0] if self.components == 1 else values
+
+    def grid_values(self, params: Array) -> Array:
+        """The field on its whole grid, by FFT: shape (*grid) or (*grid, components)."""
+        modes = jnp.zeros((math.prod(self.grid), self.components), params.dtype)
+        modes = modes.at[self.places].set((params * jnp.sqrt(self.spectrum.weights)).T)
+        waves = modes.reshape(*self.grid, -1)
+        for axis in range(self.dim):
+            waves = jnp.fft.fft(waves, axis=axis)
+        values = waves.real - waves.imag
+        return values[..., 0] if self.components == 1 else values
+
+    def cumulants(self, points: np.ndarray, components: np.ndarray) -> np.ndarray:
+        if points.shape[1] != 2:
+            return np.zeros(len(points))
+        same = components[:, 0] == components[:, 1]
+        return same * self.spectrum.kernel(points[:, 0] - points[:, 1])
+
+
+class ModeNet(TorusNet):
+    """A free field on a torus of these `lengths`, with the modes |n| ≤ `modes` on each axis.
+
+    G is 1/(k² + mass²), or `spectrum`: a NumPy function from k of shape (…, dim) to (…). The grid
+    has more than 4·modes points per axis, so it integrates φ⁴ exactly.
+    """
+
+    def __init__(
+        self,
+        lengths: float | Sequence[float],
+        modes: int | Sequence[int],
+        mass: float = 1.0,
+        *,
+        spectrum: Callable[[np.ndarray], Any] | None = None,
+        components: int = 1,
+    ) -> None:
+        self.lengths, mass = (
+            arguments.lengths("lengths", lengths),
+            arguments.number("mass", mass, 0),
+        )
+        modes = arguments.counts("modes", modes, len(self.lengths), 0)
+        self.grid = tuple(next_fast_len(4 * count + 1, real=True) for count in modes)
+        numbers = [range(-count, count + 1) for count in modes]
+        self._set_modes(numbers, spectrum or (lambda k: 1 / ((k**2).sum(-1) + mass**2)), components)
+
+
+class LatticeNet(TorusNet):
+    """The free field on a periodic lattice: every mode, with G = 1/(Σ 4 sin²(k/2) + mass2)."""
+
+    def __init__(self, shape: int | Sequence[int], mass2: float = 1.0, components: int = 1) -> None:
+        self.grid, mass2 = arguments.counts("shape", shape), arguments.positive("mass2", mass2)
+        self.lengths = np.array(self.grid, float)
+        numbers = [range(-(size // 2), size - size // 2) for size in self.grid]
+        self._set_modes(numbers, lambda k: 1 / (laplacian(k) + mass2), components)
+
+    def checked(self, x: ArrayLike) -> np.ndarray:
+        x = super().checked(x)
+        if np.any(x % 1):
+            raise InputError("A lattice field lives on its sites, so `x` must hold whole numbers.")
+        return x
+
+
+def laplacian(k: np.ndarray) -> np.ndarray:
+    """k̂², for k of shape (…, dim)."""
+    return 4 * (np.sin(k / 2) ** 2).sum(-1)

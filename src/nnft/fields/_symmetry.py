@@ -1,0 +1,104 @@
+"""A measured test of a claimed symmetry."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from numpy.typing import ArrayLike
+from scipy.special import ndtr, stdtrit
+
+from nnft import _checks
+from nnft.algebra import packed_entries, packed_size
+from nnft.errors import InputError
+from nnft.fields._expect import expect, multiply, padded, parts
+from nnft.sampling import Ensemble, Estimate
+
+_MOST_MOMENTS = 5000
+_DEGREES_OF_FREEDOM = 63
+
+
+@dataclass(frozen=True)
+class SymmetryTest:
+    """Whether a transformation left every moment as it was."""
+
+    holds: bool | None
+    """True means that no violation was seen. None means that heavy tails prevent a verdict."""
+    deviation: float
+    """The largest change of a moment, in standard errors."""
+    threshold: float
+    """The deviation that so many comparisons reach by chance as rarely as one reaches 4σ."""
+    worst: tuple[int, ...]
+    """The factors of that moment, each numbered point × outputs + component."""
+    changes: Estimate
+    """Transformed less original, with a first axis for the real and imaginary parts."""
+    moments: list[tuple[int, ...]]
+
+    def __str__(self) -> str:
+        verdict = {True: "No violation seen", False: "Broken", None: "Undecided (heavy tails)"}
+        return (
+            f"{verdict[self.holds]}: of {len(self.moments)} moments, {self.worst} changes most, by "
+            f"{self.deviation:.1f}σ against a threshold of {self.threshold:.1f}σ."
+        )
+
+
+def check_symmetry(
+    field: Ensemble,
+    x: ArrayLike,
+    move: Callable[[np.ndarray], ArrayLike] | None = None,
+    act: Callable[[Array], Array] | None = None,
+    *,
+    order: int = 4,
+    samples: int = 100_000,
+    seed: int = 0,
+    **options: Any,
+) -> SymmetryTest:
+    """Test that act(φ(move(x))) has the same moments as φ(x), up to `order`.
+
+    Args:
+        field: Any ensemble.
+        x: The points, of shape (P, dim).
+        move: A NumPy function from the points to their images, such as a rotation.
+        act: A JAX function of the values at those images, shape (P,) or (P, outputs): a sign, a
+            rotation of the components or a conformal factor.
+        order: The highest moment to compare.
+        samples: The number of networks. Each is evaluated at both sets of points.
+        seed: Equal seeds give equal draws.
+        options: Further arguments of `nnft.measure`.
+    """
+    x, order = _checks.inputs("x", x), _checks.integer("order", order, 1, 8)
+    images = _checks.inputs("move(x)", move(x.copy())) if move else x
+    if images.shape != x.shape or not (move or act):
+        raise InputError(f"Give `move`, `act` or both. `move` must keep the shape {x.shape}.")
+    values = len(x) * getattr(field, "outputs", 1)
+    if packed_size(values + 1, order) > _MOST_MOMENTS:
+        raise InputError(
+            f"That would compare more than {_MOST_MOMENTS:,} moments. Use fewer points or a lower "
+            "`order`."
+        )
+    moments = [tuple(e) for n in range(1, order + 1) for e in packed_entries(values, n).tolist()]
+    observable = Partial(_changes, act, values, padded(moments))
+    changes = expect(field, np.concatenate([x, images]), observable, samples, seed, **options)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        deviations = np.where(changes.value == 0, 0, np.abs(changes.value) / changes.error)
+    compared = max(np.count_nonzero(changes.error), 1)
+    threshold = float(-stdtrit(_DEGREES_OF_FREEDOM, ndtr(-4) / compared))
+    broken = np.any((deviations > threshold) & changes.reliable)
+    holds = False if broken else True if np.all(changes.reliable) else None
+    worst = moments[deviations.max(0).argmax()]
+    return SymmetryTest(holds, float(deviations.max()), threshold, worst, changes, moments)
+
+
+def _changes(act: Any, count: int, factors: Array, values: Array) -> Array:
+    before, after = jnp.split(values, 2)
+    if before.size != count:
+        raise InputError("An ensemble with several components must give their number as `outputs`.")
+    after = act(after) if act else after
+    size = multiply(jnp.full(count, jnp.abs(before).max()), factors)
+    before, after = (multiply(side.ravel(), factors) for side in (before, after))
+    # A moment that is invariant in every draw must not be judged by its rounding errors.
+    rounding = jnp.finfo(before.dtype).eps ** 0.6 * size
+    return parts(jnp.where(jnp.abs(after - before) > rounding, after - before, 0))

@@ -1,0 +1,104 @@
+"""The Villain model as a network with integer parameters, whose vortices are sampled."""
+
+import math
+from itertools import accumulate
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PRNGKeyArray
+
+from nnft import sampling
+from nnft.algebra._waves import cos_turns
+from nnft.fields._planar import Planar, curl, differences, uniform_pairs
+
+_NEGLIGIBLE_ACTION = 23.0
+_SWEEPS = 4
+
+
+class Villain(Planar):
+    """S = (K/2) Σ (θ(x + e) − θ(x) − 2πn)², with an integer n on each link.
+
+    The network is θ = θ₀ + θ_sw − 2πG(div n), and its spin waves θ_sw are independent of n. A
+    sweep draws every n given θ, then the windings, then θ_sw: all exactly, in O(L² log L). There
+    is no fugacity to choose. A step is four sweeps.
+    """
+
+    reach: int = eqx.field(static=True)
+    """How far an integer can lie from its likeliest value, to a probability of 1e-10."""
+
+    method = "gibbs"
+
+    def __init__(self, size: int, stiffness: float) -> None:
+        super().__init__(size, stiffness)
+        action = 2 * math.pi**2 * self.stiffness
+        # The first integer left out costs at least action·reach·(reach + 1) more than the best.
+        self.reach = math.ceil(math.sqrt(_NEGLIGIBLE_ACTION / action + 0.25) - 0.5)
+
+    def start(self, rng: np.random.Generator, chains: int) -> Any:
+        links = np.zeros((chains, 2, self.length, self.length))
+        return self._spin_waves(rng, chains), np.zeros_like(links[:, 0]), links
+
+    def _weights(self, offset: Array) -> list[Array]:
+        """exp(−2π²K(j − offset)²) for j = −reach … reach, up to a factor, with |offset| ≤ ½."""
+        action = 2 * math.pi**2 * self.stiffness
+        up = jnp.exp(2 * action * offset)
+        return [jnp.exp(-action * j * j) * up**j for j in range(-self.reach, self.reach + 1)]
+
+    def _integers(self, centre: Array, uniform: Array) -> Array:
+        """Integers n of weight exp(−2π²K(n − centre)²)."""
+        nearest = jnp.floor(centre + 0.5)
+        below = list(accumulate(self._weights(centre - nearest)))
+        return (
+            nearest
+            - self.reach
+            + sum(jnp.where(uniform * below[-1] > b, 1.0, 0.0) for b in below[:-1])
+        )
+
+    def step(self, key: PRNGKeyArray, state: Any) -> tuple[Any, dict[str, Array]]:
+        length, shape = self.length, (self.length,) * 2
+        uniform = uniform_pairs(key, _SWEEPS * (self.size + 1) + 1)
+        noise = sampling.normal(sampling.next_key(key), (_SWEEPS // 2, self.size), float)
+        spectrum = jnp.sqrt(self.green / self.stiffness) / (2 * math.pi)
+        waves = jnp.fft.irfft2(jnp.fft.rfft2(noise.reshape(-1, *shape)) * spectrum, shape)
+        cut = np.stack([np.indices(shape)[axis] == 0 for axis in (0, 1)])
+
+        def sweep(carry: Any, inputs: Any) -> tuple[Any, None]:
+            uniform, waves, fresh = inputs
+            angles = carry[0] - jnp.floor(carry[0])
+            links = self._integers(differences(angles), uniform[:, 1:].reshape(2, *shape))
+            # One more on all the links across a cut changes a winding, and no vortex.
+            winding = self._integers(-links.sum((1, 2)) / length, uniform[:, 0])
+            links += cut * jnp.where(fresh, winding, 0)[:, None, None]
+            source = jnp.roll(links[0], 1, 0) + jnp.roll(links[1], 1, 1) - links.sum(0)
+            vortical = jnp.fft.irfft2(jnp.fft.rfft2(source) * self.green, shape)
+            return (vortical + jnp.where(fresh, waves, vortical - angles), vortical, links), None
+
+        # Every other sweep only changes the sign of the spin waves, which needs no normal numbers.
+        fresh = np.arange(_SWEEPS) % 2 == 1
+        waves = jnp.repeat(waves, 2, 0) + uniform[0, 0]
+        uniform = uniform[:, 1:].reshape(2, _SWEEPS, -1).swapaxes(0, 1)
+        return jax.lax.scan(sweep, state, (uniform, waves, fresh))[0], {}
+
+    def observe(self, state: Any) -> dict[str, Array]:
+        _, vortical, links = state
+        # The sum over windings, and the spin waves, are done exactly.
+        polarisation = links.sum((1, 2)) / self.length
+        offset = jnp.floor(polarisation + 0.5) - polarisation
+        weights = jnp.stack(self._weights(offset))
+        values = np.arange(-self.reach, self.reach + 1)[:, None] - offset
+        spread = jnp.sum(weights * values**2 / weights.sum(0))
+        green = np.fft.irfft2(self.green, vortical.shape)
+        spins = jax.lax.complex(cos_turns(vortical), cos_turns(vortical - 0.25))
+        return {
+            "helicity": self.stiffness - 2 * math.pi**2 * self.stiffness**2 * spread,
+            "vortex_density": jnp.abs(curl(links)).mean(),
+            **self._spin_records(spins, jnp.exp((green - green[0, 0]) / self.stiffness)),
+        }
+
+    def configuration(self, state: Any) -> dict[str, Array]:
+        angles, _, links = state
+        return {"theta": 2 * math.pi * (angles % 1), "vortices": -curl(links).astype(jnp.int32)}
