@@ -23,7 +23,7 @@ def cos_turns(turns: Array) -> Array:
 
 def window_width(tolerance: float) -> int:
     """The cells per axis over which `waves_on_grid` must spread a wave for this accuracy."""
-    return math.ceil(-math.log10(tolerance)) + 2
+    return math.ceil(-math.log10(tolerance)) + 3
 
 
 def fine_shape(shape: Sequence[int], width: int) -> tuple[int, ...]:

@@ -42,11 +42,10 @@ def label_clusters(bonds: Array) -> Array:
         return lowest.ravel()
 
     def merge(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        labels, lowest = carry
-        labels = lowest.at[labels].min(lowest, mode="promise_in_bounds")
-        for _ in range(3):
-            labels = labels.at[labels].get(mode="promise_in_bounds")
-        return labels, lowest_near(labels)
+        labels, lowest = carry[0], lowest_near(carry[0])
+        merged = lowest.at[labels].min(lowest, mode="promise_in_bounds")
+        merged = lax.fori_loop(0, 2, lambda _, m: m.at[m].get(mode="promise_in_bounds"), merged)
+        return merged, jnp.any(labels != lowest)
 
     sites = jnp.arange(bonds[0].size, dtype=jnp.int32)
-    return lax.while_loop(lambda c: jnp.any(c[0] != c[1]), merge, (sites, lowest_near(sites)))[0]
+    return lax.while_loop(lambda carry: carry[1], merge, (sites, jnp.array(True)))[0]

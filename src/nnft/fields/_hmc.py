@@ -24,7 +24,7 @@ State = tuple[Array, Array]
 
 FIRST_STEPS = np.int64(4)
 _MOST_STEPS = 512
-_SHORTEST, _LONGEST = 0.6, 1.2
+_SHORTEST, _LONGEST = 0.75, 1.35
 # Kicks at the two Gauss nodes of a step cancel the h² error that is linear in the interaction.
 _OUTER = 0.5 - 3**0.5 / 6
 _LEAST_ACCEPTANCE = 0.65
@@ -187,7 +187,7 @@ def region_values(field: Network, params: Any, region: Box) -> Array:
 
 def region_averages(values: Array, weights: Any, tail: Any = 0.0) -> dict[str, Array]:
     """φ·φ and its square over a region. `tail` is the variance of a scalar's dropped modes."""
-    squares = (values**2).reshape(*weights.shape, -1).sum(-1)
+    squares = values**2 if values.ndim == weights.ndim else (values**2).sum(-1)
     square, fourth = (jnp.sum(weights * power) / weights.sum() for power in (squares, squares**2))
     return {"phi2": square + tail, "phi4": fourth + 6 * tail * square + 3 * tail**2}
 

@@ -17,7 +17,7 @@ from nnft.fields import _arguments as arguments
 from nnft.fields._spectrum import Spectrum, in_chunks, look_up, normal_grid, quantile_table
 
 _TABLE_SIZE = 2**12
-_STEP = 0.2
+_STEP = 0.125
 
 
 def _draw(log_std: np.ndarray, variance: Array | float, normals: Array) -> tuple[Array, Array]:

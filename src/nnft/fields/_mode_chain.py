@@ -19,15 +19,15 @@ from nnft.fields._mode_net import TorusNet
 from nnft.fields._potential import Potential, Quartic, along_rays, energy_density
 from nnft.sampling import Estimate, Records
 
-_SLOW_STEPS = 8
+_CLUSTERS_BEYOND = 16  # steps per independent sample
 _FFT_AXES = 3  # the most that XLA transforms at once
 
 
 class ModeChain(Hamiltonian):
     """The position is the real FFT of the field, of shape (components, *modes).
 
-    It is the network's parameters θ times √G. The rotation uses the spectrum 1/(1/G + ⟨V″⟩), which
-    the warm-up measures. That choice affects the speed and nothing else.
+    It is the network's parameters θ times √G. The rotation uses the spectrum 1/(1/G + shift), which
+    the warm-up fits. That choice affects the speed and nothing else.
     """
 
     grid: tuple[int, ...] = eqx.field(static=True)
@@ -43,7 +43,7 @@ class ModeChain(Hamiltonian):
     """What dropped modes add to the correlator."""
     probe_waves: np.ndarray | None
     factors: np.ndarray | None
-    curvature: float
+    shift: float
     steps: np.int64
     clusters: bool | None = eqx.field(static=True)
     """None until the warm-up finds that they are needed."""
@@ -101,7 +101,7 @@ class ModeChain(Hamiltonian):
     def _mobility(self) -> Any:
         """The spectrum of the rotation."""
         kept = self.multiplicity > 0
-        return kept / (self.inverse_spectrum + kept * self.curvature + ~kept)
+        return kept / (self.inverse_spectrum + kept * self.shift + ~kept)
 
     def start(self, rng: np.random.Generator, chains: int) -> State:
         """Gaussian fluctuations about constants that are spread over the potential's wells."""
@@ -144,12 +144,12 @@ class ModeChain(Hamiltonian):
 
     def acceleration(self, position: Array) -> Array:
         values = self.values(position)
-        force = self.curvature * values - jax.grad(self._potential)(values)
+        force = self.shift * values - jax.grad(self._potential)(values)
         return self._mobility * self._transform(force)
 
     def energy(self, state: State, velocity: Array) -> Array:
         quadratic = self.inverse_spectrum * _power(state[0])
-        quadratic += (self.inverse_spectrum + self.curvature) * _power(velocity)
+        quadratic += (self.inverse_spectrum + self.shift) * _power(velocity)
         free = jnp.sum(self.multiplicity * quadratic) / (2 * math.prod(self.grid))
         return self.cell * (free + self._potential(state[1]))
 
@@ -158,33 +158,36 @@ class ModeChain(Hamiltonian):
         if self.clusters:
             values = reflect_clusters(sampling.next_key(key), state[1])
             state = self._transform(values), values
-        return state, moves | {"curvature": self._mean_curvature(state[1])}
-
-    def _mean_curvature(self, values: Array) -> Array:
-        """V″, averaged over sites and components. The components take turns from site to site."""
-        turn = np.arange(math.prod(self.grid)).reshape(self.grid) % self.components
-        tangent = np.equal.outer(np.arange(self.components), turn).astype(float)
-        return (
-            jnp.sum(jax.jvp(jax.grad(self._potential), (values,), (tangent,))[1] * tangent)
-            / turn.size
-        )
+        return state, moves
 
     def tuned(self, moves: Records, records: Records, last: bool) -> Self:
-        chain = super().tuned(moves, records, last)
-        curvature = moves["curvature"][:, moves["curvature"].shape[1] // 2 :].mean()
-        if curvature + self.inverse_spectrum[self.multiplicity > 0].min() > 0:
-            chain = replace(chain, curvature=curvature)
+        chain = replace(super().tuned(moves, records, last), shift=self._matching_shift(records))
         window = records["chi"]
-        if self.clusters is None and not last and window.shape[1] > 32:
-            slow = (
-                window.size / np.asarray(sampling.chain_mean(window).effective_samples)
-                > _SLOW_STEPS
-            )
-            chain = replace(chain, clusters=True if slow else None)
-        return chain
+        if last or self.clusters is not None or window.shape[1] <= 32:
+            return chain
+        memory = window.size / np.asarray(sampling.chain_mean(window).effective_samples)
+        return replace(chain, clusters=True) if memory > _CLUSTERS_BEYOND else chain
+
+    def _matching_shift(self, records: Records) -> Any:
+        """The shift at which the Gaussian fluctuates as much as the field has, within one well."""
+        square, size = (
+            records[n][:, records[n].shape[1] // 2 :] for n in ("phi2", "magnetization")
+        )
+        uniform = min(np.mean(size**2), self.components * size.var() / (1 - 2 / math.pi))
+        variance = (np.mean(square - size**2) - self.tail[0] + uniform) / self.components
+        kept = self.multiplicity > 0
+        inverse, counts = self.inverse_spectrum[kept], self.multiplicity[kept]
+        excess, target = inverse - inverse.min(), variance * self.cell * math.prod(self.grid)
+        # A window of rejections must not move the shift far.
+        low, high = np.log(inverse.min() + self.shift) + np.array([-2, 2])
+        for _ in range(16):
+            middle = (low + high) / 2
+            wide = counts @ (1 / (excess + np.exp(middle))) > target
+            low, high = (middle, high) if wide else (low, middle)
+        return np.exp(low) - inverse.min()
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"clusters": bool(self.clusters)}
+        return super().settings() | {"clusters": bool(self.clusters), "shift": float(self.shift)}
 
     def observe(self, state: State) -> dict[str, Array]:
         position, values = state
@@ -217,13 +220,13 @@ def _power(waves: Array) -> Array:
 def _variational(
     spectrum: np.ndarray, counts: np.ndarray, volume: float, potential: Any, components: int
 ) -> tuple[Any, np.ndarray, np.ndarray]:
-    """The best Gaussian's ⟨V″⟩, and constant fields with the share of chains to start at each."""
+    """The best Gaussian's shift, and constant fields with the share of chains to start at each."""
     inverse, places = np.unique(1 / spectrum, return_inverse=True)
     counts = np.bincount(places, counts)
-    curvatures = inverse[0] * (np.geomspace(1e-6, 1e8, 85) - 1)
-    variances, costs = np.empty((2, len(curvatures)))
-    for i, curvature in enumerate(curvatures):
-        ratio = inverse / (inverse + curvature)
+    shifts = inverse[0] * (np.geomspace(1e-6, 1e8, 85) - 1)
+    variances, costs = np.empty((2, len(shifts)))
+    for i, shift in enumerate(shifts):
+        ratio = inverse / (inverse + shift)
         variances[i], costs[i] = counts @ (ratio / inverse), counts @ (ratio - np.log(ratio)) / 2
     free = math.sqrt(counts @ (1 / inverse) / volume)
     offsets = free * np.concatenate([[0], *np.outer([1, -1], np.geomspace(0.03, 300, 81))])
@@ -237,4 +240,4 @@ def _variational(
     energy = np.where(np.isnan(energy), np.inf, energy)
     lowest = energy.min(1)
     shares = np.exp((lowest.min() - lowest) / max(counts.sum() / 64, 1))
-    return curvatures[energy[lowest.argmin()].argmin()], offsets, shares / shares.sum()
+    return shifts[energy[lowest.argmin()].argmin()], offsets, shares / shares.sum()

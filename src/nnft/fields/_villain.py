@@ -69,7 +69,9 @@ class Villain(Planar):
         def sweep(carry: Any, inputs: Any) -> tuple[Any, None]:
             uniform, waves, fresh = inputs
             angles = carry[0] - jnp.floor(carry[0])
-            links = self._integers(differences(angles), uniform[:, 1:].reshape(2, *shape))
+            # The barrier keeps the shifts out of the next loop, which then vectorises.
+            slopes = jax.lax.optimization_barrier(differences(angles))
+            links = self._integers(slopes, uniform[:, 1:].reshape(2, *shape))
             # One more on all the links across a cut changes a winding, and no vortex.
             winding = self._integers(-links.sum((1, 2)) / length, uniform[:, 0])
             links += cut * jnp.where(fresh, winding, 0)[:, None, None]

@@ -1,0 +1,122 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+from support import assert_within_errors
+
+from nnft import sampling
+from nnft.errors import InputError, NumericalError, PrecisionWarning, TooLargeError
+
+
+def autoregressive(rho, shape, seed=0):
+    """Stationary chains of unit variance along axis 1."""
+    noise = np.random.default_rng(seed).normal(size=shape)
+    noise[:, 1:] *= (1 - rho**2) ** 0.5
+    return lfilter([1], [1, -rho], noise, axis=1)
+
+
+class Drift(sampling.Chain):
+    rho: np.float64
+    primary, method, size = "square", "autoregressive", 1
+
+    def start(self, rng, chains):
+        return 30 + rng.normal(size=chains)
+
+    def step(self, key, state):
+        return self.rho * state + (1 - self.rho**2) ** 0.5 * jax.random.normal(key), {}
+
+    def observe(self, state):
+        return {"square": state**2}
+
+    def configuration(self, state):
+        return {"x": state}
+
+
+@pytest.mark.parametrize(
+    ("rho", "chains", "steps"), [(0.0, 3, 700), (0.9, 4, 3000), (-0.5, 64, 50)]
+)
+def test_errors_allow_for_autocorrelation(rho, chains, steps):
+    found = sampling.chain_mean(autoregressive(rho, (chains, steps, 300)))
+    effective = chains * steps * (1 - rho) / (1 + rho)
+    assert np.median(found.effective_samples) == pytest.approx(effective, rel=0.15)
+    assert np.std(found.value / found.error) == pytest.approx(1, abs=4 / 600**0.5)
+    assert found.reliable.all()
+
+
+def test_diagnostics_agree_with_blackjax(x64):
+    from blackjax import diagnostics
+
+    history = autoregressive(0.8, (4, 800)) + np.array([0, 0, 0.1, 0.2])[:, None]
+    found, halves = sampling.chain_mean(history), history.reshape(8, 400)
+    assert found.r_hat == pytest.approx(jax.jit(diagnostics.potential_scale_reduction)(halves))
+    assert found.effective_samples == pytest.approx(
+        jax.jit(diagnostics.effective_sample_size)(halves), 0.02
+    )
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        autoregressive(0.0, (4, 2000)) + np.array([0, 0, 0, 1])[:, None],
+        autoregressive(0.0, (4, 2000)) + np.linspace(0, 1, 2000),
+        autoregressive(0.99, (4, 2000)),
+        np.arange(8000).reshape(4, -1) % 5000 == 7,
+        np.repeat([[0.0], [1.0]], 100, 1),
+    ],
+    ids=["a stray chain", "a drift", "too slow", "rare events", "stuck"],
+)
+def test_doubtful_histories_are_flagged(history):
+    found = sampling.chain_mean(history)
+    assert not found.reliable and "not converged" in repr(found)
+    assert not (2 * found).reliable and (2 * found).r_hat == found.r_hat
+
+
+def test_a_run_warms_up_and_reaches_its_precision():
+    run = sampling.run_chains(Drift(np.float64(0.9)), rtol=0.01)
+    assert_within_errors(run.square, 1)
+    assert run.converged and run.square.error <= 0.01 * run.square.value
+    assert sampling.run_chains(Drift(np.float64(0.99))).details["warmup"] > run.details["warmup"]
+    with pytest.raises(AttributeError, match="it measured square"):
+        _ = run.cube
+    with pytest.warns(PrecisionWarning, match="Gave up"):
+        sampling.run_chains(Drift(np.float64(0.5)), rtol=1e-4, max_steps=600)
+
+
+def test_an_unconverged_run_warns_and_is_flagged():
+    with pytest.warns(PrecisionWarning, match="not converged"):
+        run = sampling.run_chains(Drift(np.float64(0.999)), 200, warmup=20)
+    assert not run.converged and not run.square.reliable and "NOT CONVERGED" in repr(run)
+
+
+def test_observables_and_configurations_are_saved(tmp_path):
+    options = {"observables": {"powers": lambda x: x ** np.arange(2)}, "keep": 4}
+    run = sampling.run_chains(Drift(np.float64(0.5)), 400, 3, **options)
+    assert_within_errors(run["powers"], [1, 0])
+    np.testing.assert_array_equal(run.configurations["x"], run.history["powers"][:, 99::100, 1])
+    again = sampling.run_chains(Drift(np.float64(0.5)), 800, 3, **options)
+    np.testing.assert_array_equal(again.history["square"][:, :400], run.history["square"])
+    run.save(tmp_path / "run.npz")
+    with np.load(tmp_path / "run.npz") as saved:
+        assert saved["version"] == 1 and json.loads(str(saved["details"]))["seed"] == 3
+        np.testing.assert_array_equal(saved["configurations/x"], run.configurations["x"])
+    with pytest.raises(InputError, match="cannot be written"):
+        run.save(tmp_path / "missing" / "run.npz")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"steps": 5}, InputError, "steps"),
+        ({"steps": 100, "rtol": 0.1}, InputError, "not both"),
+        ({"keep": 3}, InputError, "needs `steps`"),
+        ({"chains": 1}, InputError, "chains"),
+        ({"steps": 10**9}, TooLargeError, "Recording"),
+        ({"observables": {"square": abs}}, InputError, "named unlike"),
+        ({"observables": {"root": lambda x: (-x) ** 0.5}}, NumericalError, "'root'"),
+    ],
+)
+def test_bad_runs_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        sampling.run_chains(Drift(np.float64(0.5)), **options)
