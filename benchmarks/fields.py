@@ -4,8 +4,6 @@ Usage: python benchmarks/fields.py [grid] [phi4] [scaling] [transition]
 """
 
 import itertools
-import os
-import platform
 import sys
 import time
 from collections.abc import Callable

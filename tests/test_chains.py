@@ -7,7 +7,13 @@ from scipy.signal import lfilter
 from support import assert_within_errors
 
 from nnft import sampling
-from nnft.errors import InputError, NumericalError, PrecisionWarning, TooLargeError
+from nnft.errors import (
+    ConvergenceWarning,
+    InputError,
+    NumericalError,
+    PrecisionWarning,
+    TooLargeError,
+)
 
 
 def autoregressive(rho, shape, seed=0):
@@ -35,7 +41,7 @@ class Drift(sampling.Chain):
 
 
 @pytest.mark.parametrize(
-    ("rho", "chains", "steps"), [(0.0, 3, 700), (0.9, 4, 3000), (-0.5, 64, 50)]
+    ("rho", "chains", "steps"), [(0.0, 3, 700), (0.9, 4, 3000), (-0.5, 16, 400)]
 )
 def test_errors_allow_for_autocorrelation(rho, chains, steps):
     found = sampling.chain_mean(autoregressive(rho, (chains, steps, 300)))
@@ -50,9 +56,11 @@ def test_diagnostics_agree_with_blackjax(x64):
 
     history = autoregressive(0.8, (4, 800)) + np.array([0, 0, 0.1, 0.2])[:, None]
     found, halves = sampling.chain_mean(history), history.reshape(8, 400)
-    assert found.r_hat == pytest.approx(jax.jit(diagnostics.potential_scale_reduction)(halves))
+    assert found.r_hat == pytest.approx(
+        float(jax.jit(diagnostics.potential_scale_reduction)(halves))
+    )
     assert found.effective_samples == pytest.approx(
-        jax.jit(diagnostics.effective_sample_size)(halves), 0.02
+        float(jax.jit(diagnostics.effective_sample_size)(halves)), 0.02
     )
 
 
@@ -85,7 +93,7 @@ def test_a_run_warms_up_and_reaches_its_precision():
 
 
 def test_an_unconverged_run_warns_and_is_flagged():
-    with pytest.warns(PrecisionWarning, match="not converged"):
+    with pytest.warns(ConvergenceWarning, match="not converged"):
         run = sampling.run_chains(Drift(np.float64(0.999)), 200, warmup=20)
     assert not run.converged and not run.square.reliable and "NOT CONVERGED" in repr(run)
 

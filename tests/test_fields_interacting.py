@@ -93,12 +93,7 @@ def test_random_frequencies_bias_the_theory_under_both_samplers():
 def test_a_small_lattice_matches_its_transfer_matrix():
     lattice = fields.LatticePhi4((3, 3), -0.5, 6)
 
-    # Schwinger–Dyson: ⟨φ ∂S/∂φ⟩ = 1 at each site.
-    def virial(phi):
-        gradient = sum((phi - jnp.roll(phi, 1, axis)) ** 2 for axis in (0, 1))
-        return jnp.mean(gradient - 0.5 * phi**2 + phi**4)
-
-    run = lattice.run(1500, observables={"virial": virial}, clusters=True, keep=3)
+    run = lattice.run(1500, observables={"virial": lattice.virial}, clusters=True, keep=3)
     for found, exact in zip(
         (run.phi2, run.chi, run.virial), [*case("phi4_2d_L3")["value"], 1], strict=True
     ):

@@ -86,11 +86,10 @@ class PlaneWaves(NeuronSum):
         corner = 0 if origin is None else arguments.vector("origin", origin, self.dim)
         width = window_width(_checks.real("tolerance", tolerance, 1e-12, 0.1))
         frame = np.array([corner + spacing * (np.array(shape) // 2), spacing])
-        cells = math.prod(fine_shape(shape, width))
-        _checks.integer(
-            "The number of grid points", math.prod(shape), 1, (2**31 - 1) >> self.dim + 1
-        )
-        peak = self.outputs * (cells + self.width * width**self.dim) // 2
+        sizes = [shape[axis] for axis in _spanned(shape)]
+        _checks.integer("The number of grid points", math.prod(shape), 1, 2**30 >> len(sizes))
+        cells = math.prod(fine_shape(sizes, width)) + self.width * width ** len(sizes)
+        peak = self.outputs * cells
         return sampling.collect(
             Partial(_grid_draw, self, shape, width),
             frame.astype(_checks.float_type(dtype)),
@@ -112,9 +111,15 @@ def _grid_draw(
     k, phases, weights = net.neurons(net.init(key, frame.dtype))
     centre = turns(k, phases, frame[:1])[0]
     waves = weights * jax.lax.complex(cos_turns(centre), cos_turns(centre - 0.25))
-    steps = k.T * frame[1] * (1 / _TURN)
-    values = jax.vmap(lambda row: waves_on_grid(steps, row, shape, width), out_axes=-1)(waves)
-    return values[..., 0] if net.outputs == 1 else values
+    axes = _spanned(shape)
+    steps, sizes = (k.T * frame[1] * (1 / _TURN))[:, axes], [shape[axis] for axis in axes]
+    values = jax.vmap(lambda row: waves_on_grid(steps, row, sizes, width), out_axes=-1)(waves)
+    return values.reshape(shape if net.outputs == 1 else (*shape, -1))
+
+
+def _spanned(shape: tuple[int, ...]) -> list[int]:
+    """The axes with more than one point. A slice through a field costs nothing for the others."""
+    return [axis for axis, size in enumerate(shape) if size > 1] or [0]
 
 
 def balanced_sums(points: np.ndarray) -> np.ndarray:

@@ -256,6 +256,13 @@ class LatticePhi4(Interacting):
         variance = LatticeNet(shape, mass2).spectrum.variance
         return cls(shape, mass2 - coupling * (components + 2) / 6 * variance, coupling, components)
 
+    def virial(self, phi: Array) -> Array:
+        """φ·∂S/∂φ per site and component: an observable whose mean is exactly 1."""
+        squares = (phi**2).reshape(self.region.weights.size, -1).sum(1)
+        links = sum(jnp.sum((phi - jnp.roll(phi, 1, axis)) ** 2) for axis in range(self.dim))
+        coupling = self.potential.coupling  # type: ignore[union-attr]
+        return (links + jnp.sum(squares * (self.mass2 + coupling / 6 * squares))) / phi.size
+
     def _first_order(self, points: np.ndarray, potential: Quartic) -> float:
         if self.mass2 <= 0:
             raise NoTheoryError("Perturbation theory expands about a positive `mass2`. Use `run`.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnft import _checks, sampling
-from nnft.errors import InputError, NumericalError, PrecisionWarning
+from nnft.errors import ConvergenceWarning, InputError, NumericalError, PrecisionWarning
 from nnft.fields import _arguments as arguments
 from nnft.fields._planar import Planar
 from nnft.sampling import Estimate
@@ -91,7 +91,7 @@ def locate_transition(
 
     def run(coupling: float, steps: int, settled: bool) -> Estimate:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PrecisionWarning)  # the fit is judged as a whole
+            warnings.simplefilter("ignore", ConvergenceWarning)  # the fit is judged as a whole
             runs = [
                 model(size, coupling).run(
                     steps, int(rng.integers(2**62)), warmup=max(64, size**2 // 8 if settled else 0)

@@ -69,7 +69,8 @@ def as_image(figure: "Figure") -> str:
 def strict_json(data: Any) -> Any:
     """Plain data, in which None stands for infinite or undefined, and estimates are records."""
     if isinstance(data, Estimate):
-        data = {name: getattr(data, name) for name in ("value", "error", "reliable", "samples")}
+        names = "value", "error", "reliable", "samples", "effective_samples", "r_hat"
+        data = {name: getattr(data, name) for name in names if getattr(data, name) is not None}
     if isinstance(data, np.ndarray | np.generic):
         data = data.tolist()
     if isinstance(data, dict):

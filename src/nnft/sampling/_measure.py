@@ -84,6 +84,9 @@ def measure(
         dtype: The precision of the draws. Statistics are always kept in float64.
         memory: The budget for working memory, which does not grow with `samples`.
     """
+    arguments = dict(locals())
+    if getattr(ensemble, "measures_itself", False):  # its draws are complex, or need a chain
+        return arguments.pop("ensemble").measure(**arguments)
     ensemble, x = with_method(ensemble, method).accept(x, dtype)
     order = _checks.integer("order", order, 1, MAX_ORDER)
     estimator = _checks.choice("estimator", estimator, ("auto", "conditional", "plain"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from nnft import _checks
 from nnft._checks import DEFAULT_MEMORY, Memory
-from nnft.errors import InputError, PrecisionWarning
+from nnft.errors import ConvergenceWarning, InputError, PrecisionWarning
 from nnft.sampling._autocorrelation import (
     FEWEST_EFFECTIVE,
     LARGEST_R_HAT,
@@ -159,6 +159,6 @@ def _warn_unconverged(estimates: dict[str, Estimate], steps: int) -> None:
     warnings.warn(
         f"The chains have not converged in {steps:,} steps: {cause}. The errors may be too small "
         "(see `.reliable`). Run more steps, or a longer warm-up.",
-        PrecisionWarning,
+        ConvergenceWarning,
         stacklevel=4,
     )

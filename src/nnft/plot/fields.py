@@ -1,0 +1,93 @@
+"""Pictures of field theories. Each draws on one matplotlib axis."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from nnft.plot._style import BLUE, GREEN, GREY, INK, ORANGE, RED, label, log_range, measured
+from nnft.sampling import Estimate
+
+_COLOURS = BLUE, RED, GREEN, ORANGE
+_LINE_STYLES = "-", "--", ":", "-."
+_MOST_ARROWS = 32
+
+
+class Series(NamedTuple):
+    """Points with error bars if `y` is an estimate, and otherwise a line."""
+
+    name: str
+    x: ArrayLike
+    y: Estimate | ArrayLike
+
+
+def curves(
+    ax: Axes, series: Sequence[Series], title: str, x: str, y: str, *, log: bool = False
+) -> None:
+    """Measurements beside theory, such as a propagator or the helicity modulus."""
+    points = [s for s in series if isinstance(s.y, Estimate)]
+    lines = [s for s in series if not isinstance(s.y, Estimate)]
+    for index, line in enumerate(lines):
+        style = _LINE_STYLES[index % len(_LINE_STYLES)]
+        ax.plot(
+            line.x,
+            np.asarray(line.y),
+            color=GREY if index else INK,
+            ls=style,
+            lw=1.2,
+            label=line.name,
+        )
+    for index, found in enumerate(points):
+        measured(ax, found.x, found.y, _COLOURS[index % len(_COLOURS)], found.name)  # type: ignore[arg-type]
+    if log:
+        shown = [np.ravel(getattr(s.y, "value", s.y)) for s in points or lines]
+        log_range(ax, np.concatenate(shown))
+    label(ax, title, x, y)
+
+
+def sample(ax: Axes, values: np.ndarray, spacing: float, title: str) -> None:
+    """A field on a grid: a line in one dimension, and otherwise a map of the first two axes."""
+    if values.ndim == 1:
+        ax.plot(spacing * np.arange(len(values)), values, color=BLUE, lw=1)
+        label(ax, title, "x", "φ")
+        return
+    plane = values[:, :, *[0] * (values.ndim - 2)]
+    reach = float(np.abs(plane).max()) or 1
+    _map(ax, plane, spacing, "φ", cmap="RdBu_r", vmin=-reach, vmax=reach)
+    label(ax, title, "x₁", "x₂")
+
+
+def angles(ax: Axes, theta: np.ndarray, title: str, charges: np.ndarray | None = None) -> None:
+    """A map of angles on a torus, with spins as arrows and vortices as dots, given `charges`."""
+    _map(ax, theta % (2 * np.pi), 1, "θ", cmap="twilight", vmin=0, vmax=2 * np.pi, alpha=0.75)
+    if charges is None:
+        ax.set(xticks=[], yticks=[])
+        label(ax, title, "σ₁", "σ₂")
+        return
+    if len(theta) <= _MOST_ARROWS:
+        arrows = *np.indices(theta.shape), np.cos(theta), np.sin(theta)
+        ax.quiver(
+            *arrows, pivot="mid", color=INK, angles="xy", scale_units="xy", scale=1.3, width=0.003
+        )
+    size = min(1200 / len(theta), 60)
+    for sign, colour in (1, ORANGE), (-1, GREEN):
+        first, second = np.nonzero(sign * charges > 0)
+        ax.scatter(first + 0.5, second + 0.5, size, colour, edgecolors="white", lw=0.6, zorder=3)
+    ax.set(xlim=(-0.5, len(theta)), ylim=(-0.5, len(theta)))
+    label(ax, title, "x₁", "x₂")
+
+
+def traces(ax: Axes, history: np.ndarray, name: str) -> None:
+    """The start of a few chains' records, which should overlap and show no drift."""
+    for chain, colour in zip(history[:, :300], _COLOURS[:3], strict=False):
+        ax.plot(chain, color=colour, lw=0.7, alpha=0.85)
+    label(ax, "The chains, after their warm-up", "step", name)
+
+
+def _map(ax: Axes, plane: np.ndarray, spacing: float, name: str, **style: Any) -> None:
+    width, height = (spacing * (size - 0.5) for size in plane.shape)
+    extent = -spacing / 2, width, -spacing / 2, height
+    image = ax.imshow(plane.T, origin="lower", extent=extent, interpolation="none", **style)
+    ax.figure.colorbar(image, ax=ax, label=name, fraction=0.046, pad=0.03)

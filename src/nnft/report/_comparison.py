@@ -1,0 +1,147 @@
+"""Measured values beside exact ones, as text, as JSON and as a page."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from nnft.errors import NnftWarning
+from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
+from nnft.sampling import Estimate
+
+VERSION = 1
+_ALLOWED = 4.0
+
+Arguments = ParamSpec("Arguments")
+
+
+class Row(NamedTuple):
+    name: str
+    measured: Estimate
+    exact: float | None = None
+    exact_error: float = 0.0
+    """The error of a reference value that was itself measured."""
+
+    @property
+    def deviation(self) -> float | None:
+        """In standard errors. Differences within rounding count as none."""
+        if self.exact is None:
+            return None
+        error = np.hypot(self.measured.error, self.exact_error) + 1e-12 * abs(self.exact) + 1e-300
+        return float((self.measured.value - self.exact) / error)
+
+    def cells(self) -> list[str]:
+        shown = str(self.measured) + ("" if self.measured.reliable else " ?")
+        if self.exact is None:
+            return [self.name, shown, "", ""]
+        return [self.name, shown, f"{self.exact + 0.0:.7g}", f"{self.deviation:+.1f}σ"]
+
+
+class Panels(NamedTuple):
+    title: str
+    reading: str
+    draw: Callable[[Any, Any], None]
+    """Fills two axes. It runs only for a page, and may sample what it needs."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A table of measurements, with the exact value wherever one is known."""
+
+    command: str
+    headline: str
+    settings: dict[str, Any]
+    rows: Sequence[Row]
+    notes: Sequence[str] = ()
+    panels: Sequence[Panels] = ()
+    data: dict[str, Any] = field(default_factory=dict)
+    """Further results, for JSON."""
+    doubts: Sequence[str] = ()
+    reference: str = "exact"
+
+    @property
+    def passed(self) -> bool:
+        """Whether every error is reliable, and every value within 4σ of its exact one."""
+        return all(r.measured.reliable and abs(r.deviation or 0) <= _ALLOWED for r in self.rows)
+
+    @property
+    def verdict(self) -> str:
+        if not all(row.measured.reliable for row in self.rows):
+            return "Do not trust the values marked ?: their errors may be too small."
+        deviations = [abs(row.deviation) for row in self.rows if row.deviation is not None]
+        if not deviations:
+            return "Every error is reliable."
+        state = "agree" if self.passed else "DISAGREE"
+        return (
+            f"Measured and {self.reference} values {state}: at most {max(deviations):.1f}σ apart."
+        )
+
+    @property
+    def _columns(self) -> list[str]:
+        return ["", "measured", self.reference, "deviation"]
+
+    def __str__(self) -> str:
+        table = [self._columns, *(row.cells() for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for name, *cells in table
+        ]
+        paragraphs = [wrap(text) for text in (self.verdict, *self.doubts, *self.notes)]
+        return "\n\n".join([wrap(self.headline), "\n".join(lines), *paragraphs])
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = [
+            {
+                "name": r.name,
+                "measured": r.measured,
+                self.reference: r.exact,
+                "deviation": r.deviation,
+            }
+            for r in self.rows
+        ]
+        head = {"version": VERSION, "command": self.command, "settings": self.settings}
+        return strict_json(
+            head | {"passed": self.passed, "rows": rows, "warnings": list(self.doubts)} | self.data
+        )
+
+    def html(self) -> str:
+        from matplotlib.figure import Figure
+
+        from nnft.plot import new_axes
+
+        pictures = []
+        for panels in self.panels:
+            figure = Figure()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", NnftWarning)  # doubtful points are drawn hollow
+                panels.draw(*new_axes(figure))
+            pictures.append(Picture(panels.title, panels.reading, as_image(figure)))
+        settings = ", ".join(f"{n} = {v}" for n, v in self.settings.items() if v is not None)
+        return Page(
+            self.command,
+            self.headline,
+            [self.verdict, *self.doubts, *self.notes],
+            tables=[Table("Measurements", self._columns, [row.cells() for row in self.rows])],
+            legend="Lines are calculated. Points are measured, with one standard error; hollow "
+            "ones have unreliable errors.",
+            pictures=pictures,
+            footer=[f"Settings: {settings}."],
+            tone="" if self.passed else "unstable",
+        ).html()
+
+
+def with_doubts(make: Callable[Arguments, Comparison]) -> Callable[Arguments, Comparison]:
+    """Put the warnings that a measurement raises into its result."""
+
+    @wraps(make)
+    def recording(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Comparison:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", NnftWarning)
+            result = make(*args, **kwargs)
+        return replace(result, doubts=list(dict.fromkeys(str(w.message) for w in caught)))
+
+    return recording
