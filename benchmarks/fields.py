@@ -4,9 +4,13 @@ Usage: python benchmarks/fields.py [grid] [phi4] [scaling] [transition]
 """
 
 import itertools
+import os
+import platform
 import sys
 import time
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,9 +20,16 @@ from scipy import fft
 
 import nnft
 from nnft import fields, sampling
+from nnft.errors import ConvergenceWarning
 
 PHI4_SIZE = 64
-PHI4_POINTS = {"symmetric": (-0.5, 6.0), "near critical": (-1.2, 6.0), "ordered": (-4.45, 24.0)}
+# m², λ, the baseline's best (μ², steps, angle) from `search`, and the steps of each chain.
+PHI4_POINTS = {
+    "symmetric": (-0.5, 6.0, (0.4, 6, 1.7), 2500),
+    "near critical": (-1.2, 6.0, (0.3, 16, 3.6), 2500),
+    "ordered": (-4.45, 24.0, (2.5, 16, 3.6), 2500),
+}
+SIZES = (16, 32, 64, 128)
 BASELINE_CHAINS = 4
 
 
@@ -39,27 +50,19 @@ def grid() -> None:
     def direct(k: jax.Array, phases: jax.Array, weights: jax.Array, x: jax.Array) -> jax.Array:
         return jax.lax.map(lambda row: jnp.cos(row @ k + phases) @ weights[0], x, batch_size=64)
 
-    for dtype, tolerance in ("float64", 1e-7), ("float32", 1e-5):
-        with jax.enable_x64():
-            neurons = net.neurons(net.init(jax.random.key(0), dtype))
-            compiled = direct.lower(*neurons, points.astype(dtype)).compile()
-            slow = min(
-                timed(lambda c=compiled, n=neurons, d=dtype: np.asarray(c(*n, points.astype(d))))[1]
-                for _ in range(2)
-            )
-
-        def ours(samples: int, dtype: str = dtype, tolerance: float = tolerance) -> np.ndarray:
-            return net.on_grid(256, spacing, samples, tolerance=tolerance, dtype=dtype)
-
-        exact = nnft.sample(net, points[rows], 1)[0]
-        error = np.abs(ours(1)[0].ravel()[rows] - exact).max()
-        one = min(timed(lambda: ours(1))[1] for _ in range(10))
-        many = min(timed(lambda: ours(100))[1] for _ in range(2)) / 100
-        print(
-            f"  {dtype}: direct under jit {1e3 * slow:,.0f} ms; nnft {1e3 * one:.1f} ms alone "
-            f"({slow / one:,.0f}×), {1e3 * many:.1f} ms among 100 ({slow / many:,.0f}×); "
-            f"largest error {error:.1e}"
-        )
+    with jax.enable_x64():
+        neurons = net.neurons(net.init(jax.random.key(0), "float64"))
+        slow = min(timed(lambda: np.asarray(direct(*neurons, points)))[1] for _ in range(2))
+    error = np.abs(
+        net.on_grid(256, spacing).ravel()[rows] - nnft.sample(net, points[rows], 1)
+    ).max()
+    one = min(timed(lambda: net.on_grid(256, spacing))[1] for _ in range(10))
+    many = min(timed(lambda: net.on_grid(256, spacing, 100))[1] for _ in range(2)) / 100
+    print(
+        f"  direct under jit {1e3 * slow:,.0f} ms; nnft {1e3 * one:.1f} ms alone "
+        f"({slow / one:,.0f}×), {1e3 * many:.1f} ms among 100 ({slow / many:,.0f}×); largest error "
+        f"{error:.1e}"
+    )
 
 
 def numpy_hmc(
@@ -120,23 +123,71 @@ def effective(history: dict[str, np.ndarray]) -> np.ndarray:
     return np.array([sampling.chain_mean(history[n]).effective_samples for n in ("phi2", "chi")])
 
 
-def search(phi: np.ndarray, mass2: float, coupling: float, curvature: float) -> None:
-    """The scan behind TUNINGS: `python benchmarks/fields.py phi4 --search`."""
-    for scale, per_angle, angle in itertools.product((0.5, 1), (3, 4.5, 6.5), (1.6, 2.4, 3.6)):
-        tuning = round(scale * curvature, 2), round(per_angle * angle), angle
+def search(phi: np.ndarray, mass2: float, coupling: float, mu2: float) -> None:
+    """The scan behind the baseline's tunings: `python benchmarks/fields.py phi4 --search`."""
+    masses = (0.5 * mu2, mu2, 2 * mu2) if mu2 > 0.1 else (0.03, 0.1, 0.3)
+    for mass, per_angle, angle in itertools.product(masses, (3.5, 5, 7), (1.7, 2.4, 3.6)):
+        tuning = round(mass, 2), round(per_angle * angle), angle
         with np.errstate(all="ignore"):
             (_, history), _, cpu = timed(
-                lambda t=tuning: numpy_hmc(phi.copy(), mass2, coupling, t, 600)
+                partial(numpy_hmc, phi.copy(), mass2, coupling, tuning, 600)
             )
-        print(f"    {tuning}: accepts {history['accepted'].mean():.2f}, {effective(history) / cpu}")
+        print(
+            f"    {tuning}: accepts {history['accepted'].mean():.2f}, {effective(history) // cpu}"
+        )
 
 
 def phi4() -> None:
-    print(f"φ⁴ at L = {PHI4_SIZE}: effective samples of φ² and χ per second, after the warm-up")
-    for name, (mass2, coupling) in PHI4_POINTS.items():
+    print(f"φ⁴ at L = {PHI4_SIZE}: effective samples per second, of the slower of φ² and χ")
+    print("  nnft's time includes its warm-up and tuning. The baseline starts in equilibrium.")
+    for name, (mass2, coupling, tuning, steps) in PHI4_POINTS.items():
         model = fields.LatticePhi4((PHI4_SIZE,) * 2, mass2, coupling)
-        pilot = model.run(seed=1)
+        pilot = model.run(seed=1)  # which also compiles
         start = pilot.configurations["phi"][:BASELINE_CHAINS, -1]
-        print(f"  {name}, m² = {mass2}, λ = {coupling}: {pilot.details}")
         if "--search" in sys.argv:
-            search(start, mass2, coupling, pilot.details["curvature"])
+            search(start, mass2, coupling, pilot.details["shift"] + 1)
+            continue
+        (_, history), wall, cpu = timed(partial(numpy_hmc, start, mass2, coupling, tuning, steps))
+        run, our_wall, our_cpu = timed(partial(model.run, steps))
+        theirs, ours = effective(history).min(), effective(run.history).min()
+        print(
+            f"  {name} (m² = {mass2}, λ = {coupling}): NumPy {theirs / wall:,.0f}, nnft "
+            f"{ours / our_wall:,.0f}: {ours / our_wall / (theirs / wall):.1f}×, or "
+            f"{ours / our_cpu / (theirs / cpu):.1f}× per CPU second; ⟨φ²⟩ = "
+            f"{sampling.chain_mean(history['phi2'])} and {run.phi2}"
+        )
+
+
+def scaling() -> None:
+    print("CPU nanoseconds per site and step; an FFT alone would grow 1.75× from L = 16 to 128")
+    models = {
+        "φ⁴, per force": lambda size: fields.LatticePhi4((size, size), -0.5, 6.0),
+        "Villain": lambda size: fields.Villain(size, 0.9),
+        "XY": lambda size: fields.XY(size, 1.2),
+    }
+    warnings.simplefilter("ignore", ConvergenceWarning)  # these runs are only timed
+    for name, model in models.items():
+        costs = []
+        for size in SIZES:
+            model(size).run(16, warmup=16)
+            run, _, cpu = timed(partial(model(size).run, max(2**20 // size**2, 64) // 2, warmup=96))
+            details = run.details
+            steps = details["chains"] * (details["steps"] + details["warmup"])
+            costs.append(1e9 * cpu / (steps * size**2 * details.get("forces_per_step", 1)))
+        shown = ", ".join(
+            f"L = {size}: {cost:.0f}" for size, cost in zip(SIZES, costs, strict=True)
+        )
+        print(f"  {name}: {shown} ({costs[-1] / costs[0]:.2f}×)")
+
+
+def transition() -> None:
+    print("The Villain transition to ±0.002, with compilation")
+    found, wall, cpu = timed(lambda: fields.locate_transition(fields.Villain))
+    print(f"  K_c = {found.stiffness} in {wall:.0f} s ({cpu:.0f} CPU seconds)")
+
+
+if __name__ == "__main__":
+    print(f"{platform.machine()}, {os.cpu_count()} cores, JAX {jax.__version__}")
+    jobs = [transition, grid, phi4, scaling]
+    for job in [job for job in jobs if job.__name__ in sys.argv] or jobs:
+        job()

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support import assert_within_errors, cases, name
 
+import nnft
 from nnft import fields
 from nnft.algebra import pairings
 from nnft.algebra._joint import gaussian_moments
@@ -47,9 +48,9 @@ def test_connected_correlators_are_measured_as_calculated():
     np.testing.assert_allclose(
         [node.moment(X[:2]), node.moment(X[:3])], case("cft_two_three")["value"]
     )
-    assert_within_errors(node.measure(X, 3, 50_000), node.correlator(X, 3))
+    assert_within_errors(nnft.measure(node, X, 3, 50_000), nnft.correlator(node, X, 3))
     assert_within_errors(node.measure(X, 3, 50_000, part="imag"), 0)
-    found = node.measure(X, 2, at=[(0, 1)], rtol=0.01, estimator="plain")
+    found = nnft.measure(node, X, 2, at=[(0, 1)], rtol=0.01, estimator="plain")
     assert_within_errors(found, 0.5)
     assert found.error <= 0.01 * found.value and found.estimator == "plain"
     assert node.mixed_moment(X[:2], [-1, -3]) == 0
@@ -154,7 +155,7 @@ def test_a_defect():
     np.testing.assert_allclose(
         [two.moment(x[:1]), two.moment(x), three.moment(x)], reference["value"]
     )
-    assert_within_errors(two.measure(x, 2, 100_000), two.correlator(x, 2))
+    assert_within_errors(nnft.measure(two, x, 2, 100_000), nnft.correlator(two, x, 2))
     assert fields.DefectNode(3, 1, -2, 1, 1).moment(X) == pytest.approx(
         fields.ConformalNode(3, -2).moment(X)
     )

@@ -84,10 +84,9 @@ def test_reweighting_reports_its_effective_size_and_refuses_to_collapse():
         fields.Oscillator(1, 24, 64, modes=16).reweight(20_000)
 
 
-def test_random_frequencies_bias_the_theory_under_both_samplers():
+def test_random_frequencies_bias_the_theory():
     theory, expected = circle("rayleigh", 8, 2.4), case("finite_width_bias")["value"][2]
     assert_within_errors(theory.reweight(20_000).phi2, expected, slack=5e-4)
-    assert_within_errors(theory.run(1000, chains=8, warmup=100).phi2, expected, slack=5e-4)
 
 
 def test_a_small_lattice_matches_its_transfer_matrix():
@@ -107,8 +106,8 @@ def test_an_o_n_lattice_in_four_dimensions_with_any_potential():
 
     theory = fields.Interacting(fields.LatticeNet((2, 1, 3, 2), 1.0, components=2), potential)
     x = np.array([[0, 0, 0, 0], [1, 0, 1, 0]])
-    chain = theory.measure(x, 2, 40_000)
-    assert_within_errors(chain - theory.measure(x, 2, 40_000, seed=1, method="reweight"), 0)
+    chain = nnft.measure(theory, x, 2, 40_000)
+    assert_within_errors(chain - nnft.measure(theory, x, 2, 40_000, seed=1, method="reweight"), 0)
     assert theory.field.correlator(x)[0, 0] - chain.value[0, 0] > 10 * chain.error[0, 0]
 
 

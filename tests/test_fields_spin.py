@@ -35,7 +35,7 @@ def test_a_complex_field_conserves_its_charge():
         two[:2], np.where([0, 0, 1, 1], real.correlator(X)[:2], 0), atol=1e-15
     )
     at = [(0, 1, 2, 3), (0, 0, 2, 2), (0, 1, 1, 2)]
-    assert_within_errors(field.measure(x, 4, 200_000, at=at), field.correlator(x, 4, at=at))
+    assert_within_errors(nnft.measure(field, x, 4, 200_000, at=at), field.correlator(x, 4, at=at))
 
 
 @pytest.mark.parametrize("dim", [2, 3, 4])

@@ -106,7 +106,7 @@ def test_windings_sampled_at_both_radii_obey_the_sum_rule():
         assert_within_errors(result.ratio, 1)
 
 
-def test_the_compact_boson_has_the_tori_propagator():
+def test_the_compact_boson_has_the_torus_propagator():
     tau, x = 0.3 + 1.1j, np.array([[0, 0], [0.1, 0.2], [0.4, 0.3]])
     values = nnft.sample(fields.CompactBoson(20, tau, modes=12), x, 20_000)
     z, n = x[1:] @ [1, tau], np.arange(9)[:, None]

@@ -90,4 +90,5 @@ def _map(ax: Axes, plane: np.ndarray, spacing: float, name: str, **style: Any) -
     width, height = (spacing * (size - 0.5) for size in plane.shape)
     extent = -spacing / 2, width, -spacing / 2, height
     image = ax.imshow(plane.T, origin="lower", extent=extent, interpolation="none", **style)
-    ax.figure.colorbar(image, ax=ax, label=name, fraction=0.046, pad=0.03)
+    ax.set_anchor("W")
+    ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1))).ax.set_title(name, size=10)

@@ -13,7 +13,7 @@ from nnft.sampling import ChainRun
 _MODELS = {"villain": fields.Villain, "cosine": fields.XY}
 _NAMES = {"villain": "Villain network", "cosine": "cosine XY model"}
 _SIZES = {"villain": (8, 32), "cosine": (16, 48)}
-# Accepted values of K_c with their errors. They stand beside the result, and do not enter it.
+# Accepted values of K_c, uncertain in their last digit. They do not enter the search.
 _ACCEPTED = {"villain": (0.752, 0.001), "cosine": (1.1199, 0.0001)}
 _DOTS = "Orange dots are vortices and green ones antivortices."
 
@@ -213,7 +213,7 @@ def transition(model: str, sizes: tuple[int, int] | None, atol: float, seed: int
         ]
         for column, size in enumerate(found.sizes):
             models = [make(size, critical * share) for share in shares]
-            runs = [m.run(256, seed + i, warmup=128) for i, m in enumerate(models)]
+            runs = [m.run(512, seed + i, warmup=128) for i, m in enumerate(models)]
             near = [found.helicity[i, column] for i in np.flatnonzero(found.fitted)]
             where = [*(critical * shares), *found.couplings[found.fitted]]
             series.append(

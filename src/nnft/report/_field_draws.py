@@ -113,7 +113,7 @@ def cft(
         sign = (-1) ** node.delta
         exact = [sign * field.moment(placed(s)[:2]) for s in fine]
         series = [
-            Series(f"r^{-2 * node.delta}", fine + 1, exact),
+            Series("exact", fine + 1, exact),
             Series("measured", seconds + 1, sign * found[:, 0]),
         ]
         curves(left, series, "Two-point function", "r", "|⟨12⟩|", log=True)

@@ -127,7 +127,8 @@ def join(parts: Sequence[Records], axis: int) -> Records:
     return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
 
 
-@eqx.filter_jit
+# Higher levels take up to three times as long to compile, for a few % of speed.
+@eqx.filter_jit(compiler_options={"xla_backend_optimization_level": 1})  # type: ignore[call-overload]
 def _advance(chain: Chain, observables: Any, words: Array, states: Any, span: Array) -> Any:
     """`span` holds the number of the first step, and how many to take."""
 

@@ -60,7 +60,7 @@ def run_chains(
     seed, keep = _checks.seed(seed), _checks.integer("keep", keep)
     rtol, atol = _checks.real("rtol", rtol or 0, 0), _checks.real("atol", atol or 0, 0)
     if chains is None:
-        fitting = 2 * GROUP_NUMBERS[device_kind()] // chain.size
+        fitting = GROUP_NUMBERS[device_kind()] // (2 * chain.size)
         chains = 2 ** int(np.log2(np.clip(fitting, 8, BLOCKS)))
     chains = _checks.integer("chains", chains, 2, 2**16)
     fewest = max(MIN_STEPS, -(-BLOCKS // chains))
