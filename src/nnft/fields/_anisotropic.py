@@ -30,8 +30,9 @@ class Anisotropic(Spectrum):
     def __init__(
         self, dim: int, spectrum: Callable[[Array], Array], cutoff: float | None = None
     ) -> None:
+        self.dim = arguments.dimension(dim, 1, 4)
         self.spectrum = given = Given(spectrum)
-        directions, shares = _sphere(arguments.dimension(dim, 1, 4), 24 // dim)
+        directions, shares = _sphere(self.dim, 24 // self.dim)
 
         def over_directions(k: np.ndarray) -> np.ndarray:
             def mean(part: np.ndarray) -> np.ndarray:
@@ -41,10 +42,6 @@ class Anisotropic(Spectrum):
 
         self.average = Radial(dim, over_directions, cutoff)
         self.table = np.maximum(over_directions(np.exp(self.average.log_k)), 1e-300)
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.average.dim
 
     def frequencies(self, normals: Array) -> tuple[Array, Array]:
         k, amplitude = self.average.frequencies(normals)
@@ -65,7 +62,10 @@ class Anisotropic(Spectrum):
         count = 12 + math.ceil(self.average.edges[-1] * farthest / 2)
         pieces = math.ceil(self.average.edges[-1] * farthest / RADIANS_PER_PANEL) + 1
         k, weights = legendre(
-            np.union1d(self.average.edges, np.linspace(*self.average.edges[[0, -1]], pieces))
+            np.union1d(
+                self.average.edges,
+                np.linspace(self.average.edges[0], self.average.edges[-1], pieces),
+            )
         )
         scale = self.average.amplitudes**2 / np.maximum(self.average.spectrum(k, k.shape), 1e-300)
         weights, before = weights * shell(self.dim, k), np.inf

@@ -51,10 +51,10 @@ def points(name: str, x: ArrayLike, columns: int) -> np.ndarray:
     return x
 
 
-def vector(name: str, value: ArrayLike, size: int) -> np.ndarray:
+def vector(name: str, value: Any, size: int) -> np.ndarray:
     if np.shape(value) != (size,):
         raise InputError(f"`{name}` must list {size} numbers, but has shape {np.shape(value)}.")
-    return _checks.inputs(name, [value])[0]  # type: ignore[list-item]
+    return _checks.inputs(name, [value])[0]
 
 
 def indices(name: str, value: ArrayLike, count: int) -> np.ndarray:

@@ -25,13 +25,10 @@ class ComplexField(ComplexValued):
 
     real: Field
 
-    def __check_init__(self) -> None:
-        if not isinstance(self.real, Field) or self.real.outputs != 2 or self.real.measures_itself:
+    def __init__(self, real: Field) -> None:
+        if not isinstance(real, Field) or real.outputs != 2 or real.measures_itself:
             raise InputError("A complex field needs a free real field with `components=2`.")
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.real.dim
+        self.dim, self.real = real.dim, real
 
     @property
     def outputs(self) -> int:

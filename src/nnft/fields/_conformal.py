@@ -61,7 +61,7 @@ def checked_ratios(u: ArrayLike, v: ArrayLike) -> tuple[np.ndarray, ...]:
 class Embedded(ComplexValued):
     """A homogeneous function of standard normal numbers, whose common length is integrated out."""
 
-    delta: eqx.AbstractVar[int]
+    delta: int = eqx.field(static=True)
 
     @property
     @abc.abstractmethod
@@ -138,19 +138,17 @@ class NodeProduct(ConformalScalar):
     left: ConformalScalar
     right: ConformalScalar
 
-    def __check_init__(self) -> None:
-        if not isinstance(self.right, ConformalScalar) or self.left.dim != self.right.dim:
+    def __init__(self, left: ConformalScalar, right: ConformalScalar) -> None:
+        if not isinstance(right, ConformalScalar) or left.dim != right.dim:
             raise InputError(
                 "A conformal field can be multiplied only by another of the same `dim`."
             )
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.left.dim
-
-    @property
-    def delta(self) -> int:  # type: ignore[override]
-        return self.left.delta + self.right.delta
+        self.dim, self.delta, self.left, self.right = (
+            left.dim,
+            left.delta + right.delta,
+            left,
+            right,
+        )
 
     @property
     def normals(self) -> int:
@@ -183,15 +181,8 @@ class NodeSum(ConformalScalar):
             node,
             width if width == math.inf else _checks.integer("width", width),
         )
+        self.dim, self.delta = node.dim, node.delta
         self.gaussian = _checks.choice("weights", weights, ("signs", "gaussian")) == "gaussian"
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.node.dim
-
-    @property
-    def delta(self) -> int:  # type: ignore[override]
-        return self.node.delta
 
     @property
     def normals(self) -> int:

@@ -34,11 +34,7 @@ _PHASE_TURNS = 1.25
 class PlaneWaves(NeuronSum):
     """φ = Σᵢ wᵢ cos(kᵢ·x + cᵢ), with uniform phases. Subclasses give the output weights."""
 
-    spectrum: eqx.AbstractVar[Spectrum]
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.spectrum.dim
+    spectrum: Spectrum
 
     @property
     def parameter_shape(self) -> tuple[int, ...]:
@@ -146,8 +142,6 @@ class CosNet(PlaneWaves):
             weights, and have independent output weights.
     """
 
-    spectrum: Spectrum
-    width: int = eqx.field(static=True)
     amplitudes: str = eqx.field(static=True)
     components: int = eqx.field(static=True)
 
@@ -164,7 +158,7 @@ class CosNet(PlaneWaves):
                 "function of |k| as fields.Radial(dim, function)."
             )
         self.spectrum, self.width = spectrum, _checks.integer("width", width)
-        self.components = _checks.integer("components", components)
+        self.dim, self.components = spectrum.dim, _checks.integer("components", components)
         default = "fixed" if components == 1 else "gaussian"
         self.amplitudes = _checks.choice("amplitudes", amplitudes or default, AMPLITUDES)
         if components > 1 and self.amplitudes != "gaussian":

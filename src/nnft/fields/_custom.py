@@ -31,7 +31,6 @@ class NetworkField(Network):
     architecture: Callable[[Any, Array], Array]
     sampler: Callable[[PRNGKeyArray], Any]
     density: Callable[[Any], Array] | None
-    dim: int = eqx.field(static=True)
     width: int = eqx.field(static=True)
     components: int = eqx.field(static=True)
     numbers: int = eqx.field(static=True)

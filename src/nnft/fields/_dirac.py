@@ -41,12 +41,9 @@ class Dirac(Field):
     def __init__(
         self, dim: int = 4, mass: float = 1.0, cutoff: float = 10.0, width: int = 1024
     ) -> None:
-        self.spectrum = Massive(arguments.dimension(dim, 2, 4), mass, cutoff)
+        self.dim = arguments.dimension(dim, 2, 4)
+        self.spectrum = Massive(self.dim, mass, cutoff)
         self.width = _checks.integer("width", width)
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.spectrum.dim
 
     @property
     def gammas(self) -> np.ndarray:

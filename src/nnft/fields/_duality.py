@@ -49,7 +49,7 @@ class CompactBoson(Network):
     thresholds: np.ndarray
 
     def __init__(self, radius: float, tau: complex = 1j, modes: int = 8) -> None:
-        self.radius = arguments.number("radius", radius, 0.05, 20)
+        self.dim, self.radius = 2, arguments.number("radius", radius, 0.05, 20)
         real = _checks.real("The real part of tau", getattr(tau, "real", tau), -10, 10)
         self.tau = np.complex128(real, _checks.real("The imaginary part of tau", tau.imag, 0.1, 10))
         self.modes = _checks.integer("modes", modes, 0, 512)
@@ -61,10 +61,6 @@ class CompactBoson(Network):
         padding = max(_FEWEST_SECTORS, 2 ** len(below).bit_length()) - len(below)
         self.sectors = np.pad(sectors, ((0, padding), (0, 0)))
         self.thresholds = ndtri(np.pad(below / below[-1], (0, padding), constant_values=1))
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return 2
 
     def action(self, w: Any, j: Any) -> Any:
         square = (j - w * self.tau.real) ** 2 + (w * self.tau.imag) ** 2

@@ -26,7 +26,7 @@ _ENTRIES_AT_ONCE = 2**12
 class Field(sampling.Ensemble):
     """A random function of a point. Write `draw` to sample it, and `cumulants` to calculate it."""
 
-    dim: eqx.AbstractVar[int]
+    dim: int = eqx.field(static=True)
 
     @property
     def outputs(self) -> int:
@@ -134,7 +134,7 @@ class Network(Field):
 class NeuronSum(Network):
     """N independent neurons over √N, each symmetric about zero: order n scales as N^(1 − n/2)."""
 
-    width: eqx.AbstractVar[int]
+    width: int = eqx.field(static=True)
 
     @abc.abstractmethod
     def neuron_moment(self, points: np.ndarray, components: np.ndarray) -> np.ndarray:
@@ -154,9 +154,8 @@ class Indexed(Field):
 
     field: Field
 
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.field.dim
+    def __init__(self, field: Field) -> None:
+        self.dim, self.field = field.dim, field
 
     def checked(self, x: ArrayLike) -> np.ndarray:
         x = arguments.points("x", x, self.dim + 1)

@@ -178,6 +178,8 @@ class ComplexValued(FromMoments):
 class _IndexedComplex(Indexed, ComplexValued):
     """The components of a complex field, one for each row."""
 
+    __init__ = Indexed.__init__
+
 
 def _products(draw: Any, factors: Array, key: PRNGKeyArray, x: Array) -> Array:
     return parts(multiply(draw(key, x).reshape(len(x), -1)[:, 0], factors))

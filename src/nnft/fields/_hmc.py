@@ -33,7 +33,7 @@ _LEAST_ACCEPTANCE = 0.65
 class Hamiltonian(sampling.Chain):
     """Between kicks from the interaction, position and velocity rotate at unit frequency."""
 
-    steps: eqx.AbstractVar[np.int64]
+    steps: np.int64
 
     @abc.abstractmethod
     def velocity(self, noise: Array) -> Array:
@@ -86,7 +86,7 @@ class Hamiltonian(sampling.Chain):
         rates = moves["acceptance"].mean(1)
         rate = min(np.clip(rates.mean(), 0.01, 0.999), 0.3 if rates.min() < 0.1 else 1)
         fewest = self.steps if last else math.ceil(self.steps / 2)
-        options = np.arange(fewest, min(2 * self.steps, _MOST_STEPS) + 1)
+        options = np.arange(fewest, min(2 * int(self.steps), _MOST_STEPS) + 1)
         # The rate is erfc(√⟨ΔH⟩/2), and ⟨ΔH⟩ falls as steps⁻⁴.
         rates = erfc(erfcinv(rate) * (self.steps / options) ** 2)
         gain = np.where(
@@ -108,7 +108,6 @@ class NetworkChain(Hamiltonian):
     factors: np.ndarray | None
     centre: Any
     scale: Any
-    steps: np.int64
 
     primary = "phi2"
     method = "hmc"
@@ -149,7 +148,7 @@ class NetworkChain(Hamiltonian):
         standard = jax.tree.map(lambda a, c, s: (a - c) / s, draws, self.centre, self.scale)
         # Halving the draws keeps a strong potential from starting far up its walls.
         position = np.hstack([a.reshape(chains, -1) for a in jax.tree.leaves(standard)]) / 2
-        return position, _all_values(self, position)  # type: ignore[return-value]
+        return position, _all_values(self, position)
 
     def velocity(self, noise: Array) -> Array:
         return noise
@@ -201,7 +200,7 @@ def _prior_draws(field: Network, rng: np.random.Generator, count: int) -> Any:
 
 
 @eqx.filter_jit
-def _init_all(field: Network, words: Array) -> Any:
+def _init_all(field: Network, words: Any) -> Any:
     keys = jax.random.wrap_key_data(words, impl="threefry2x32")
     return jax.vmap(lambda key: field.init(key, float))(keys)
 

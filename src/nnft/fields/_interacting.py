@@ -66,11 +66,7 @@ class Interacting(FromMoments):
         if not isinstance(region, Box) or region.weights.ndim != field.dim:
             raise InputError(f"`region` must be a Box with {field.dim} side(s), like the field.")
         check_bounded(potential, field.outputs, stiffness)
-        self.field, self.potential, self.region = field, potential, region
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.field.dim
+        self.dim, self.field, self.potential, self.region = field.dim, field, potential, region
 
     @property
     def separations(self) -> np.ndarray:

@@ -5,7 +5,6 @@ from functools import partial
 from itertools import combinations
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,13 +35,13 @@ class Maxwell(PlaneWaves):
     """
 
     spectrum: Massive
-    width: int = eqx.field(static=True)
     gauge: float
 
     def __init__(
         self, dim: int = 4, cutoff: float = 10.0, width: int = 1024, gauge: float = 1.0
     ) -> None:
-        self.spectrum = Massive(arguments.dimension(dim, 3, 8), 0.0, cutoff)
+        self.dim = arguments.dimension(dim, 3, 8)
+        self.spectrum = Massive(self.dim, 0.0, cutoff)
         self.width, self.gauge = (
             _checks.integer("width", width),
             arguments.number("gauge", gauge, 0),
@@ -69,7 +68,7 @@ class Maxwell(PlaneWaves):
 
     def field_strength(self) -> "FieldStrength":
         """F = dA of the same networks. Its components are the pairs μ < ν, in order."""
-        return FieldStrength(self)
+        return FieldStrength(self.dim, self.width, self)
 
     def flux_variance(self, corners: ArrayLike) -> float:
         """⟨(∮A)²⟩ round a polygon, exactly at every width and for every gauge.
@@ -124,14 +123,6 @@ class FieldStrength(NeuronSum):
     """F_μν = ∂_μA_ν − ∂_νA_μ, by differentiating each network."""
 
     potential: Maxwell
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.potential.dim
-
-    @property
-    def width(self) -> int:  # type: ignore[override]
-        return self.potential.width
 
     @property
     def planes(self) -> list[tuple[int, int]]:

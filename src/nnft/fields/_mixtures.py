@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import cache
 from itertools import product
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -28,7 +27,6 @@ def _draw(log_std: np.ndarray, variance: Array | float, normals: Array) -> tuple
 class Massive(Spectrum):
     """G = exp(−(k² + m²)/Λ²)/(k² + m²): the heat kernel, summed over proper times s > 1/Λ²."""
 
-    dim: int = eqx.field(static=True)
     mass: float
     cutoff: float
     delays: np.ndarray
@@ -108,7 +106,6 @@ def _hermite_grid(count: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
 class PowerLaw(Spectrum):
     """K = r^(−2Δ) P(Δ, r²/ε²), with P the regularised lower incomplete gamma function."""
 
-    dim: int = eqx.field(static=True)
     delta: float
     epsilon: float
     at_zero: float

@@ -44,7 +44,6 @@ class ModeChain(Hamiltonian):
     probe_waves: np.ndarray | None
     factors: np.ndarray | None
     shift: float
-    steps: np.int64
     clusters: bool | None = eqx.field(static=True)
     """None until the warm-up finds that they are needed."""
 
@@ -76,6 +75,7 @@ class ModeChain(Hamiltonian):
             phases = np.tensordot(probes, np.array(np.meshgrid(*k, indexing="ij")), 1)
             waves = (np.exp(1j * phases) * multiplicity / sites).reshape(len(probes), -1)
         return cls(
+            FIRST_STEPS,
             grid,
             field.components,
             potential,
@@ -89,7 +89,6 @@ class ModeChain(Hamiltonian):
             _variational(spectrum[kept], multiplicity[kept], volume, potential, field.components)[
                 0
             ],
-            FIRST_STEPS,
             clusters,
         )
 

@@ -36,7 +36,7 @@ class TorusNet(Network):
     def _set_modes(
         self, numbers: list[range], spectrum: Callable[[np.ndarray], Any], components: int
     ) -> None:
-        self.components = _checks.integer("components", components)
+        self.dim, self.components = len(numbers), _checks.integer("components", components)
         size = 64 * (len(numbers) + self.components) * math.prod(self.grid)
         _checks.within_ram(f"A grid of shape {self.grid}", size, "Use fewer modes or sites")
         n = np.stack(np.meshgrid(*numbers, indexing="ij"), -1).reshape(-1, len(numbers))
@@ -50,11 +50,7 @@ class TorusNet(Network):
         if not np.allclose(values, Given(spectrum)(-k, (len(k),)), 1e-10, 0):
             raise InputError("The spectrum of a real field must be even in k.")
         self.spectrum = Modes(k, values / self.lengths.prod())
-        self.places = np.ravel_multi_index(tuple(n.T), self.grid, mode="wrap")
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return len(self.grid)
+        self.places = np.asarray(np.ravel_multi_index(tuple(n.T), self.grid, mode="wrap"))
 
     @property
     def outputs(self) -> int:

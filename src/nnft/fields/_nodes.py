@@ -62,8 +62,6 @@ class ConformalNode(ConformalScalar):
     Its correlators are covariant and crossing symmetric, but Δ < 0 is not unitary.
     """
 
-    dim: int = eqx.field(static=True)
-    delta: int = eqx.field(static=True)
     density: str = eqx.field(static=True)
 
     def __init__(self, dim: int, delta: int, density: str = "gaussian") -> None:
@@ -125,9 +123,7 @@ class DefectNode(Embedded):
     variances remove the defect.
     """
 
-    dim: int = eqx.field(static=True)
     defect_dim: int = eqx.field(static=True)
-    delta: int = eqx.field(static=True)
     parallel: float
     transverse: float
 
@@ -217,15 +213,11 @@ class SpinningNode(Embedded):
     Each input row holds a point and a complex null polarisation z; `inputs` builds them.
     """
 
-    dim: int = eqx.field(static=True)
     spin: int = eqx.field(static=True)
 
     def __init__(self, dim: int, spin: int) -> None:
         self.dim, self.spin = arguments.dimension(dim, 2), _checks.integer("spin", spin, 1, 8)
-
-    @property
-    def delta(self) -> int:  # type: ignore[override]
-        return -self.spin
+        self.delta = -self.spin
 
     @property
     def normals(self) -> int:

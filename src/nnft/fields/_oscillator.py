@@ -103,10 +103,10 @@ class Oscillator(Interacting):
         tail = self._tail(np.diff(x[factors, 0])[:, 0]) * (factors[:, 1] >= 0)
         return moments + np.outer([1, 0], tail)
 
-    def run(self, steps: int | None = None, seed: int = 0, **options: Any) -> ChainRun:  # type: ignore[override]
+    def run(self, steps: int | None = None, seed: int = 0, **options: Any) -> ChainRun:
         """As `Interacting.run`, with the energy `gap` from the decay of the correlator.
 
-        It is marked unreliable if β·gap < 4, where thermal excitations bias it by over 1%.
+        It is marked unreliable if β·gap < 4, where thermal excitations bias it by over 0.5%.
         """
         found = super().run(steps, seed, **options)
         near, far = np.searchsorted(self.separations, np.array([0.999, 1.999]) / self.frequency)

@@ -34,7 +34,12 @@ class Planar(sampling.Chain):
     @property
     def green(self) -> np.ndarray:
         """1/k̂² without its zero mode, in the layout of a real FFT."""
-        k = 2 * np.pi * np.stack(np.indices((self.length, self.length // 2 + 1)), -1) / self.length
+        k = (
+            2
+            * np.pi
+            * np.moveaxis(np.indices((self.length, self.length // 2 + 1)), 0, -1)
+            / self.length
+        )
         squared = laplacian(k)
         return (squared > 0) / np.where(squared > 0, squared, 1)
 

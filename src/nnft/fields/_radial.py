@@ -53,7 +53,6 @@ class Radial(Spectrum):
     kernel is the same, but the field is further from Gaussian.
     """
 
-    dim: int = eqx.field(static=True)
     spectrum: Given
     uniform: bool = eqx.field(static=True)
     cutoff: float

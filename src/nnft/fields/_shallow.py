@@ -2,7 +2,6 @@
 
 import math
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,8 +23,6 @@ class ShallowNet(NeuronSum):
     """
 
     activation: Activation | None
-    dim: int = eqx.field(static=True)
-    width: int = eqx.field(static=True)
     sigma_w: float
     sigma_b: float
 
@@ -79,7 +76,9 @@ class ShallowNet(NeuronSum):
         elif order == 2:
             std = np.sqrt(variances.T)
             c = covariance[:, 0, 1] / np.maximum(std.prod(0), 1e-300)
-            hidden = activations.pair_means(self.activation, *std, np.clip(c, -1, 1)).value
+            hidden = activations.pair_means(
+                self.activation, std[0], std[1], np.clip(c, -1, 1)
+            ).value
         elif order == 4:
             hidden = map_rows(_quartet, self.activation, covariance)
         else:

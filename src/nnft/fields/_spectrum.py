@@ -22,7 +22,7 @@ _NUMBERS_AT_ONCE = 2**20
 class Spectrum(eqx.Module):
     """A spectrum G(k) ≥ 0, with a density q(k) to draw from and amplitudes A² = G/((2π)^d q)."""
 
-    dim: eqx.AbstractVar[int]
+    dim: int = eqx.field(static=True)
 
     @abc.abstractmethod
     def frequencies(self, normals: Float[Array, "dim+1 N"]) -> tuple[Array, Array]:
@@ -80,6 +80,7 @@ class Modes(Spectrum):
     def __init__(self, frequencies: ArrayLike, weights: ArrayLike) -> None:
         self.k = _checks.inputs("frequencies", frequencies)
         self.k = arguments.points("frequencies", self.k, self.k.shape[1])
+        self.dim = self.k.shape[1]
         self.weights = arguments.vector("weights", weights, len(self.k))
         if self.weights.min() < 0 or not self.weights.any():
             raise InputError(
@@ -88,10 +89,6 @@ class Modes(Spectrum):
             )
         below = np.cumsum(self.weights)
         self.thresholds = ndtri(below / below[-1])
-
-    @property
-    def dim(self) -> int:  # type: ignore[override]
-        return self.k.shape[1]
 
     def frequencies(self, normals: Array) -> tuple[Array, Array]:
         chosen = jnp.searchsorted(self.thresholds, normals[0])

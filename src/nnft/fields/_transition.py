@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from nnft.fields._planar import Planar
 from nnft.sampling import Estimate
 
 _SPACING = 0.025
-_SEARCH_STEPS, _FIT_STEPS = 192, 1024
+_TRUSTED = 0.8 * _SPACING
+# Rare, wide vortex pairs give the helicity a long tail, and shorter runs understate its error.
+_SEARCH_STEPS, _FIT_STEPS = 256, 2048
 _MOST_GROWTH = 4
 
 
@@ -63,7 +65,7 @@ def locate_transition(
     *,
     atol: float = 0.002,
     between: Sequence[float] = (0.6, 2.0),
-    max_steps: int = 10**6,
+    max_steps: int = 10**5,
 ) -> Transition:
     """Find the zero of `flow_invariant` in K, to a standard error of `atol`.
 
@@ -85,77 +87,96 @@ def locate_transition(
     if sizes[0] >= sizes[1] or low >= high:
         raise InputError("`sizes` and `between` must each list a smaller and then a larger number.")
     atol, max_steps = arguments.positive("atol", atol), _checks.integer("max_steps", max_steps)
-    rng = np.random.default_rng(_checks.seed(seed))
-    couplings: list[float] = []
-    found: list[Estimate] = []
-
-    def run(coupling: float, steps: int, settled: bool) -> Estimate:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)  # the fit is judged as a whole
-            runs = [
-                model(size, coupling).run(
-                    steps, int(rng.integers(2**62)), warmup=max(64, size**2 // 8 if settled else 0)
-                )
-                for size in sizes
-            ]
-        couplings.append(coupling)
-        found.append(sampling.stack([sampling.chain_mean(r.history["helicity"]) for r in runs]))
-        return found[-1]
-
-    ends = low, high
-    while high > low * (1 + 1.5 * _SPACING):
-        middle = math.sqrt(low * high)
-        helicity = run(middle, _SEARCH_STEPS, False)
-        ordered = helicity.value[1] > 2 / math.pi and flow_invariant(helicity, sizes).value < 0
-        low, high = (low, middle) if ordered else (middle, high)
-
-    first, centre, steps, spent = len(couplings), math.sqrt(low * high), _FIT_STEPS, 0
-    anchor = None
+    scan = _Scan(model, sizes, np.random.default_rng(_checks.seed(seed)))
+    centre = anchor = _bisect(scan, low, high)
+    steps, sides, spent = 2 * _FIT_STEPS, 0, 0
     while True:
-        if anchor is None or abs(centre / anchor - 1) > 0.8 * _SPACING:
+        if abs(centre / anchor - 1) > _TRUSTED:
             anchor, sides = centre, 0
         if steps >= 4 * sides:
             sides = max(steps // 2, _FIT_STEPS)
             for side in -1, 1:
-                run(anchor * (1 + side * _SPACING), sides, True)
-        run(centre, steps, True)
+                scan.run(anchor * (1 + side * _SPACING), sides)
+        latest = scan.run(centre, steps)
         spent += steps
-        fitted = np.abs(np.array(couplings) / anchor - 1) < 1.5 * _SPACING
-        fitted[:first] = False
-        flow = flow_invariant(sampling.stack([found[i] for i in np.flatnonzero(fitted)]), sizes)
-        root = _zero(np.array(couplings)[fitted], flow, anchor)
-        centre = float(
-            np.clip(root.value, anchor * (1 - 2 * _SPACING), anchor * (1 + 2 * _SPACING))
-        )
-        if not ends[0] < centre < ends[1]:
+        fitted, root = scan.fit(anchor)
+        centre = anchor * float(np.clip(root.value / anchor, 1 - 2 * _SPACING, 1 + 2 * _SPACING))
+        if not low < centre < high:
             raise NumericalError(
-                f"No transition was found between K = {ends[0]:g} and {ends[1]:g}. Widen `between`."
+                f"No transition was found between K = {low:g} and {high:g}. Widen `between`."
             )
-        inside = abs(centre / anchor - 1) <= 0.8 * _SPACING
-        if (inside and root.error <= atol and root.reliable) or spent >= max_steps:
+        # The latest run is the longest, and speaks for the convergence of the whole fit.
+        inside = abs(centre / anchor - 1) <= _TRUSTED
+        reliable = np.bool_(inside and np.all(latest.reliable) and np.isfinite(root.error))
+        if reliable and root.error <= atol and spent > steps:  # the first centre was a guess
             break
-        wanted = spent * (1.2 * (root.error / atol) ** 2 - 1) if inside else 0
-        steps = int(np.clip(wanted, steps, _MOST_GROWTH * steps)) if inside else steps
-        steps = max(min(steps, max_steps - spent), _FIT_STEPS)
-    if not (inside and root.error <= atol and root.reliable):
-        root = replace(root, reliable=root.reliable & inside)
-        warnings.warn(
-            f"Gave up at max_steps={max_steps:,}, with K = {root}. Raise `max_steps` or `atol`.",
-            PrecisionWarning,
-            stacklevel=2,
-        )
-    helicity = sampling.stack(found)
+        if spent >= max_steps:
+            warnings.warn(
+                f"Gave up at max_steps={max_steps:,}, with K = {root}. Raise `max_steps` or "
+                "`atol`.",
+                PrecisionWarning,
+                stacklevel=2,
+            )
+            break
+        if inside:
+            wanted = spent * (1.1 * (root.error / atol) ** 2 - 1)
+            least = steps if reliable else 2 * steps
+            steps = int(min(np.clip(wanted, least, _MOST_GROWTH * steps), max_steps))
+    helicity, root = sampling.stack(scan.helicities), replace(root, reliable=reliable, seed=seed)
     flow = flow_invariant(helicity, sizes)
-    return Transition(replace(root, seed=seed), sizes, np.array(couplings), helicity, flow, fitted)
+    return Transition(root, sizes, np.array(scan.couplings), helicity, flow, fitted)
 
 
-def _zero(couplings: np.ndarray, flow: Estimate, anchor: float) -> Estimate:
-    """The zero near `anchor` of the weighted parabola through the points."""
-    design = np.vander(couplings / anchor - 1, 3) / flow.error[:, None]
-    solver = np.linalg.pinv(design) / flow.error
+@dataclass
+class _Scan:
+    """The runs so far, each at both sizes."""
 
-    def zero(values: np.ndarray) -> float:
-        a, b, c = solver @ values
-        return anchor * (1 + 2 * c / (abs(b) + np.sqrt(np.maximum(b * b - 4 * a * c, 0))))
+    model: Callable[[int, float], Planar]
+    sizes: tuple[int, ...]
+    rng: np.random.Generator
+    couplings: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    helicities: list[Estimate] = field(default_factory=list)
 
-    return sampling.derive(zero, flow)
+    def run(self, coupling: float, steps: int) -> Estimate:
+        found = []
+        for size in self.sizes:
+            # The largest vortex pairs take a time L² to appear.
+            warmup = max(64, size**2 // 8 if steps >= _FIT_STEPS else 0)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConvergenceWarning)  # only the helicity counts
+                run = self.model(size, coupling).run(
+                    steps, int(self.rng.integers(2**62)), warmup=warmup
+                )
+            found.append(sampling.chain_mean(run.history["helicity"]))
+        self.couplings.append(coupling)
+        self.lengths.append(steps)
+        self.helicities.append(sampling.stack(found))
+        return self.helicities[-1]
+
+    def fit(self, anchor: float) -> tuple[np.ndarray, Estimate]:
+        """The long runs near `anchor`, and the zero of a parabola through them.
+
+        They are weighted by their lengths. Their own errors would favour runs with few vortices.
+        """
+        offsets, lengths = np.array(self.couplings) / anchor - 1, np.array(self.lengths)
+        fitted = (np.abs(offsets) < 1.5 * _SPACING) & (lengths >= _FIT_STEPS)
+        weights = np.sqrt(lengths[fitted])
+        solver = np.linalg.pinv(np.vander(offsets[fitted], 3) * weights[:, None]) * weights
+
+        def zero(values: np.ndarray) -> float:
+            a, b, c = solver @ values
+            return anchor * (1 + 2 * c / (abs(b) + np.sqrt(np.maximum(b * b - 4 * a * c, 0))))
+
+        helicity = sampling.stack([self.helicities[i] for i in np.flatnonzero(fitted)])
+        return fitted, sampling.derive(zero, flow_invariant(helicity, self.sizes))
+
+
+def _bisect(scan: _Scan, low: float, high: float) -> float:
+    while high > low * (1 + _SPACING):
+        middle = math.sqrt(low * high)
+        helicity = scan.run(middle, _SEARCH_STEPS)
+        # c is negative in the hot phase too, once both sizes have fallen below 2/π.
+        cold = helicity.value[1] > 2 / math.pi and flow_invariant(helicity, scan.sizes).value < 0
+        low, high = (low, middle) if cold else (middle, high)
+    return math.sqrt(low * high)

@@ -20,7 +20,7 @@ class Series(NamedTuple):
 
     name: str
     x: ArrayLike
-    y: Estimate | ArrayLike
+    y: Any
 
 
 def curves(
@@ -40,7 +40,7 @@ def curves(
             label=line.name,
         )
     for index, found in enumerate(points):
-        measured(ax, found.x, found.y, _COLOURS[index % len(_COLOURS)], found.name)  # type: ignore[arg-type]
+        measured(ax, found.x, found.y, _COLOURS[index % len(_COLOURS)], found.name)
     if log:
         shown = [np.ravel(getattr(s.y, "value", s.y)) for s in points or lines]
         log_range(ax, np.concatenate(shown))
@@ -53,7 +53,7 @@ def sample(ax: Axes, values: np.ndarray, spacing: float, title: str) -> None:
         ax.plot(spacing * np.arange(len(values)), values, color=BLUE, lw=1)
         label(ax, title, "x", "φ")
         return
-    plane = values[:, :, *[0] * (values.ndim - 2)]
+    plane = values.reshape(*values.shape[:2], -1)[..., 0]
     reach = float(np.abs(plane).max()) or 1
     _map(ax, plane, spacing, "φ", cmap="RdBu_r", vmin=-reach, vmax=reach)
     label(ax, title, "x₁", "x₂")

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,6 +59,9 @@ class Estimate:
 
     def __len__(self) -> int:
         return len(self.value)
+
+    def __iter__(self) -> Iterator["Estimate"]:
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Estimate":
         return replace(

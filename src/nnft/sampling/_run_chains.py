@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -102,7 +103,7 @@ def run_chains(
         growth = np.clip(1.1 * shortfall**2, 1.15 if converged else 2, 8)
         target = min(math.ceil(done * growth), limit)
 
-    details = {"chains": chains, "steps": done, "warmup": warmup, "seed": seed}
+    details: dict[str, Any] = {"chains": chains, "steps": done, "warmup": warmup, "seed": seed}
     details |= walkers.chain.settings() | {name: float(m.mean()) for name, m in moves.items()}
     kept = join([{name: a[:, None] for name, a in s.items()} for s in snapshots[-keep:]], 1)
     estimates |= {n: e for n, e in walkers.chain.derived(estimates).items() if n not in estimates}
