@@ -37,7 +37,7 @@ def has_content(figure: Figure):
 @pytest.mark.parametrize(
     ("line", "exact", "count"),
     [
-        ("scalar --dim 1 --width 4096 --samples 1000", 0.44376854, 2),
+        ("scalar --dim 1 --width 4 --samples 50000", 0.44376854, 2),
         ("phi4 --beta 4 --coupling 24", 0.25732693, 2),
         ("cft --dim 3 --delta -1 --samples 20000", -0.5, 1),
         ("duality --tau1 0.3 --tau2 1.1 --samples 20000", 2.88313839, 2),
@@ -70,7 +70,7 @@ def test_vortices_at_one_stiffness(run, tmp_path):
 
 
 def test_the_page_of_a_transition(run, pictures, monkeypatch):
-    helicity = fields.XY(4, 1.1).run(1000).helicity * np.ones((2, 2))
+    helicity = fields.XY(4, 1.1).run().helicity * np.ones((2, 2))
     found = fields.Transition(
         helicity[0, 0] * 0 + 1.2,
         (4, 4),

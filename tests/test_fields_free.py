@@ -94,7 +94,7 @@ def test_higher_orders_scale_with_width():
 
 
 def tilted(k):
-    return jnp.exp(-(k[..., 0] ** 2 + k[..., 0] * k[..., 1] + k[..., 1] ** 2) / 8)
+    return np.e ** (-(k[..., 0] ** 2 + k[..., 0] * k[..., 1] + k[..., 1] ** 2) / 8)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def tilted(k):
         lambda: fields.PowerLaw(2, 0.4, 0.5),
         lambda: fields.Radial(2, lambda k: (k > 2) * (k < 5) / k),
         lambda: fields.Radial(2, lambda k: 1 / (k**2 + 1), 10, "uniform"),
-        lambda: fields.Anisotropic(2, tilted),
+        lambda: fields.Anisotropic(2, tilted, 25),
     ],
     ids=["power law", "shell", "uniform", "anisotropic"],
 )
@@ -161,7 +161,7 @@ def test_shallow_nets(case):
     x = case["setting"]["points"]
     two, four = case["value"]
     assert nnft.correlator(net, x)[0, 1] == pytest.approx(two, abs=1e-9)
-    assert_within_errors(nnft.measure(net, x, 4, 100_000, at=ALL), four)
+    assert_within_errors(nnft.measure(net, x, 4, 200_000, at=ALL), four)
     if case["name"] == "relu_net":  # its integral is slow to compile; examples/fields.py has it
         assert_within_errors(nnft.measure(net, x, 2, 50_000, estimator="plain")[0, 1], two)
         with pytest.raises(NoTheoryError):

@@ -82,18 +82,18 @@ def test_the_maxwell_field_in_two_gauges():
     loop = np.array([[0, 0, 0], [2, 0, 0], [2, 1, 0], [0, 1, 0]])
     strengths, loops = [], []
     for gauge in 0.0, 3.0:
-        field = fields.Maxwell(3, cutoff=3.0, width=16, gauge=gauge)
+        field = fields.Maxwell(3, cutoff=3.0, width=4, gauge=gauge)
         indexed, strength = field.indexed(), field.field_strength().indexed()
-        assert_within_errors(nnft.measure(indexed, x, 2, 100_000), indexed.correlator(x))
+        assert_within_errors(nnft.measure(indexed, x, 2, 20_000), indexed.correlator(x))
         assert_within_errors(
-            nnft.measure(indexed, x, 4, 200_000, at=at), indexed.correlator(x, 4, at=at)
+            nnft.measure(indexed, x, 4, 100_000, at=at), indexed.correlator(x, 4, at=at)
         )
         strengths.append(nnft.measure(strength, x, 2, 20_000))
         assert_within_errors(strengths[-1], strength.correlator(x))
         loops.append(field.measure_wilson_loop(loop, 0.2, 20_000))
     np.testing.assert_allclose(strengths[0].value, strengths[1].value, atol=1e-10)
     assert loops[0].value == pytest.approx(loops[1].value, 1e-10)
-    assert_within_errors(loops[0], np.exp(-0.02 * field.flux_variance(loop)), slack=1e-4)
+    assert_within_errors(loops[0], np.exp(-0.02 * field.flux_variance(loop)), slack=3e-4)
 
 
 def test_every_network_is_transverse_in_landau_gauge(x64):

@@ -23,6 +23,7 @@ from nnft.fields._field import Network
 from nnft.sampling import Estimate
 
 _NEGLIGIBLE_ACTION = 40
+_FEWEST_WINDINGS = 1500
 _FEWEST_SECTORS = 2**10
 
 
@@ -116,7 +117,8 @@ class CompactBoson(Network):
         The trivial sector has weight 1, so its frequency gives the sum of all weights. Where
         windings are too rare to be seen, they are drawn at a smaller radius and reweighted.
         """
-        common = math.sqrt(2.0 / max(self.tau.imag, 1 / self.tau.imag))
+        action = max(math.log(_checks.integer("samples", samples) / _FEWEST_WINDINGS), 2)
+        common = math.sqrt(action / (math.pi * max(self.tau.imag, 1 / self.tau.imag)))
         drawn = CompactBoson(min(self.radius, common), self.tau, 0)
         statistic = Partial(_sector_sums, drawn, (self.radius / drawn.radius) ** 2 - 1)
         cycles = np.array([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]])

@@ -60,6 +60,7 @@ class FromMoments(Field):
         It is built from sampled moments, which gives it a bias of order 1/samples.
         """
         x, part = self.checked(x), _checks.choice("part", part, ("real", "imag"))
+        options = {name: value for name, value in options.items() if value is not None}
         if at is None:
             order = _checks.integer("order", order, 1, 8)
             size = 2048 * packed_size(len(x) + 1, order) + 1024 * len(x) ** order

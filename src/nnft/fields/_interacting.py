@@ -174,15 +174,17 @@ class Interacting(FromMoments):
     ) -> Estimate:
         """By `method` "hmc", the default, or "reweight". Both work in float64."""
         _checks.choice("estimator", estimator, ("auto", "plain"))
+        if options:
+            raise InputError(f"Measuring an interacting theory takes no `{min(options)}`.")
         if _checks.choice("method", method, ("auto", "hmc", "reweight")) == "reweight":
             found = self._reweight(x, factors, {}, samples or 100_000, seed, memory)["moments"]
         else:
-            chains = options.pop("chains", _MEASURING_CHAINS)
-            steps = samples and max(math.ceil(_checks.integer("samples", samples) / chains), 16)
-            chain = self._chain(x, factors, options.pop("clusters", None))
-            found = sampling.run_chains(
-                chain, steps, seed, chains=chains, memory=memory, **options
-            )["moments"]
+            steps = None
+            if samples is not None:
+                steps = math.ceil(_checks.integer("samples", samples, 256) / _MEASURING_CHAINS)
+            chain = self._chain(x, factors, None)
+            run = sampling.run_chains(chain, steps, seed, chains=_MEASURING_CHAINS, memory=memory)
+            found = run["moments"]
         return found * np.array([[1], [0]])
 
     def first_order(

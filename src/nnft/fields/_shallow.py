@@ -65,7 +65,13 @@ class ShallowNet(NeuronSum):
         return (self.sigma_w**2 * gram + self.sigma_b**2).astype(x.dtype)
 
     def cumulants(self, points: np.ndarray, components: np.ndarray) -> np.ndarray:
-        return super().cumulants(points, components) + (points.shape[1] == 2) * self.sigma_b**2
+        order = points.shape[1]
+        if order in (6, 8) and self.activation is not None:
+            raise NoTheoryError(
+                f"Order {order} is known for the Gauss-net, but not for this activation. "
+                "Use nnft.measure."
+            )
+        return super().cumulants(points, components) + (order == 2) * self.sigma_b**2
 
     def neuron_moment(self, points: np.ndarray, components: np.ndarray) -> np.ndarray:
         order = points.shape[1]
@@ -79,13 +85,8 @@ class ShallowNet(NeuronSum):
             hidden = activations.pair_means(
                 self.activation, std[0], std[1], np.clip(c, -1, 1)
             ).value
-        elif order == 4:
-            hidden = map_rows(_quartet, self.activation, covariance)
         else:
-            raise NoTheoryError(
-                f"Order {order} is known for the Gauss-net, but not for this activation. "
-                "Use nnft.measure."
-            )
+            hidden = map_rows(_quartet, self.activation, covariance)
         return math.prod(range(1, order, 2)) * self.sigma_w**order * hidden
 
 

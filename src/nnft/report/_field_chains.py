@@ -200,7 +200,7 @@ def transition(model: str, sizes: tuple[int, int] | None, atol: float, seed: int
         Row("stiffness K_c", found.stiffness, accepted, error),
         Row("temperature 1/K_c", found.temperature, 1 / accepted, error / accepted**2),
     ]
-    shares = np.array([0.6, 0.7, 0.8, 0.87, 0.93, 1.15, 1.3])
+    shares = np.array([0.6, 0.7, 0.82, 0.92, 1.15, 1.3])
     sides: list[tuple[Any, ChainRun]] = []
 
     def jump(left: Any, right: Any) -> None:
