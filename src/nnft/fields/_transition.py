@@ -1,0 +1,182 @@
+"""The Berezinskii–Kosterlitz–Thouless transition, located by finite-size scaling."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from nnft import _checks, sampling
+from nnft.errors import ConvergenceWarning, InputError, NumericalError, PrecisionWarning
+from nnft.fields import _arguments as arguments
+from nnft.fields._planar import Planar
+from nnft.sampling import Estimate
+
+_SPACING = 0.025
+_TRUSTED = 0.8 * _SPACING
+# Rare, wide vortex pairs give the helicity a long tail, and shorter runs understate its error.
+_SEARCH_STEPS, _FIT_STEPS = 256, 2048
+_MOST_GROWTH = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Transition:
+    """Where the helicity modulus flows as it must at the transition."""
+
+    stiffness: Estimate
+    """K_c. Its error is statistical: corrections to the scaling form fall with the sizes."""
+    sizes: tuple[int, ...]
+    couplings: np.ndarray
+    """Every K that was run, in order."""
+    helicity: Estimate
+    """At each coupling and size."""
+    flow: Estimate
+    """c(K) at each coupling."""
+    fitted: np.ndarray
+    """Which couplings entered the fit. The others were short runs of the search."""
+
+    @property
+    def temperature(self) -> Estimate:
+        return 1 / self.stiffness
+
+
+def flow_invariant(helicity: Estimate, sizes: Sequence[int]) -> Estimate:
+    """c = (x₁ − x₂)/ln(L₂/L₁) − x₁x₂, where x = πY − 2 and the last axis holds the two sizes.
+
+    It vanishes on the critical trajectory 1/x = ln L + constant, and is negative below T_c.
+    """
+    small, large = (math.pi * helicity[..., i] - 2 for i in (0, 1))
+    return (small - large) / math.log(sizes[1] / sizes[0]) - small * large
+
+
+def winding_helicity(stiffness: float) -> float:
+    """The helicity of spin waves and windings on a square torus. At K = 2/π it is the jump."""
+    stiffness = arguments.number("stiffness", stiffness, 0.02)
+    squares = np.arange(-20, 21) ** 2
+    weights = np.exp(-2 * math.pi**2 * stiffness * squares)
+    return float(stiffness - 4 * math.pi**2 * stiffness**2 * (weights @ squares) / weights.sum())
+
+
+def locate_transition(
+    model: Callable[[int, float], Planar],
+    sizes: Sequence[int] = (8, 32),
+    seed: int = 0,
+    *,
+    atol: float = 0.002,
+    between: Sequence[float] = (0.6, 2.0),
+    max_steps: int = 10**5,
+) -> Transition:
+    """Find the zero of `flow_invariant` in K, to a standard error of `atol`.
+
+    Short runs bisect the range `between`. A parabola is then fitted to runs 2.5% to either side,
+    and to ever longer ones at the latest estimate.
+
+    Args:
+        model: `Villain` or `XY`.
+        sizes: A small and a large lattice.
+        seed: Equal seeds give equal results.
+        atol: The error wanted on K.
+        between: Stiffnesses on either side of the transition.
+        max_steps: The total steps of a chain on the large lattice at which it gives up.
+    """
+    sizes, (low, high) = (
+        arguments.counts("sizes", sizes, 2, 4),
+        arguments.lengths("between", between, 2),
+    )
+    if sizes[0] >= sizes[1] or low >= high:
+        raise InputError("`sizes` and `between` must each list a smaller and then a larger number.")
+    atol, max_steps = arguments.positive("atol", atol), _checks.integer("max_steps", max_steps)
+    scan = _Scan(model, sizes, np.random.default_rng(_checks.seed(seed)))
+    centre = anchor = _bisect(scan, low, high)
+    steps, sides, spent = 2 * _FIT_STEPS, 0, 0
+    while True:
+        if abs(centre / anchor - 1) > _TRUSTED:
+            anchor, sides = centre, 0
+        if steps >= 4 * sides:
+            sides = max(steps // 2, _FIT_STEPS)
+            for side in -1, 1:
+                scan.run(anchor * (1 + side * _SPACING), sides)
+        latest = scan.run(centre, steps)
+        spent += steps
+        fitted, root = scan.fit(anchor)
+        centre = anchor * float(np.clip(root.value / anchor, 1 - 2 * _SPACING, 1 + 2 * _SPACING))
+        if not low < centre < high:
+            raise NumericalError(
+                f"No transition was found between K = {low:g} and {high:g}. Widen `between`."
+            )
+        # The latest run is the longest, and speaks for the convergence of the whole fit.
+        inside = abs(centre / anchor - 1) <= _TRUSTED
+        reliable = np.bool_(inside and np.all(latest.reliable) and np.isfinite(root.error))
+        if reliable and root.error <= atol and spent > steps:  # the first centre was a guess
+            break
+        if spent >= max_steps:
+            warnings.warn(
+                f"Gave up at max_steps={max_steps:,}, with K = {root}. Raise `max_steps` or "
+                "`atol`.",
+                PrecisionWarning,
+                stacklevel=2,
+            )
+            break
+        if inside:
+            wanted = spent * (1.1 * (root.error / atol) ** 2 - 1)
+            least = steps if reliable else 2 * steps
+            steps = int(min(np.clip(wanted, least, _MOST_GROWTH * steps), max_steps))
+    helicity, root = sampling.stack(scan.helicities), replace(root, reliable=reliable, seed=seed)
+    flow = flow_invariant(helicity, sizes)
+    return Transition(root, sizes, np.array(scan.couplings), helicity, flow, fitted)
+
+
+@dataclass
+class _Scan:
+    """The runs so far, each at both sizes."""
+
+    model: Callable[[int, float], Planar]
+    sizes: tuple[int, ...]
+    rng: np.random.Generator
+    couplings: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    helicities: list[Estimate] = field(default_factory=list)
+
+    def run(self, coupling: float, steps: int) -> Estimate:
+        found = []
+        for size in self.sizes:
+            # The largest vortex pairs take a time L² to appear.
+            warmup = max(64, size**2 // 8 if steps >= _FIT_STEPS else 0)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ConvergenceWarning)  # only the helicity counts
+                run = self.model(size, coupling).run(
+                    steps, int(self.rng.integers(2**62)), warmup=warmup
+                )
+            found.append(sampling.chain_mean(run.history["helicity"]))
+        self.couplings.append(coupling)
+        self.lengths.append(steps)
+        self.helicities.append(sampling.stack(found))
+        return self.helicities[-1]
+
+    def fit(self, anchor: float) -> tuple[np.ndarray, Estimate]:
+        """The long runs near `anchor`, and the zero of a parabola through them.
+
+        They are weighted by their lengths. Their own errors would favour runs with few vortices.
+        """
+        offsets, lengths = np.array(self.couplings) / anchor - 1, np.array(self.lengths)
+        fitted = (np.abs(offsets) < 1.5 * _SPACING) & (lengths >= _FIT_STEPS)
+        weights = np.sqrt(lengths[fitted])
+        solver = np.linalg.pinv(np.vander(offsets[fitted], 3) * weights[:, None]) * weights
+
+        def zero(values: np.ndarray) -> float:
+            a, b, c = solver @ values
+            return anchor * (1 + 2 * c / (abs(b) + np.sqrt(np.maximum(b * b - 4 * a * c, 0))))
+
+        helicity = sampling.stack([self.helicities[i] for i in np.flatnonzero(fitted)])
+        return fitted, sampling.derive(zero, flow_invariant(helicity, self.sizes))
+
+
+def _bisect(scan: _Scan, low: float, high: float) -> float:
+    while high > low * (1 + _SPACING):
+        middle = math.sqrt(low * high)
+        helicity = scan.run(middle, _SEARCH_STEPS)
+        # c is negative in the hot phase too, once both sizes have fallen below 2/π.
+        cold = helicity.value[1] > 2 / math.pi and flow_invariant(helicity, scan.sizes).value < 0
+        low, high = (low, middle) if cold else (middle, high)
+    return math.sqrt(low * high)
