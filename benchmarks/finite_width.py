@@ -1,4 +1,4 @@
-"""The finite-width calls beside their baselines, in one run: `python benchmarks/finite_width.py`."""
+"""The finite-width calls beside their baselines: `python benchmarks/finite_width.py`."""
 
 import resource
 import subprocess
@@ -76,7 +76,7 @@ def many_inputs() -> None:
 
 
 def explicit_ntk(key: jax.Array, x: np.ndarray, width: int, depth: int) -> jax.Array:
-    """The baseline. One backward pass gives δ, and each layer adds (δδᵀ)∘G: no Jacobian is built."""
+    """The baseline. One backward pass gives δ, and each layer adds (δδᵀ)∘G."""
     sizes = [x.shape[1], *[width] * depth, 1]
     keys = jax.random.split(key, (depth + 1, 2))
 

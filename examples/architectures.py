@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from nnft import nn, plot, theory
 
-POSITIONS, CHANNELS = 4, 3
+POSITIONS, CHANNELS = 5, 3
 PATH = (np.eye(POSITIONS, k=-1) + np.eye(POSITIONS) + np.eye(POSITIONS, k=1)) / 3
 BUILDERS = {
     "mlp": lambda widths: nn.Sequential(nn.Flatten(), nn.mlp(widths, "relu")),
@@ -26,7 +26,7 @@ BUILDERS = {
 
 def main(folder: Path) -> int:
     x = np.random.default_rng(0).normal(size=(2, POSITIONS, CHANNELS))
-    found = theory.compare(BUILDERS, x, widths=(32, 64, 128), depths=(2, 4), samples=10_000)
+    found = theory.compare(BUILDERS, x, widths=(12, 24, 48, 96), depths=(2, 4), samples=10_000)
     print(found)
     folder.mkdir(parents=True, exist_ok=True)
     figure = plot.architectures(found, plot.new_axes(Figure()))

@@ -56,11 +56,11 @@ def main(folder: Path) -> int:
             ax.errorbar(*points, fmt="o-", ms=4, lw=1, color=colour, label=name)
             ax.plot(points[0][-1], points[1][-1], "s", ms=8, color=colour)
     for ax, title in zip(axes, ("Quartic coupling", "Cubic coupling"), strict=True):
-        ax.set_title(f"{title}, from step {STEPS[1]} to {STEPS[-1]} (squares)", loc="left")
+        ax.set_title(f"{title}, step {STEPS[1]} to {STEPS[-1]} (squares)", loc="left")
         ax.set_xlabel("test error − training error")
     axes[0].set_ylabel("excess kurtosis at test inputs")
     axes[1].set_ylabel("skewness at test inputs")
-    axes[0].legend()
+    axes[1].legend()
     folder.mkdir(parents=True, exist_ok=True)
     figure.savefig(folder / "generalisation.png", dpi=130)
     return 0

@@ -8,6 +8,7 @@ integrals, and a turn only changes the phases of their angular modes.
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +101,7 @@ class _Series:
         sums = np.zeros((len(quartets), *(self.kinds,) * 3))
         errors, last = np.full((2, len(quartets)), np.inf)
         active = np.argsort(np.abs(rho[:, 1]))
-        for low, high in zip(_DEGREES, _DEGREES[1:], strict=False):
+        for low, high in pairwise(_DEGREES):
             needed, places = np.unique(sides[active], return_inverse=True)
             places, modes = places.reshape(-1, 2), self._modes(pairs[needed], low, high)
             for start in range(low, high, _BLOCK):

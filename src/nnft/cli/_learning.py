@@ -36,7 +36,7 @@ Classify = Annotated[
     bool | None,
     typer.Option(
         "--classify/--regress",
-        help="Whether the target names classes.  [default: yes for text, or up to 20 whole numbers]",
+        help="Whether the target names classes.  [default: if text, or up to 20 integers]",
     ),
 ]
 

@@ -7,7 +7,7 @@ met so far, so its effect on the gradient can be drawn afresh. Nothing is invert
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -64,7 +64,7 @@ class Backprop(eqx.Module):
         branches = [partial(phi.with_slope) for phi in self.activations]
         keys = jax.random.split(key, 2 * len(self.tables.width) + 1)
 
-        def forward(root: Array, inputs: tuple[_Tables, Array]) -> tuple[Array, tuple[Array, ...]]:
+        def forward(root: Array, inputs: Any) -> tuple[Array, Any]:
             layer, key = inputs
             noise = normal(key, (points, size), dtype)
             both = lax.switch(layer.kind, branches, _dot(root, noise))
@@ -77,7 +77,7 @@ class Backprop(eqx.Module):
         root, (nngp, *kept, own_ntk) = lax.scan(forward, first_root, (self.tables, keys[1::2]))
         noise = normal(keys[0], (points,), dtype)
 
-        def backward(above: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple:
+        def backward(above: tuple[Array, Array], inputs: Any) -> tuple[Any, Array]:
             seen, root = above
             key, noise, slope, basis = inputs
             fresh = _dot(root, normal(key, (points, size + 1), dtype))
@@ -120,7 +120,7 @@ def as_backprop(layers: Sequence[nn.Layer], x: np.ndarray) -> tuple[Backprop, np
     padded = -(-int(widths.max()) // step) * step
     sampler = Backprop(distinct, _Tables(kinds, widths, *numbers), padded)
 
-    triangle = np.linalg.qr(dense[0].embed(x).T, mode="r")
+    triangle = np.asarray(np.linalg.qr(dense[0].embed(x).T, mode="r"))
     root = np.pad(triangle.T, ((0, 0), (0, len(x) - len(triangle))))
     weight_rate, bias_rate = ntk_rates(dense[0], x.shape[1])
     return sampler, np.array([root, weight_rate * x @ x.T / x.shape[1] + bias_rate], x.dtype)

@@ -57,7 +57,7 @@ def _curve(ax: Axes, rows: list[Row], across: str, colour: str, name: str | None
     x = np.array([getattr(row, across) for row in rows])
     joined = across != "activation" and len(rows) > 1
     style = {"lw": 1.4} if joined else {"ls": "", "marker": "_", "ms": 24}
-    ax.plot(x, _column(rows, "theory"), color=colour, label=name, **style)  # type: ignore[arg-type]
+    ax.plot(x, _column(rows, "theory"), color=colour, label=name, **style)
     values, errors = _column(rows, "measured"), _column(rows, "error")
     reliable = np.array([bool(row.reliable) for row in rows])
     for chosen, face in (reliable, colour), (~reliable, "white"):

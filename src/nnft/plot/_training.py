@@ -45,7 +45,9 @@ def training_couplings(trained: Training, axes: Panels = None) -> Figure:
     correlation, limit = derive(_correlations, trained.kernel), trained.prediction
     for other, colour in zip(range(1, correlation.shape[1]), (BLUE, GREEN, RED), strict=False):
         predicted = None if limit is None else _correlations(limit.kernel)[:, other]
-        _follow(right, trained, predicted, correlation[:, other], colour, f"inputs 0 and {other}")
+        _follow(
+            right, trained, predicted, correlation[:, other], colour, f"test inputs 0 and {other}"
+        )
     _finish(right, trained, "The ensemble's kernel", "correlation over networks")
     return figure
 
@@ -58,8 +60,8 @@ def training_drift(trained: Training, axes: Panels = None) -> Figure:
     _finish(left, trained, "Drift of the NTK", "‖Θ(t) − Θ(0)‖ / ‖Θ(0)‖")
     measured(right, trained.steps, trained.depth_scale, GREEN)
     right.axhline(trained.depth, color=GREY, lw=1, ls=":", label="the network's depth")
-    log_range(right, [*trained.depth_scale.value, trained.depth])
-    _finish(right, trained, "Correlation depth", "1 / |ln χ⊥|, in layers")
+    log_range(right, [*trained.depth_scale.value.clip(0, 100 * trained.depth), trained.depth])
+    _finish(right, trained, "Correlation depth", "layers")
     return figure
 
 

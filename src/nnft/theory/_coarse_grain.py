@@ -133,7 +133,8 @@ def _covariance(draws: np.ndarray) -> np.ndarray:
 
 def _independent(vectors: np.ndarray, covariance: np.ndarray, most: int) -> np.ndarray:
     """The first modes that keep some variance once those before them are known."""
-    left, chosen = vectors.T @ covariance @ vectors, []
+    left = vectors.T @ covariance @ vectors
+    chosen: list[int] = []
     floor = _LEAST_NEW_VARIANCE * np.diagonal(left).max()
     for index in range(len(left)):
         if left[index, index] > floor and len(chosen) < most:

@@ -29,6 +29,8 @@ class Record(NamedTuple):
     hidden_kernel: Any
     ntk: Any
     jacobian: Any
+    squares: Any
+    """The mean square of the first layer's units and of the outputs, at the probes."""
 
 
 class Descent(eqx.Module):
@@ -96,7 +98,7 @@ class Descent(eqx.Module):
         hidden = [leaf.ndim > 1 and leaf.shape[-1] >= width / 2 for leaf in leaves]
         scales = jax.tree.unflatten(tree, [width**-0.5 if own else 1.0 for own in hidden])
         if self.maximal_update:
-            first = next(i for i, own in enumerate(params) if jax.tree.leaves(own))
+            first = _first_with_parameters(params)
             scales[first] = jax.tree.map(lambda _: 1.0, scales[first])
             scales[-1] = {"weight": 1.0, "bias": width**0.5}
         return scales
@@ -105,11 +107,22 @@ class Descent(eqx.Module):
         params = state[0]
         outputs = self.predict(params, data.x_test)
         errors = [_errors(self.predict(params, data.x), data.y), _errors(outputs, data.y_test)]
-        draw = kernels.differentiate(self.net, params, data.x_test[: self.probes])
-        jacobian = draw.gradient_norms[0].mean()
+        probes, stop = data.x_test[: self.probes], _first_with_parameters(params) + 1
+        draw = kernels.differentiate(self.net, params, probes)
+        first = nn.Sequential(*self.net.layers[:stop]).apply(params[:stop], probes)
+        last = (outputs[: self.probes] ** 2).mean() * self.width(probes.shape[1:])
         return Record(
-            outputs[: self.recorded], jnp.array(errors), draw.nngp[-1], draw.ntk, jacobian
+            outputs[: self.recorded],
+            jnp.array(errors),
+            draw.nngp[-1],
+            draw.ntk,
+            draw.gradient_norms[0].mean(),
+            jnp.stack([(first**2).mean(), last]),
         )
+
+
+def _first_with_parameters(params: list[Any]) -> int:
+    return next(index for index, own in enumerate(params) if jax.tree.leaves(own))
 
 
 def _errors(outputs: Array, y: Array) -> Array:
@@ -118,7 +131,7 @@ def _errors(outputs: Array, y: Array) -> Array:
 
 
 @eqx.filter_jit
-def start_all(descent: Descent, seed: Array, numbers: Array, data: Data) -> tuple[Any, ...]:
+def start_all(descent: Descent, seed: Any, numbers: Any, data: Data) -> tuple[Any, ...]:
     """Network i depends only on the seed and on i."""
     return jax.vmap(lambda i: descent.start(jax.random.fold_in(jax.random.key(seed), i), data))(
         numbers
@@ -126,6 +139,6 @@ def start_all(descent: Descent, seed: Array, numbers: Array, data: Data) -> tupl
 
 
 @eqx.filter_jit
-def advance_all(descent: Descent, states: Any, data: Data, steps: Array) -> tuple[Any, Record]:
+def advance_all(descent: Descent, states: Any, data: Data, steps: Any) -> tuple[Any, Record]:
     states = jax.vmap(lambda state: descent.advance(state, data, steps))(states)
     return states, jax.vmap(lambda state: descent.record(state, data))(states)

@@ -15,7 +15,8 @@ def partial_jacobians(net: nn.Sequential, x: ArrayLike) -> np.ndarray:
     """
     net, x = nn.as_network(net), _checks.inputs("x", x)
     nn.check_rows("x", x.shape)
-    variance, gaussian, gain, steps = (x * x).mean(1), False, np.ones(len(x)), []
+    variance, gaussian, gain = (x * x).mean(1), False, np.ones(len(x))
+    steps: list[np.ndarray] = []
     for index, layer in enumerate(net.layers):
         try:
             variance, gaussian, factor = _step(layer, variance, gaussian)

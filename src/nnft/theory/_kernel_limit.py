@@ -32,7 +32,7 @@ def kernel_limit(
     values, vectors = kernels.Predictor("precomputed", ntk[:count], data.y).solver("ntk").spectrum
     # One step multiplies each eigenmode's residual and velocity by this matrix.
     step = np.array([[1, -rate * momentum], [0, momentum]]) + np.multiply.outer(
-        values / count, [[-rate, 0], [1, 0]]
+        values / count, np.array([[-rate, 0], [1, 0]])
     )
     if np.abs(np.linalg.eigvals(step)).max(initial=0) > 1 + 1e-12:
         return None, "In the kernel limit this learning rate diverges."

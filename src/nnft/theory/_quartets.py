@@ -4,6 +4,7 @@ Each comes from a closed form or a Hermite series. Where the series is too slow,
 activation at nearly parallel inputs, nested quadrature takes over.
 """
 
+from functools import partial
 from itertools import product
 
 import jax.numpy as jnp
@@ -155,4 +156,4 @@ def _products(
         return power(value, values[i]) * power(slope * std[i], slopes[i])
 
     marks = phi.landmarks._replace(continuous=phi.landmarks.smooth)  # a kink makes the slope jump
-    return gaussian_product([lambda z, i=i: factor(i, z) for i in order], root, marks)  # type: ignore[misc]
+    return gaussian_product([partial(factor, i) for i in order], root, marks)

@@ -92,7 +92,7 @@ def sweep(
     grid["depth"] = [_checks.integer("depth", value, 1, 10_000) for value in grid["depth"]]
     grid["width"] = [_checks.integer("width", value) for value in grid["width"]]
     typical = x[np.argsort((x * x).sum(1))[len(x) // 2]][None]
-    outputs = 1 if np.ndim(y) < 2 else np.shape(y)[1]  # type: ignore[arg-type]
+    outputs = math.prod(np.asarray(y).shape[1:])
 
     rows, notes = [], []
     settings = list(product(*(grid[name] for name in SETTINGS[:5])))

@@ -133,10 +133,16 @@ class Training:
 
     @property
     def depth_scale(self) -> Estimate:
-        """1/|ln χ⊥|, the layers over which nearby inputs merge or part e-fold."""
-        return sampling.derive(
-            lambda chi: 1 / (np.abs(np.log(chi + 1e-300)) + 1e-300), self.chi_perp
-        )
+        """The layers over which the correlation of nearby inputs leaves or nears 1 e-fold.
+
+        It is 1/|ln χ⊥| once the change in the size of the signal is divided out of 𝒥.
+        """
+
+        def scale(jacobian: np.ndarray, squares: np.ndarray) -> np.ndarray:
+            factor = jacobian * squares[:, 0] / (squares[:, 1] + 1e-300)
+            return self.depth / (np.abs(np.log(factor + 1e-300)) + 1e-300)
+
+        return sampling.derive(scale, self.jacobian, self._mean(self.records.squares))
 
     @cached_property
     def _cumulants(self) -> Estimate:
@@ -182,7 +188,7 @@ class Training:
             "correlation_depth": (None, self.depth_scale),
         }
         return {
-            name: both  # type: ignore[misc]
+            name: both
             for name, both in found.items()
             if (self.has_test or "test" not in name) and (self.classifies or "mis" not in name)
         }
