@@ -38,7 +38,7 @@ def report(
     train_rows: learning.TrainRows = None,
     optimizer: learning.Optimizer = None,
     learning_rate: Annotated[
-        float | None, typer.Option(min=1e-12, help="[default: half the largest stable, for gd]")
+        float | None, typer.Option(min=1e-12, help="The step size.  [default: a safe one, for gd]")
     ] = None,
     steps: Annotated[
         int | None, typer.Option(min=1, max=10**9, help="Training steps.  [default: 256]")

@@ -23,7 +23,7 @@ def sweep(
     depth: Annotated[str, _setting("Hidden layers.")] = "4",
     sigma_w: Annotated[str | None, _setting("Weight deviation.  [default: critical]")] = None,
     sigma_b: Annotated[str | None, _setting("Bias deviation.  [default: critical]")] = None,
-    learning_rate: Annotated[str | None, _setting("Trains.  [default: half of stable]")] = None,
+    learning_rate: Annotated[str | None, _setting("Trains.  [default: a safe one]")] = None,
     steps: Annotated[str | None, _setting("Trains, for this long.  [default: 256]")] = None,
     data: options.Data = None,
     target: options.Target = None,

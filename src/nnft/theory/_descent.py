@@ -130,7 +130,8 @@ def _errors(outputs: Array, y: Array) -> Array:
     return jnp.stack([((outputs - y) ** 2).mean(), wrong.mean(dtype=outputs.dtype)])
 
 
-@eqx.filter_jit
+# It runs once for each network, so compile time matters more than speed.
+@eqx.filter_jit(compiler_options={"xla_backend_optimization_level": 1})  # type: ignore[call-overload]
 def start_all(descent: Descent, seed: Any, numbers: Any, data: Data) -> tuple[Any, ...]:
     """Network i depends only on the seed and on i."""
     return jax.vmap(lambda i: descent.start(jax.random.fold_in(jax.random.key(seed), i), data))(

@@ -51,7 +51,7 @@ def train(
         y_test: Their targets.
         optimizer: Any optax optimiser. Left out, it is plain gradient descent.
         learning_rate: A factor on the optimiser's updates. For plain gradient descent the default
-            is half the largest stable rate at initialisation, and otherwise it is 1.
+            is one that is safely stable at initialisation, and otherwise it is 1.
         steps: How long to train, or a list of the steps at which to record.
         networks: The size of the ensemble. By default from 8 to 256, the more the cheaper they are.
         parameterization: "ntk", "standard" or "mup" (maximal update). By default, the layers' own.
@@ -75,7 +75,7 @@ def train(
         optimizer = _checked_optimizer(optimizer)
     at_once, workers = _plan(net, data, networks, len(times), memory)
     if learning_rate is None:
-        learning_rate = 1.0 if optimizer else _half_stable_rate(net, data.x, seed)
+        learning_rate = 1.0 if optimizer else _safe_rate(net, data.x, seed)
     rate, maximal = _checks.real("learning_rate", learning_rate, 0), parameterization == "mup"
     descent = Descent(
         net, optimizer, np.asarray(rate, data.y.dtype), maximal, batch_size, _RECORDED, _PROBES
@@ -195,8 +195,8 @@ def _plan(
     return at_once, room // at_once
 
 
-def _half_stable_rate(net: nn.Sequential, x: nn.Inputs, seed: int) -> float:
-    """One over the largest eigenvalue of the loss's Hessian, in the worst of a few networks."""
+def _safe_rate(net: nn.Sequential, x: nn.Inputs, seed: int) -> float:
+    """Half the largest stable rate on a few rows, in the worst of a few networks."""
     few = x[np.linspace(0, len(x) - 1, min(len(x), 8)).astype(int)]
     ntk = kernels.sample(net, few, 32, seed, method="weights").ntk
     largest = np.linalg.eigvalsh(ntk).max() / len(few)

@@ -105,9 +105,9 @@ def _vanishing(phi: Activation) -> dict[str, Law]:
     power = round(2 * math.log(table[0, 1] / table[0, 0], 4)) / 2
     steps = variances ** (1 if power % 1 == 0 else 0.5)
     a, b = np.polynomial.polynomial.polyfit(steps, (table / variances**power).T, 2)[0]
-    jacobian = round(-b / (a * power), 5)
+    jacobian = round(float(-b / (a * power)), 4)
     return {
-        "variance": Law((a * power) ** (-1 / power), -1 / power),
+        "variance": Law(float(a * power) ** (-1 / power), -1 / power),
         "decorrelation": Law(math.nan, round(jacobian + 1 / power, 4)),
         "jacobian": Law(math.nan, jacobian),
         "quartic": Law(float(at_zero.response[1, 0]) / 3, 1),
