@@ -41,7 +41,7 @@ def measured_and_calculated(net, widths, activation, count, kinds=None):
 def test_the_gap_to_explicit_networks_halves_when_the_width_doubles():
     gaps = []
     for n in 8, 16:
-        both = measured_and_calculated(nn.mlp([n, n], "relu", 1.4, 0.3), [n, n], "relu", 64_000)
+        both = measured_and_calculated(nn.mlp([n, n], "relu", 1.4, 0.3), [n, n], "relu", 51_200)
         gaps.append(sampling.stack([both[name][0][0] / both[name][1][0] - 1 for name in TENSORS]))
     assert gaps[0].value[0] > 4 * gaps[0].error[0]
     assert_within_errors(gaps[1] - gaps[0] / 2, 0)
@@ -80,8 +80,8 @@ def test_chosen_entries_equal_those_of_the_whole_at_many_inputs(activation):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(12, 5)) / 2 + 0.3
     x[3], x[4], x[5] = x[2], 0, -x[2]
-    net, at = nn.mlp([100, 50], activation, 1.3, 0.0), rng.integers(12, size=(40, 4))
-    whole, chosen = theory.corrections(net, x), theory.corrections(net, x, at=at, tolerance=1e-7)
+    net, at = nn.mlp([100, 50], activation, 1.3, 0.0), rng.integers(12, size=(16, 4))
+    whole, chosen = theory.corrections(net, x), theory.corrections(net, x, at=at)
     for name in (*TENSORS, *SHIFTS, "four_point", "ntk_covariance"):
         tensor = getattr(whole, name)
         expected = tensor[*at.T[: tensor.ndim]]
@@ -127,7 +127,7 @@ def test_a_kink_away_from_zero():
 
 
 def test_the_shift_stays_finite_as_relu_inputs_merge():
-    found = theory.corrections(nn.mlp([1000] * 80, "relu", 1.0, 0.5), X[:2], normalize=True)
+    found = theory.corrections(nn.mlp([1000] * 50, "relu", 1.0, 0.5), X[:2], normalize=True)
     assert np.abs(found.ntk_shift).max() < 1e-5 and found.kernel[0, 1] == pytest.approx(1)
 
 

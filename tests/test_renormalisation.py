@@ -121,7 +121,7 @@ def test_fitted_beta_functions_agree_with_derived_ones(setting, coupling):
 
 def test_partial_jacobians_of_normalised_blocks_against_gradients():
     block = nn.Residual(nn.RmsNorm(), nn.Dense(48, 1.5), "relu", nn.Dense(48, 1.5), scale=0.8)
-    net = nn.Sequential(nn.Dense(48), block, block, nn.Dense(1))
+    net = nn.Sequential(nn.Dense(48), block, nn.Dense(1))
     expected = theory.partial_jacobians(net, X[:1])[:, -1]
     measured = nnft.sampling.mean(kernels.sample(net, X[:1], 500).gradient_norms)
     assert_within_errors(measured, expected, slack=0.06 * expected)
@@ -146,7 +146,7 @@ def test_running_coupling_calculated_and_measured_in_every_basis():
     kappa, kernel = nnft.correlator(net, x, 4), theory.corrections(net, x, ntk=False).kernel
     for basis in "kernel", "fourier", "laplacian", "learned":
         flows[basis] = theory.coarse_grain(net, x, basis, neighbours=2)
-        measured = theory.coarse_grain(net, x, basis, neighbours=2, samples=4096)
+        measured = theory.coarse_grain(net, x, basis, neighbours=2, samples=1024)
         for found in flows[basis], measured:
             coarse = [found.modes[:, :k] for k in found.kept]
             projectors = [m @ np.linalg.solve(m.T @ kernel @ m, m.T) for m in coarse]

@@ -27,22 +27,20 @@ def mlp(width):
 
 
 def test_outputs_and_both_kernels_are_drawn_jointly():
-    """At widths 3 and 4, with a repeated row, against explicit networks."""
-    x = X[[0, 1, 2, 3, 0, 1]] * [[1], [1], [1], [1], [1], [2]]
-    draws = kernels.sample(nn.mlp([3, 4], "tanh", 1.4, 0.3), x, 20_000)
-    kernel, z, ntk = explicit.mlp(x, [3, 4], "tanh", 1.4, 0.3, 20_000, 0)
+    """Two outputs at width 3, with a repeated and a proportional row, against explicit networks."""
+    x = X[[0, 1, 0, 1]] * [[1], [1], [1], [2]]
+    draws = kernels.sample(nn.mlp([3, 3], "tanh", 1.4, 0.3, outputs=2), x, 20_000, blocks=True)
+    kernel, z, ntk = explicit.mlp(x, [3, 3], "tanh", 1.4, 0.3, 20_000, 0)
 
     def moments(kernel, f, ntk):
-        mixed = [
-            kernel[:, 0, 1] * ntk[:, 2, 3],
-            f[:, 0] * f[:, 5] * ntk[:, 0, 1],
-            ntk[:, 1, 5] ** 2,
-        ]
-        return sampling.mean(np.column_stack([*mixed, ntk[:, 0]]))
+        own, between = ntk[..., 0, 0], ntk[..., 0, 1]
+        columns = [kernel[:, 0, 1] * own[:, 2, 3], own[:, 1, 3] * ntk[:, 0, 1, 1, 1]]
+        columns += [f[:, 0, 0] * f[:, 3, 1] * between[:, 0, 1], between[:, 0, 3] ** 2]
+        return sampling.mean(np.column_stack([*columns, own[:, 0]]))
 
     found = moments(draws.nngp, draws.outputs, draws.ntk)
-    assert_within_errors(found - moments(kernel, z[..., 0], ntk[:, :, 0, :, 0]), 0)
-    np.testing.assert_array_equal(draws.ntk[:, 0], draws.ntk[:, 4])
+    assert_within_errors(found - moments(kernel, z, ntk.swapaxes(2, 3)), 0)
+    np.testing.assert_array_equal(draws.ntk[:, 0], draws.ntk[:, 2])
 
 
 @pytest.fixture(scope="module")
@@ -173,7 +171,7 @@ def test_sweep_writes_a_tidy_table_and_a_page(tmp_path):
     for row in rows:
         assert float(row["theory"]) == pytest.approx(15 / int(row["width"]))
         assert abs(float(row["measured"]) - float(row["theory"])) < 4 * float(row["error"])
-    assert page.read_text().count("<img") == 3
+    assert page.read_text().count("<img") == 2
 
 
 def test_sweep_trains_on_a_column_of_classes(tmp_path):

@@ -25,7 +25,7 @@ _dot = partial(jnp.matmul, precision="highest")
 
 
 class Draw(NamedTuple):
-    """What one network gives. The fields are those of `KernelDraws`."""
+    """What one network gives: the fields of `KernelDraws`, with `every_layer` and `blocks`."""
 
     nngp: Array
     ntk: Array
@@ -57,10 +57,12 @@ class Backprop(eqx.Module):
     activations: tuple[Activation, ...]
     tables: _Tables
     padded_width: int = eqx.field(static=True)
+    outputs: int = eqx.field(static=True)
+    """How many are followed. They share one backward pass, since they share the weights."""
 
     def __call__(self, key: PRNGKeyArray, first: Array) -> Draw:
         (first_root, first_ntk), size = first, self.padded_width
-        points, dtype = len(first_root), first.dtype
+        points, outputs, dtype = len(first_root), self.outputs, first.dtype
         branches = [partial(phi.with_slope) for phi in self.activations]
         keys = jax.random.split(key, 2 * len(self.tables.width) + 1)
 
@@ -75,40 +77,44 @@ class Backprop(eqx.Module):
             return root, (_dot(root, root.T), noise, layer.gain * slope, basis, own_ntk)
 
         root, (nngp, *kept, own_ntk) = lax.scan(forward, first_root, (self.tables, keys[1::2]))
-        noise = normal(keys[0], (points,), dtype)
+        noise = normal(keys[0], (points, outputs), dtype)
 
         def backward(above: tuple[Array, Array], inputs: Any) -> tuple[Any, Array]:
             seen, root = above
             key, noise, slope, basis = inputs
-            fresh = _dot(root, normal(key, (points, size + 1), dtype))
-            gradient = slope * (fresh + _dot(seen - _dot(fresh, basis.T), basis))[:, :-1]
+            fresh = _dot(root, normal(key, (len(root), size + 1), dtype))
+            pulled = fresh + _dot(seen - _dot(fresh, basis.T), basis)
+            gradient = jnp.repeat(slope, outputs, 0) * pulled[:, :-1]
             root = gram_root(gradient)
             return (_dot(gradient, noise.T), root), _dot(root, root.T)
 
-        ones = jnp.ones((points, points), dtype)
-        start = ones * noise, ones * (jnp.arange(points) == 0)
+        last = jnp.tile(jnp.eye(outputs, dtype=dtype), (points, 1))
+        start = _dot(last, noise.T), jnp.pad(last, ((0, 0), (0, len(last) - outputs)))
         _, overlaps = lax.scan(backward, start, (keys[2::2], *kept), reverse=True)
-        overlaps = jnp.concatenate([overlaps, ones[None]])
+        overlaps = jnp.concatenate([overlaps, _dot(last, last.T)[None]])
+        overlaps = overlaps.reshape(-1, points, outputs, points, outputs).swapaxes(2, 3)
         return Draw(
             jnp.concatenate([_dot(first_root, first_root.T)[None], nngp]),
-            (overlaps * jnp.concatenate([first_ntk[None], own_ntk])).sum(0),
+            (overlaps * jnp.concatenate([first_ntk[None], own_ntk])[..., None, None]).sum(0),
             _dot(root, noise),
-            jnp.diagonal(overlaps, axis1=1, axis2=2),
+            jnp.diagonal(overlaps[..., 0, 0], axis1=1, axis2=2),
         )
 
     def cost(self, x: np.ndarray) -> Cost:
-        numbers = len(self.tables.width) * len(x) * self.padded_width
+        numbers = len(self.tables.width) * len(x) * self.outputs * self.padded_width
         return Cost(numbers // 2, 3 * numbers)
 
 
-def as_backprop(layers: Sequence[nn.Layer], x: np.ndarray) -> tuple[Backprop, np.ndarray] | None:
+def as_backprop(
+    layers: Sequence[nn.Layer], x: np.ndarray, outputs: int
+) -> tuple[Backprop, np.ndarray] | None:
     """The sampler and its input, if the layers are a Gaussian MLP and `x` is few rows."""
     dense = [n for n in layers[::2] if type(n) is nn.Dense and n.weights == "gaussian"]
     between = [layer.activation for layer in layers[1::2] if type(layer) is nn.Pointwise]
     if not between or not len(dense) == len(between) + 1 == len(layers) - len(between):
         return None
     widths = np.array([layer.width for layer in dense[:-1]])
-    if x.ndim != 2 or len(x) > max(MOST_UNROLLED_ROWS, widths.max() / 4):
+    if x.ndim != 2 or len(x) * outputs > max(MOST_UNROLLED_ROWS, widths.max() / 4):
         return None
     distinct, kinds = unique(between)
     rates = np.array([ntk_rates(*pair) for pair in zip(dense[1:], widths, strict=True)])
@@ -118,7 +124,7 @@ def as_backprop(layers: Sequence[nn.Layer], x: np.ndarray) -> tuple[Backprop, np
     # Widths are padded to one of two sizes an octave, so that similar networks share a program.
     step = max(2 ** (int(widths.max() - 1).bit_length() - 2), 8)
     padded = -(-int(widths.max()) // step) * step
-    sampler = Backprop(distinct, _Tables(kinds, widths, *numbers), padded)
+    sampler = Backprop(distinct, _Tables(kinds, widths, *numbers), padded, outputs)
 
     triangle = np.asarray(np.linalg.qr(dense[0].embed(x).T, mode="r"))
     root = np.pad(triangle.T, ((0, 0), (0, len(x) - len(triangle))))

@@ -57,6 +57,7 @@ def sample(
     *,
     ntk: bool = True,
     every_layer: bool = False,
+    blocks: bool = False,
     method: str = "auto",
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
@@ -68,7 +69,8 @@ def sample(
 
     `ntk=False` skips the backward pass. The networks are then those that `nnft.sample` and
     `nnft.measure` draw for the same seed and inputs. With `every_layer`, `nngp` has shape
-    (samples, Dense layers, P, P).
+    (samples, Dense layers, P, P). With `blocks`, `ntk` has shape (samples, P, P, outputs, outputs),
+    and `outputs` has them all.
     """
     net, x = sampling.with_method(nn.as_network(net), method).accept(x, dtype)
     options: dict[str, Any] = {"samples": samples, "seed": seed, "memory": memory}
@@ -84,14 +86,20 @@ def sample(
     places = np.arange(points)
     if net.pointwise and method == "auto":  # chaos would amplify the rounding between equal inputs
         x, places = np.unique(x + 0.0, axis=0, return_inverse=True)
-    sampler, prepared = (method == "auto" and as_backprop(net.layers, x)) or (ByAutodiff(net), x)
-    kernel = (len(x), len(x))
-    shapes = [(dense, *kernel)[not every_layer :], kernel, (len(x),), (-1, len(x))]
+    count = math.prod(net.output_shape(x.shape[1:])) if blocks else 1
+    fast = as_backprop(net.layers, x, count) if method == "auto" else None
+    sampler, prepared = fast or (ByAutodiff(net, count), x)
+    size, axes = len(x), (count,) * blocks
+    layers = (dense + (not isinstance(net.layers[-1], nn.Dense)),) * every_layer
+    shapes = [(*layers, size, size), (size, size, *axes, *axes), (size, *axes), (-1, size)]
     ends = np.cumsum([math.prod(shape) for shape in shapes[:-1]])
-    cost = sampler.cost(x)._replace(kept=int(ends[-1]) + len(net.layers) * len(x))
+    cost = sampler.cost(x)._replace(kept=int(ends[-1]) + len(net.layers) * size)
     draws = sampling.collect(_Packed(sampler, every_layer), prepared, cost, **options)
     nngp, tangent, outputs, norms = (
-        part.reshape(len(draws), *shape)[..., places]
+        part.reshape(len(draws), *shape)
         for part, shape in zip(np.split(draws, ends, 1), shapes, strict=True)
     )
-    return KernelDraws(nngp[..., places, :], tangent[:, places], outputs, norms)
+    pairs = np.ix_(places, places)
+    return KernelDraws(
+        nngp[..., *pairs], tangent[:, *pairs], outputs[:, places], norms[..., places]
+    )

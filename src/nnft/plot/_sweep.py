@@ -11,7 +11,13 @@ from nnft.plot._flows import SERIES
 from nnft.plot._style import Panels, label, log_axis, log_range, two_panels
 from nnft.theory import Row, Sweep
 
-_SYMBOLS = {"sigma_w": "σw", "sigma_b": "σb", "learning_rate": "learning rate"}
+_SYMBOLS = {
+    "sigma_w": "σw",
+    "sigma_b": "σb",
+    "learning_rate": "learning rate",
+    "chi_perp": "χ⊥",
+    "ntk_drift": "NTK drift",
+}
 
 
 def swept(sweep: Sweep, quantities: Sequence[str], axes: Panels = None) -> Figure:
@@ -30,7 +36,7 @@ def swept(sweep: Sweep, quantities: Sequence[str], axes: Panels = None) -> Figur
         series: dict[tuple, list[Row]] = {}
         for row in rows:
             series.setdefault(tuple(getattr(row, name) for name in others), []).append(row)
-        title = quantity.replace("_", " ").capitalize()
+        title = _SYMBOLS.get(quantity) or quantity.replace("_", " ").capitalize()
         if len(series) > len(SERIES) and len(others) == 1:
             _map(ax, rows, across, others[0], title)
             continue
@@ -38,6 +44,7 @@ def swept(sweep: Sweep, quantities: Sequence[str], axes: Panels = None) -> Figur
             title += f" (first {len(SERIES)} of {len(series)} series)"
         for (key, own), colour in zip(series.items(), SERIES, strict=False):
             _curve(ax, own, across, colour, ", ".join(map(_setting, others, key)) or None)
+        ax.ticklabel_format(axis="y", useOffset=False)
         _scale(ax, rows, across)
         label(ax, title, _SYMBOLS.get(across, across), "")
     return figure

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,11 @@ from nnft import theory
 from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
 from nnft.report._words import aligned, number
 
-_MOST_SHOWN = {"text": 40, "page": 300}
+_MOST_SHOWN = 40
+_CELLS = (
+    "A cell is the measurement, then the theory in square brackets. A question mark means heavy "
+    "tails: the measurement rests on a few extreme draws."
+)
 _FIGURES = (
     (
         "Criticality",
@@ -72,7 +77,7 @@ class SweepReport:
         values = {name: {getattr(row, name) for row in rows} - {None} for name in theory.SETTINGS}
         return ", ".join(f"{k} {_cell(*own)}" for k, own in values.items() if len(own) == 1)
 
-    def _tables(self, most: int) -> list[Table]:
+    def _tables(self) -> list[Table]:
         """One line for each setting, before and after training."""
         tables = []
         for trained, title in (False, "At initialisation"), (True, "After training"):
@@ -87,16 +92,16 @@ class SweepReport:
             for row in rows:
                 key = tuple(_cell(getattr(row, name)) for name in names)
                 lines.setdefault(key, {})[row.quantity] = _result(row)
-            if len(lines) > most:
-                title += f" (the first {most} of {len(lines):,}; the CSV has all)"
+            if len(lines) > _MOST_SHOWN:
+                title += f" (the first {_MOST_SHOWN} of {len(lines):,}; the CSV has all)"
             cells = [[*key, *(own.get(q, "") for q in quantities)] for key, own in lines.items()]
-            tables += [Table(title, [*names, *quantities], cells[:most])] * bool(rows)
+            tables += [Table(title, [*names, *quantities], cells[:_MOST_SHOWN])] * bool(rows)
         return tables
 
     def __str__(self) -> str:
         blocks = [wrap(f"{self._headline} Inputs: {self.source}. Fixed: {self._fixed or 'none'}.")]
-        blocks += [aligned(table) for table in self._tables(_MOST_SHOWN["text"])]
-        blocks.append("A cell is the measurement, then the theory in square brackets.")
+        blocks += [aligned(table) for table in self._tables()]
+        blocks.append(wrap(_CELLS))
         return "\n\n".join(
             [*blocks, *(wrap(n, "Note: ") for n in (*self.notes, *self.sweep.notes))]
         )
@@ -125,6 +130,8 @@ class SweepReport:
         from nnft import plot
 
         found, pictures = {row.quantity for row in self.sweep.rows}, []
+        if not {"sigma_w", "sigma_b"} & set(self.sweep.swept):
+            found -= {"chi_perp", "depth_scale"}  # width and depth leave them constant
         for title, quantities, reading in _FIGURES:
             if present := [quantity for quantity in quantities if quantity in found]:
                 figure = plot.swept(self.sweep, present, plot.new_axes(Figure()))
@@ -134,10 +141,10 @@ class SweepReport:
             "nnft sweep",
             self._headline,
             facts=[("Inputs", self.source), ("Fixed", self._fixed or "none"), *notes],
-            tables=self._tables(_MOST_SHOWN["page"]),
-            legend="A cell is the measurement, then the theory in square brackets. In figures, "
+            tables=self._tables(),
+            legend=f"{_CELLS} In figures, "
             "lines are calculated and points are measured, with one standard error. A hollow point "
-            "rests on a few extreme draws.",
+            "has heavy tails.",
             pictures=pictures,
             footer=[f"Seed {self.sweep.seed}."],
         ).html()
@@ -150,5 +157,7 @@ def _cell(value: str | float) -> str:
 def _result(row: theory.Row) -> str:
     parts = [] if row.theory is None else [f"[{number(row.theory)}]"]
     if row.measured is not None and row.error is not None:
-        parts.insert(0, f"{row.measured:.4g} ± {row.error:.1g}")
+        places = 1 - math.floor(math.log10(row.error)) if 0 < row.error < math.inf else 300
+        value, error = (f"{round(own, places):g}" for own in (row.measured, row.error))
+        parts.insert(0, f"{value} ± {error}{'' if row.reliable else '?'}")
     return " ".join(parts)

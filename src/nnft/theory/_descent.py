@@ -115,7 +115,7 @@ class Descent(eqx.Module):
             outputs[: self.recorded],
             jnp.array(errors),
             draw.nngp[-1],
-            draw.ntk,
+            draw.ntk[..., 0, 0],
             draw.gradient_norms[0].mean(),
             jnp.stack([(first**2).mean(), last]),
         )
