@@ -51,7 +51,7 @@ def test_pooled_convolutions_fit_a_budget_inside_predict():
     job = kernels._tiled._job(net, x, None, "float64", "100MB")
     with jax.enable_x64():
         summary, places = job.summarise(True, 0)[1], np.zeros((1, 2), int)
-        block = kernels._tiled._block.lower(
+        block = kernels._tiled._compiled(kernels._tiled._block).lower(
             job.limit, summary, summary, places, places[0, 0], ("ntk",)
         )
         needed = block.compile().compiled.memory_analysis().temp_size_in_bytes

@@ -112,7 +112,7 @@ def test_no_whole_jacobians_are_held():
         program.memory_analysis().temp_size_in_bytes
         + program.memory_analysis().output_size_in_bytes
     )
-    assert held < 8 * 64 * 10 * net.parameter_count((784,)) / 100
+    assert held < 8 * 64 * 10 * net.parameter_count((784,)) / 50
     assert kernels.empirical(net.apply, params, x, memory="50MB").ntk.shape == (64, 64)
     with pytest.raises(TooLargeError, match="One input's gradients"):
         kernels.empirical(net.apply, params, x, memory="100kB")

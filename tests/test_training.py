@@ -10,10 +10,8 @@ import optax
 import pytest
 from matplotlib.figure import Figure
 from support import X, assert_within_errors
-from typer.testing import CliRunner
 
 from nnft import kernels, nn, plot, report, sampling, theory
-from nnft.cli import app
 from nnft.errors import InputError, NumericalError
 
 RNG = np.random.default_rng(0)
@@ -155,69 +153,48 @@ def test_symmetries_of_a_periodic_convolution():
     }
 
 
-def run(*arguments):
-    return CliRunner().invoke(
-        app, [str(argument) for argument in arguments], catch_exceptions=False
-    )
-
-
-def test_sweep_writes_a_tidy_table_and_a_page(tmp_path):
-    table, page = tmp_path / "sweep.csv", tmp_path / "sweep.html"
-    settings = "--activation", "relu,softplus", "--width", "24:96:3:log", "--depth", 1
-    text = run("sweep", *settings, "--csv", table, "--out", page).output
-    assert "softplus has no critical point" in text
-    rows = [row for row in csv.DictReader(table.open()) if row["quantity"] == "kurtosis"]
+def test_sweep_writes_a_tidy_table_and_a_page(run, tmp_path):
+    settings = "--activation relu,softplus --width 24:96:3:log --depth 1"
+    status, text, _ = run(f"sweep {settings} --csv sweep.csv --out sweep.html")
+    assert status == 0 and "softplus has no critical point" in text
+    table = csv.DictReader((tmp_path / "sweep.csv").read_text().splitlines())
+    rows = [row for row in table if row["quantity"] == "kurtosis"]
     assert [row["width"] for row in rows] == ["24", "48", "96"]
     for row in rows:
         assert float(row["theory"]) == pytest.approx(15 / int(row["width"]))
         assert abs(float(row["measured"]) - float(row["theory"])) < 4 * float(row["error"])
-    assert page.read_text().count("<img") == 2
+    assert (tmp_path / "sweep.html").read_text().count("<img") == 2
 
 
-def test_sweep_trains_on_a_column_of_classes(tmp_path):
-    data = tmp_path / "data.csv"
+def test_sweep_and_report_train_on_a_column_of_classes(run, tmp_path):
     lines = [[*row, "cat" if y > 0 else "dog"] for row, y in zip(INPUTS, TARGETS, strict=True)]
-    csv.writer(data.open("w", buffering=1)).writerows([["a", "b", "c", "d", "kind"], *lines])
-    network = (
-        "--activation",
-        "erf",
-        "--depth",
-        1,
-        "--width",
-        128,
-        "--sigma-w",
-        1.3,
-        "--sigma-b",
-        0.3,
-    )
-    training = "--learning-rate", "0.5,90", "--steps", "1,50", "--samples", 0
-    found = json.loads(
-        run("sweep", *network, *training, "--data", data, "--target", "kind", "--json").output
-    )
+    with (tmp_path / "data.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["a", "b", "c", "d", "kind"], *lines])
+    shared = "--activation erf --depth 1 --width 128 --sigma-w 1.3 --sigma-b 0.3"
+    shared += " --data data.csv --target kind --json"
+    found = json.loads(run(f"sweep {shared} --learning-rate 0.5,90 --steps 1,50 --samples 0")[1])
     errors = [row for row in found["rows"] if row["quantity"] == "train_error"]
     assert [(row["learning_rate"], row["steps"]) for row in errors] == [(0.5, 1), (0.5, 50)]
     assert errors[1]["measured"] == pytest.approx(errors[1]["theory"], rel=0.1)
     assert "2 classes" in found["notes"][0] and "diverged" in found["notes"][1]
-    arguments = "--data", data, "--target", "kind", "--train", "--learning-rate", 0.5, "--json"
-    made = json.loads(run("report", *network, *arguments, "--steps", 50).output)
-    assert made["training"]["train_error"]["measured"]["value"][-1] == pytest.approx(
-        errors[1]["measured"]
-    )
+    made = json.loads(run(f"report {shared} --train --learning-rate 0.5 --steps 50")[1])
+    last = made["training"]["train_error"]["measured"]["value"][-1]
+    assert last == pytest.approx(errors[1]["measured"])
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("line", "message"),
     [
-        (["sweep", "--width", "1.5"], "whole numbers"),
-        (["sweep", "--sigma-w", "0:2:3:log"], "positive ends"),
-        (["sweep", "--sigma-w", "nan"], "takes numbers"),
-        (["sweep", "--sigma-w", "1:2:100", "--sigma-b", "0:1:100"], "limit is 2,500"),
-        (["sweep", "--networks", "100"], "applies to training"),
-        (["sweep", "--csv", "table.txt"], r"end in \.csv"),
-        (["report", "--steps", "10"], "needs --train"),
-        (["report", "--train", "--optimizer", "adam"], "needs a --learning-rate"),
+        ("sweep --width 1.5", "whole numbers"),
+        ("sweep --sigma-w 0:2:3:log", "positive ends"),
+        ("sweep --sigma-w nan", "takes numbers"),
+        ("sweep --sigma-w 1:2:100 --sigma-b 0:1:100", "limit is 2,500"),
+        ("sweep --networks 100", "applies to training"),
+        ("sweep --csv table.txt", "end in .csv"),
+        ("report --steps 10", "needs --train"),
+        ("report --train --optimizer adam", "needs a --learning-rate"),
     ],
 )
-def test_mistakes_on_the_command_line(arguments, message):
-    with pytest.raises(InputError, match=message):
-        run(*arguments)
+def test_mistakes_on_the_command_line(run, line, message):
+    status, _, error = run(line)
+    assert status == 2 and message in error

@@ -1,6 +1,8 @@
 """The NNGP and NTK of many inputs, in tiles that stay in the cache."""
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -31,8 +33,13 @@ _LARGEST_CPU_TILE = 128
 _LIVE_ARRAYS = 10
 # On CPU, XLA drops optimisation barriers before it fuses, and then repeats shared work in every
 # loop. Its own threads only get in the way of the runner's.
-_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
-_compiled = eqx.filter_jit(compiler_options=_OPTIONS)  # type: ignore[call-overload]
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    options = _CPU_OPTIONS if sampling.device_kind() == "cpu" else {}
+    return eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
 
 
 class _Job(NamedTuple):
@@ -47,7 +54,7 @@ class _Job(NamedTuple):
 
     def summarise(self, of_rows: bool, start: int, kinds: tuple[str, ...] = ()) -> Any:
         part = padded_rows(self.inputs[of_rows], start, self.blocks.size)
-        own, summaries, finite = _summarise(self.limit, part, self.tile, kinds)
+        own, summaries, finite = _compiled(_summarise)(self.limit, part, self.tile, kinds)
         if not (finite := np.asarray(finite)).all():
             raise _explain(self, part[finite.argmin() * self.tile :][: self.tile])
         return own if kinds else (part, summaries)
@@ -85,7 +92,7 @@ def kernel(
         places = np.argwhere(np.ones([math.ceil(n / tile) for n in extent], bool))
         places = places[places[:, 0] <= places[:, 1]] if diagonal else places
         padded, count = np.resize(places, ((size // tile) ** 2, 2)), np.asarray(len(places))
-        block, finite = _block(job.limit, left[1], right[1], padded, count, kinds)
+        block, finite = _compiled(_block)(job.limit, left[1], right[1], padded, count, kinds)
         if not finite:
             i, j = np.argwhere(~np.isfinite(block))[0, 1:3]
             raise _explain(job, left[0][[i]].joined(right[0][[j]]))
@@ -190,7 +197,6 @@ def _bytes_per_summary(limit: nn.Limit, row: Inputs) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
-@_compiled
 def _summarise(limit: nn.Limit, inputs: Inputs, tile: int, kinds: tuple[str, ...]) -> Any:
     """The inputs' own kernels of these kinds, their summaries by tile, and which are finite."""
 
@@ -205,7 +211,6 @@ def _summarise(limit: nn.Limit, inputs: Inputs, tile: int, kinds: tuple[str, ...
     return jnp.stack([jnp.concatenate(part) for part in own]) if own else None, summaries, finite
 
 
-@_compiled
 def _block(
     limit: nn.Limit, left: Any, right: Any, places: Any, count: Any, kinds: tuple[str, ...]
 ) -> tuple[Array, Array]:
