@@ -253,6 +253,7 @@ def test_layers_without_a_formula_are_estimated_and_measured(net):
             "Layer 0 .*Layer 0 .*length",
         ),
         ([nn.Dense(4), nn.Residual("relu")], X, NoTheoryError, "Layer 1 .*no weights of their own"),
+        ([nn.Product(*[[nn.Conv(4), nn.Flatten()]] * 2)], IMAGES, NoTheoryError, "several kinds"),
         ([nn.Conv(4), nn.Flatten(), "relu"], IMAGES, NoTheoryError, "Layer 2 .*not Gaussian"),
         ([nn.Dense(4, weights="uniform"), "relu"], X, NoTheoryError, "Layer 1 .*not Gaussian"),
         ([nn.Dense(4), nn.Aggregate()], SEQUENCES, InputError, "Layer 1 .*needs a graph"),

@@ -105,6 +105,7 @@ class _Join(ContextLayer):
         joined = law._replace(
             gaussian=self._gaussian(laws),
             wide=all(end.wide for end in laws),
+            alike=all(end.alike for end in laws),
             fresh=law.fresh or all(end.fresh for end in laws),
             largest=max(end.largest for end in laws),
             held=max(law.held, max(end.held + len(laws) * end.largest for end in laws)),
@@ -120,6 +121,11 @@ class _Join(ContextLayer):
             raise NoTheoryError(
                 "two of its branches have no weights of their own, so they are correlated in a way "
                 f"that has no formula. Write them as one activation if you can. {SAMPLE_INSTEAD}"
+            )
+        if sum(not law.alike for law in laws) > 1:
+            raise NoTheoryError(
+                "two of its branches have channels of several kinds, as after Concat or Flatten. "
+                f"End all but one in a layer with weights. {SAMPLE_INSTEAD}"
             )
 
     @property
@@ -282,7 +288,9 @@ class Concat(_Join):
     def infinite(self, law: Law) -> tuple[Layer, Law]:
         widths = np.array([branch.output_shape(law.shape)[-1] for branch in self.branches])
         wide, after = super().infinite(law)
-        return replaced(wide, shares=widths / math.fsum(widths)), after
+        return replaced(wide, shares=widths / math.fsum(widths)), after._replace(
+            alike=after.alike and self.axis >= 0
+        )
 
     def _gaussian(self, laws: Sequence[Law]) -> bool:
         return self.axis >= 0 and super()._gaussian(laws)

@@ -202,7 +202,7 @@ class Flatten(ContextLayer):
     def infinite(self, law: Law) -> tuple[Layer, Law]:
         # Units from different positions have different variances, and mix to no Gaussian.
         single = math.prod(law.shape[:-1]) == 1
-        return self, law._replace(gaussian=law.gaussian and single)
+        return self, law._replace(gaussian=law.gaussian and single, alike=law.alike and single)
 
     def needs_pairs(self, later: bool, masked: bool) -> bool:
         return False

@@ -31,6 +31,8 @@ class Law(NamedTuple):
     """Every unit is a centred Gaussian with one covariance."""
     wide: bool = False
     """The number of channels goes to infinity, unlike that of the data."""
+    alike: bool = False
+    """All channels follow one law, unlike those of the data or of a concatenation."""
     fresh: bool = False
     """New weights have mixed the channels since the enclosing branch began."""
     full: bool = False
@@ -46,7 +48,7 @@ class Law(NamedTuple):
 
     def redrawn(self, gaussian: bool = True) -> "Law":
         """The law after a layer of new weights."""
-        return self._replace(gaussian=gaussian, wide=True, fresh=True)
+        return self._replace(gaussian=gaussian, wide=True, alike=True, fresh=True)
 
 
 class Side(NamedTuple):
