@@ -124,12 +124,14 @@ def test_mistakes_give_status_two(check, line, message):
     assert (status, out) == (2, "") and message in error
 
 
-@pytest.mark.parametrize(("package", "extra"), [("transformers", "hf"), ("flax", "flax")])
-def test_a_missing_package_gives_the_install_command(check, monkeypatch, package, extra):
+@pytest.mark.parametrize("package", ["transformers", "flax"])
+def test_a_missing_package_gives_the_install_command(check, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     Path("own.py").write_text("import flax")
-    status, _, error = check("hf:saved" if extra == "hf" else "own.py:net --input-shape 3")
-    assert status == 2 and f"pip install 'nnft[{extra}]'" in error
+    status, _, error = check(
+        "hf:saved" if package == "transformers" else "own.py:net --input-shape 3"
+    )
+    assert status == 2 and f"pip install {package}" in error
 
 
 def test_the_help_warns_and_no_framework_loads_unasked(check):

@@ -14,8 +14,7 @@ from nnft.adapters._adapter import Adapter, Settings
 from nnft.adapters._batch import Batch
 from nnft.errors import InputError
 
-OPTIONAL = {"torch": "torch", "flax": "flax", "transformers": "hf"}
-"""Each optional package, and the extra that installs it."""
+OPTIONAL = ("torch", "flax", "transformers")
 
 
 def need(package: str) -> ModuleType:
@@ -23,11 +22,11 @@ def need(package: str) -> ModuleType:
     try:
         return import_module(package)
     except ModuleNotFoundError as error:
-        extra = OPTIONAL.get((error.name or "").partition(".")[0])
-        if extra is None:
+        missing = (error.name or "").partition(".")[0]
+        if missing not in OPTIONAL:
             raise
         raise InputError(
-            f"This needs {error.name}, which is not installed. Run: pip install 'nnft[{extra}]'"
+            f"This needs {missing}, which is not installed. Run: pip install {missing}"
         ) from None
 
 

@@ -88,8 +88,8 @@ def check(
 
     if out:
         options.check_output(out, data)
-    shape = _check_inputs.whole_numbers("--input-shape", input_shape)
-    scanned = _check_inputs.whole_numbers("--widths", widths)
+    shape = options.whole_numbers("--input-shape", input_shape)
+    scanned = options.whole_numbers("--widths", widths)
     from_hub = model.startswith("hf:")
     if scanned and (tune or from_hub or trained):
         raise InputError("--widths needs FILE.py:NAME, and goes without --tune and --trained.")

@@ -11,13 +11,6 @@ from nnft.errors import InputError
 _RANDOM = "The inputs are random. Real ones, from --data, can give another verdict."
 
 
-def whole_numbers(option: str, text: str | None) -> tuple[int, ...]:
-    parts = [] if text is None else text.strip("()[], ").replace("x", ",").split(",")
-    if not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
-        raise InputError(f"{option} takes positive whole numbers with commas, but got {text!r}.")
-    return tuple(map(int, parts))
-
-
 def real_batch(rows: Inputs | None, count: int, shape: tuple[int, ...], seed: int) -> Inputs:
     generator = np.random.default_rng(seed)
     if rows is None:

@@ -121,6 +121,13 @@ def network(
         raise InputError(f"{error} The options are --sigma-w and --sigma-b.") from None
 
 
+def whole_numbers(option: str, text: str | None) -> tuple[int, ...]:
+    parts = [] if text is None else text.strip("()[], ").replace("x", ",").split(",")
+    if not all(part.strip().isdecimal() and len(part) < 19 and int(part) > 0 for part in parts):
+        raise InputError(f"{option} takes positive whole numbers with commas, but got {text!r}.")
+    return tuple(map(int, parts))
+
+
 def _read_spec(path: Path) -> object:
     if path.stat().st_size > _LARGEST_SPEC:
         raise InputError(f"{path} is larger than 10 MB, which no network spec needs.")

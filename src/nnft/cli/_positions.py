@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from nnft.cli._options import whole_numbers
 from nnft.errors import InputError
 
 if TYPE_CHECKING:
@@ -67,10 +68,7 @@ def load_for(
 
 
 def _sizes(text: str) -> tuple[int, ...]:
-    sizes = [size.strip() for size in text.replace("x", ",").split(",")]
-    if not all(size.isdecimal() and int(size[:12]) for size in sizes):
-        raise InputError(f"--input-shape must list sizes, such as 8,8,1, but got {text!r}.")
-    shape = tuple(int(size[:12]) for size in sizes)
+    shape = whole_numbers("--input-shape", text)
     if math.prod(shape) > 10**7 or len(shape) > 8:
         raise InputError("--input-shape may have at most 8 axes and ten million numbers.")
     return shape

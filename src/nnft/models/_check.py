@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnft import _checks, adapters
+from nnft import _checks, _terminal, adapters
 from nnft.adapters import Adapter, Batch, Call, Settings
 from nnft.errors import InputError
 from nnft.models import _text
@@ -109,12 +109,12 @@ class Check:
         return list(cells), rows
 
     def __str__(self) -> str:
-        return _text.paragraphs(
+        return _terminal.paragraphs(
             self.headline,
-            _text.facts(self.facts()),
-            _text.wrapped(self.reason),
-            _text.table(*self.table(most=14)),
-            *(_text.wrapped(note, "Note: ") for note in self.notes),
+            _terminal.facts(self.facts()),
+            _terminal.wrap(self.reason),
+            _terminal.table(*self.table(most=14)),
+            *(_terminal.wrap(note, "Note: ") for note in self.notes),
         )
 
     __repr__ = __str__

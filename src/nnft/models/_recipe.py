@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nnft import _checks, adapters
+from nnft import _checks, _terminal, adapters
 from nnft.adapters import Batch, Settings, Weight
 from nnft.errors import InputError
 from nnft.models import _text
@@ -132,7 +132,7 @@ class Recipe:
             ) from None
 
     def __str__(self) -> str:
-        return "\n".join(_text.wrapped(step, "  - ") for step in self.steps()) or "  No change."
+        return "\n".join(_terminal.wrap(step, "  - ") for step in self.steps()) or "  No change."
 
     __repr__ = __str__
 

@@ -1,28 +1,9 @@
-"""The plain-text layout of checks and repairs."""
+"""Numbers and names, as checks and repairs show them."""
 
 import math
-import textwrap
 from collections.abc import Sequence
 
 from nnft.sampling import Estimate
-
-
-def paragraphs(*parts: str) -> str:
-    return "\n\n".join(filter(None, parts))
-
-
-def wrapped(text: str, lead: str = "") -> str:
-    return textwrap.fill(text, 96, initial_indent=lead, subsequent_indent=" " * len(lead))
-
-
-def facts(pairs: Sequence[tuple[str, str]]) -> str:
-    return "\n".join(wrapped(text, f"  {name:<17}") for name, text in pairs)
-
-
-def table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)) for row in (columns, *rows))
-    return "\n".join(f"  {line}".rstrip() for line in lines)
 
 
 def cell(estimate: Estimate) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nnft import _checks, adapters
+from nnft import _checks, _terminal, adapters
 from nnft.adapters import Adapter, Batch, Call
 from nnft.errors import InputError
 from nnft.models import _text
@@ -58,9 +58,9 @@ class Repair:
 
     def __str__(self) -> str:
         if not self.recipe:
-            return _text.wrapped(self.summary)
-        return _text.paragraphs(
-            _text.wrapped(self.summary), _text.table(*self.table()), f"Recipe\n{self.recipe}"
+            return _terminal.wrap(self.summary)
+        return _terminal.paragraphs(
+            _terminal.wrap(self.summary), _terminal.table(*self.table()), f"Recipe\n{self.recipe}"
         )
 
     __repr__ = __str__

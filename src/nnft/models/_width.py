@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import special
 
-from nnft import _checks, adapters, sampling
+from nnft import _checks, _terminal, adapters, sampling
 from nnft.adapters import Adapter, Batch, Call, Settings
 from nnft.errors import InputError
 from nnft.models import _text
@@ -62,8 +62,8 @@ class WidthCheck:
         )
 
     def __str__(self) -> str:
-        words = _text.wrapped(self.reason), _text.wrapped(self.method)
-        return _text.paragraphs(self.headline, *words, _text.table(*self.table()))
+        words = _terminal.wrap(self.reason), _terminal.wrap(self.method)
+        return _terminal.paragraphs(self.headline, *words, _terminal.table(*self.table()))
 
     __repr__ = __str__
 

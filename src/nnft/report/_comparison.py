@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
+from nnft._terminal import wrap
 from nnft.errors import NnftWarning
-from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
+from nnft.report._page import Page, Picture, Table, as_image, strict_json
 from nnft.sampling import Estimate
 
 VERSION = 1

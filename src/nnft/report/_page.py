@@ -1,9 +1,8 @@
-"""The forms that every command's result takes: a page, strict JSON and wrapped text."""
+"""The forms that every command's result takes: a page, and strict JSON."""
 
 import base64
 import io
 import math
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -78,8 +77,3 @@ def strict_json(data: Any) -> Any:
     if isinstance(data, list | tuple):
         return [strict_json(value) for value in data]
     return None if isinstance(data, float) and not math.isfinite(data) else data
-
-
-def wrap(text: str, lead: str = "") -> str:
-    """A paragraph for the terminal, hanging from `lead`."""
-    return textwrap.fill(text, 96, initial_indent=lead, subsequent_indent=" " * len(lead))

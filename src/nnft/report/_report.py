@@ -8,9 +8,10 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling, theory
+from nnft._terminal import facts, wrap
 from nnft.errors import NnftError, NoTheoryError, NumericalError, TooLargeError
 from nnft.report import _training, _words
-from nnft.report._page import RESULT_VERSION, Page, Picture, strict_json, wrap
+from nnft.report._page import RESULT_VERSION, Page, Picture, strict_json
 from nnft.report._survey import SurveyReport
 
 
@@ -42,7 +43,7 @@ class Report:
         return "\n\n".join(
             [
                 _words.headline(found),
-                "\n".join(wrap(text, f"  {name:<17}") for name, text in table),
+                facts(table),
                 *(wrap(paragraph) for paragraph in _words.verdict(found)),
                 "What to change\n" + "\n".join(wrap(step, "  - ") for step in _words.advice(found)),
                 *_training.text(self.training),

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nnft import nn, theory
+from nnft._terminal import facts, wrap
 from nnft.report import _training, _words
-from nnft.report._page import RESULT_VERSION, Page, Picture, as_image, strict_json, wrap
+from nnft.report._page import RESULT_VERSION, Page, Picture, as_image, strict_json
 
 _TOLERATED_FACTOR, _COLLAPSED = 100, 0.999
 _NO_PHASE = (
@@ -122,7 +123,7 @@ class SurveyReport:
         return "\n\n".join(
             [
                 self._headline(),
-                "\n".join(wrap(text, f"  {name:<17}") for name, text in self._facts()),
+                facts(self._facts()),
                 *[f"What to change\n{advice}"] * bool(advice),
                 *_training.text(self.training),
                 *(wrap(f"{title}. {why}", "Left out: ") for title, why in self._left_out().items()),

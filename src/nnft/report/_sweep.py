@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnft import theory
-from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
+from nnft._terminal import wrap
+from nnft.report._page import Page, Picture, Table, as_image, strict_json
 from nnft.report._words import aligned, number
 
 _MOST_SHOWN = 40

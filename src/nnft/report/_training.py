@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nnft.report._page import Picture, Table, as_image, wrap
+from nnft._terminal import wrap
+from nnft.report._page import Picture, Table, as_image
 from nnft.report._words import aligned, number
 from nnft.theory import Training
 

@@ -2,6 +2,7 @@
 
 import math
 
+from nnft import _terminal
 from nnft.report._page import Table
 from nnft.theory import TARGET_COUPLING, CriticalInit, Diagnosis, Survey
 
@@ -32,10 +33,7 @@ def number(value: float, digits: int = 3) -> str:
 
 def aligned(table: Table) -> str:
     """A table for the terminal."""
-    lines = [[str(cell) for cell in line] for line in (table.columns, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    body = ("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-    return "\n".join([table.title, *body])
+    return f"{table.title}\n{_terminal.table(table.columns, table.rows)}"
 
 
 def power_of_ten(exponent: float) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nnft import nn
-from nnft.report._page import RESULT_VERSION, Page, Picture, as_image, strict_json, wrap
+from nnft._terminal import wrap
+from nnft.report._page import RESULT_VERSION, Page, Picture, as_image, strict_json
 
 _MOST_ROWS_LISTED, _MOST_ROWS_DRAWN = 100, 1000
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nnft._terminal import wrap
 from nnft.models import Check, Repair, WidthCheck
-from nnft.report._page import Page, Picture, Table, as_image, strict_json, wrap
+from nnft.report._page import Page, Picture, Table, as_image, strict_json
 
 RESULT_VERSION = 1
 
