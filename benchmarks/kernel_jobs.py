@@ -1,4 +1,4 @@
-"""The jobs that `kernel_speed.py` times, as plain data and plain JAX that both libraries can run."""
+"""The jobs of `kernel_speed.py`, as plain data and plain JAX that both libraries can run."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

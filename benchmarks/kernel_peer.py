@@ -1,4 +1,4 @@
-"""One job in neural-tangents 0.6.5, for `kernel_speed.py`: `python kernel_peer.py JOB RESULT.npz`."""
+"""The peer of `kernel_speed.py`, neural-tangents 0.6.5: `python kernel_peer.py JOB RESULT.npz`."""
 
 import importlib.util
 import sys
@@ -81,9 +81,9 @@ def main(name: str, path: str) -> None:
         cuts = (slice(start, start + size) for start in range(0, points, size))
         return jax.device_put([[None if a is None else a[cut] for a in inputs] for cut in cuts])
 
-    def whole(function: Callable[..., Any], size: int) -> np.ndarray:
-        parts = batches(size)
-        return np.block([[np.asarray(function(a, b)) for b in parts] for a in parts])
+    def whole(function: Callable[..., Any], parts: list[Any]) -> np.ndarray:
+        blocks = jax.device_get([[function(a, b) for b in parts] for a in parts])
+        return np.block(blocks) if len(parts) > 1 else blocks[0][0]
 
     trials = []
     for label, function in implementations(job).items():
@@ -95,7 +95,7 @@ def main(name: str, path: str) -> None:
             if trials[-1][0] > 3 * min(trial[0] for trial in trials) and first > 2:
                 break  # too far behind for a larger batch to catch up
     estimate, compiling, label, size, function = min(trials, key=lambda trial: trial[0])
-    runs = [timed(whole, function, size) for _ in range(1 if estimate > 5 else 3)]
+    runs = [timed(whole, function, batches(size)) for _ in range(1 if estimate > 5 else 3)]
     seconds = min(seconds for seconds, _ in runs)
     setting = f"{label}batch {size}"
     np.savez(path, ntk=runs[0][1], seconds=seconds, first=seconds + compiling, setting=setting)
