@@ -96,7 +96,7 @@ def assemble(
     inner_axes = np.roll(np.arange(3, result.ndim), len(inner) // 2)
     summary = _shared(summarise, blocks.kept)
     # The columns go in panels whose summaries all stay in memory while the rows pass by.
-    panel = min(across, max(1, blocks.kept - 4 * blocks.workers))
+    panel = min(across, max(1, blocks.kept - 2 * blocks.workers + 1))
 
     def job(chunk: int) -> None:
         (first, i), offset = divmod(chunk // panel, down), chunk % panel

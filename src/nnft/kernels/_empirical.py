@@ -191,7 +191,8 @@ def _plan(
     points: int, kept: int, passing: int, entry: int, dtype: np.dtype, memory: Memory
 ) -> tuple[Blocks, int]:
     """The blocks, and how many inputs go through the network at once."""
-    budget = _checks.memory_bytes(memory) // dtype.itemsize
+    # The other half is for what the allocator has freed, but not yet reused.
+    budget = _checks.memory_bytes(memory) // 2 // dtype.itemsize
     at_once = max(1, min(_NUMBERS_AT_ONCE, budget // 8) // passing)
 
     def working(size: int) -> int:
@@ -205,7 +206,7 @@ def _plan(
     _checks.within_budget("One input's gradients", working(size) * dtype.itemsize, memory, remedy)
     at_once = max(n for n in range(1, min(at_once, size) + 1) if size % n == 0)
     # XLA spreads these large products over all cores by itself.
-    return Blocks(size, 1, 2 + (budget - working(size)) // (size * kept)), at_once
+    return Blocks(size, 1, 2 + max(budget - working(size), 0) // (size * kept)), at_once
 
 
 @eqx.filter_jit  # only to remember the answer: nothing is computed

@@ -183,7 +183,7 @@ def _sizes(
         )
     _checks.within_budget("One pair of inputs", working(), memory, "Use smaller inputs")
     workers = min(max(1, 3 * budget // (4 * working())), sampling.workers())
-    kept = (budget - workers * working()) // (size * row_bytes)
+    kept = 2 * workers + (budget - workers * working()) // (2 * size * row_bytes)
     return min(tile, size), Blocks(size, workers, kept)
 
 
