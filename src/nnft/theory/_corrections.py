@@ -13,11 +13,11 @@ from nnft.errors import ExpansionWarning, NoTheoryError, NumericalError, Precisi
 from nnft.theory._blocks import block_tensors, noise_count
 from nnft.theory._flow import flow, in_range
 from nnft.theory._layout import Layout, arrange
+from nnft.theory._quartets import WORST_ACCEPTED_ERROR
 from nnft.theory._recursion import NTK_TENSORS, Tensors, dense_tensors
 from nnft.theory._stages import is_dense
 
 _CHANNELS = np.array(pairings(4)).reshape(-1, 4)
-_WORST_QUIET_ERROR = 1e-3
 _LARGEST_QUIET_KURTOSIS = 0.1
 
 
@@ -214,10 +214,10 @@ def _calculate(
 
 
 def _warn(found: Tensors, tolerance: float) -> None:
-    if found.error > max(_WORST_QUIET_ERROR, 10 * tolerance):
+    if found.error > max(WORST_ACCEPTED_ERROR, 10 * tolerance):
         warnings.warn(
             f"The activation is so sharp at these inputs that some integrals may be off by "
-            f"{found.error:.1g} of the largest. Up to eight inputs, or entries chosen with `at`, "
+            f"{found.error:.1g} of the largest. Up to 16 inputs, or entries chosen with `at`, "
             "are integrated more accurately.",
             PrecisionWarning,
             stacklevel=4,

@@ -24,7 +24,8 @@ from nnft.algebra import (
 )
 from nnft.theory._units import Units, last_terms
 
-_WORTH_QUADRATURE = 10
+WORST_ACCEPTED_ERROR = 1e-3
+_WORTH_QUADRATURE, _MOST_POOR_REDONE = 10, 4096
 _PAIRS_AT_ONCE = 512
 
 
@@ -39,8 +40,8 @@ def quartet_means(
 ) -> tuple[np.ndarray, float]:
     """⟨f f f f⟩ for each sorted row of `quartets`, and an estimate of the largest error.
 
-    With `slopes` there is a column for each of `SLOPE_PATTERNS`, and otherwise one. The error is
-    relative to the largest variance of f², like `tolerance`.
+    With `slopes` there is a column for each of `SLOPE_PATTERNS`, and otherwise one. `tolerance` is
+    relative to the largest variance of f², and the error to that or the largest ⟨f′⁴⟩.
     """
     phi, patterns = units.phi, SLOPE_PATTERNS[: 8 if slopes else 1]
     if isinstance(phi, PiecewiseLinear | Sign):
@@ -65,7 +66,10 @@ def quartet_means(
 
     redo = two & (errors > tolerance / 100)  # the shifts amplify these near c = 1
     worst = np.flatnonzero(more & (errors > _WORTH_QUADRATURE * tolerance))
-    redo[worst[np.argsort(-errors[worst])[:most_by_quadrature]]] = True
+    worst = worst[np.argsort(-errors[worst])]
+    errors /= max(means[:, -1].max() * slopes / spread, 1)  # a sharp slope's averages are large
+    poor = min(np.count_nonzero(errors[worst] > WORST_ACCEPTED_ERROR), _MOST_POOR_REDONE)
+    redo[worst[: max(most_by_quadrature, poor)]] = True
     if redo.any():
         means[redo], errors[redo] = _by_quadrature(units, correlation, quartets[redo], patterns), 0
     return means, float(errors.max())
