@@ -16,6 +16,7 @@ from nnft import kernels, nn, theory
 
 DEPTH, FEATURES, SIGMA_W, SIGMA_B = 10, 16, 1.4, 0.3
 WIDTHS = [256] * DEPTH
+NET = nn.mlp(WIDTHS, "tanh", SIGMA_W, SIGMA_B)
 
 
 def inputs(points: int) -> np.ndarray:
@@ -33,7 +34,7 @@ def timed(job: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
 
 
 def tensors(x: np.ndarray, **options: Any) -> dict[str, np.ndarray]:
-    found = theory.corrections(nn.mlp(WIDTHS, "tanh", SIGMA_W, SIGMA_B), x, **options)
+    found = theory.corrections(NET, x, **options)
     return {name: getattr(found, name) for name in cubature.TENSORS}
 
 
@@ -45,9 +46,8 @@ def worst_error(found: dict[str, np.ndarray], truth: dict[str, np.ndarray]) -> f
 def four_inputs() -> None:
     x = inputs(4)
     first, _ = timed(lambda: tensors(x))
-    ours, found = timed(lambda: tensors(x), 20)
     truth = tensors(x, tolerance=1e-9)
-    # The baseline is charged only for the loosest of these tolerances that reaches 1e-3.
+    # Each side is charged only for the loosest of its tolerances that reaches its target.
     for tolerance in 1e-2, 7e-3, 5e-3, 3e-3, 2e-3, 1.4e-3, 1e-3, 5e-4:
         settings = x, WIDTHS, SIGMA_W, SIGMA_B, tolerance, "genz-malik"
         theirs, rough = timed(lambda settings=settings: cubature.corrections(*settings))
@@ -55,8 +55,14 @@ def four_inputs() -> None:
             break
     print(f"All tensors, 4 inputs, {DEPTH} tanh layers")
     print(f"  SciPy cubature  {theirs:8.3f} s  error {worst_error(rough, truth):.0e}")
-    print(f"  nnft            {ours:8.3f} s  error {worst_error(found, truth):.0e}", end="")
-    print(f"  {theirs / ours:.0f}× (first call, with compiling: {first:.2f} s)")
+    loosest = next(
+        t for t in (1e-4, 1e-5, 1e-6) if worst_error(tensors(x, tolerance=t), truth) < 1e-6
+    )
+    for name, options in (f"tolerance={loosest:g}", {"tolerance": loosest}), ("by default", {}):
+        ours, found = timed(lambda options=options: tensors(x, **options), 30)
+        error = worst_error(found, truth)
+        print(f"  nnft            {ours:8.3f} s  error {error:.0e}  {theirs / ours:.0f}×  {name}")
+    print(f"  nnft's first call, with compiling: {first:.2f} s")
 
 
 def many_inputs() -> None:

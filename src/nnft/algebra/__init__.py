@@ -6,7 +6,7 @@ from nnft.algebra._cumulants import (
     moments_from_cumulants,
 )
 from nnft.algebra._elementary import arcsin, correlation, economised, polynomial, safe_sqrt
-from nnft.algebra._hermite import hermite_rule, hermite_table, mehler_sums, power_table
+from nnft.algebra._hermite import TERMS, hermite_rule, hermite_table, mehler_sums, power_table
 from nnft.algebra._orthants import wedge_products
 from nnft.algebra._partitions import pairings, set_partitions
 from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
@@ -24,6 +24,7 @@ from nnft.algebra._symmetric import (
 __all__ = [
     "MOST_UNROLLED_ROWS",
     "SLOPE_PATTERNS",
+    "TERMS",
     "Landmarks",
     "Tabulated",
     "arcsin",

@@ -1,7 +1,8 @@
 """The leading corrections in 1/width to a network's kernel and NTK."""
 
 import warnings
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -194,7 +195,8 @@ def _calculate(
     ntk: bool,
 ) -> Corrections:
     net = nn.as_network(net)
-    with np.errstate(over="ignore", invalid="ignore"):
+    # The matrices are small and layers already run in parallel, so BLAS threads would only wait.
+    with np.errstate(over="ignore", invalid="ignore"), _thread_pools().limit(limits=1):
         if is_dense(net, any_weights=True):
             x, layout = arrange(x, at, 20 if ntk else 7, memory)
             found = dense_tensors(net, x, layout, tolerance, shift=shift, ntk=ntk)
@@ -211,6 +213,13 @@ def _calculate(
             )
     _warn(found, tolerance)
     return Corrections(net, x, layout, found, normalize)
+
+
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _warn(found: Tensors, tolerance: float) -> None:

@@ -14,6 +14,7 @@ from jax import Array
 from nnft.activations import Activation, Cos, PiecewiseLinear, Sign, Sin
 from nnft.algebra import (
     SLOPE_PATTERNS,
+    TERMS,
     Tabulated,
     gaussian_product,
     map_rows,
@@ -109,9 +110,15 @@ def _two_inputs(
     kinds = [(size, k) for size in range(5) for k in range(1 + size * (len(patterns) > 1))]
     place = np.zeros((5, 5), int)
     place[*np.transpose(kinds)] = range(len(kinds))
-    values, slopes = ([x**0, x, x * x, x * x * x, (x * x) ** 2] for x in (value, slope))
-    series = functions.expand(np.stack([values[n - k] * slopes[k] for n, k in kinds], 1))
-    series[:, 0] = np.arange(series.shape[-1]) == 0
+    products = np.ones((len(value), len(kinds), value.shape[1]))
+    for size, k in kinds[1:]:
+        fewer = products[:, place[size - 1, max(k - 1, 0)]]
+        np.multiply(fewer, slope if k else value, out=products[:, place[size, k]])
+    # No factor and four factors only ever meet each other, so their means are enough.
+    series, inner = np.zeros((*products.shape[:2], TERMS)), slice(1, place[4, 0])
+    series[:, inner] = functions.expand(products[:, inner])
+    series[..., 0] = np.vecdot(products, functions.weights[:, None])
+    series[:, 0, 0] = 1
     ends = last_terms(series)
 
     first, a, b = quartets == quartets[:, :1], quartets[:, :1], quartets[:, 3:]
