@@ -117,9 +117,9 @@ def measure_beta(
         found = []
         for g in values:
             size, gap = (variance, g) if coupling == "decorrelation" else (g, 1.0)
-            vectors = on_circle(size, [0, -2, math.acos(1 - gap)])[[0, 2, 1]]
+            vectors = on_circle(size, [0, -2, math.acos(1 - gap)])
             after = kernels_from(vectors, [stage], samples, seed)[:, 1]
-            found.append(observe(coupling, after[:, [0, 2, 1]][..., [0, 2, 1]]) - g)
+            found.append(observe(coupling, after) - g)
         return sampling.stack(found)
 
     if coupling == "variance":

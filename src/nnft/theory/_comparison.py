@@ -73,6 +73,6 @@ def compare(
         limits[name] = gaussian_limit(
             build, x, widths=widths, depths=depths, samples=samples, seed=own
         )
-        smallest = build([int(min(widths))] * int(min(depths)))
-        kept[name] = symmetries(smallest, x, samples=max(samples // 10, 64), seed=own)
+        quietest = build([int(max(widths))] * int(min(depths)))
+        kept[name] = symmetries(quietest, x, samples=max(samples // 5, 64), seed=own)
     return Comparison(limits, kept)

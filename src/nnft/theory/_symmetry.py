@@ -34,7 +34,6 @@ def symmetries(
     rotation = np.linalg.qr(rng.normal(size=(x.shape[-1],) * 2))[0]
     moved = {"sign": -x, "scaling": 2 * x, "rotation": x @ rotation}
     if x.ndim > 2 and x.shape[1] > 1:
-        # Swapping two neighbours is no shift and no reversal, however few the positions.
         swap = [1, 0, *range(2, x.shape[1])]
         moved |= {"shift": np.roll(x, 1, 1), "reversal": x[:, ::-1], "permutation": x[:, swap]}
     draws = kernels.sample(net, np.concatenate([x, *moved.values()]), samples, seed, ntk=False).nngp
