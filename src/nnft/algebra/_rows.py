@@ -1,6 +1,7 @@
 """One compiled program for any number of small, independent jobs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import equinox as eqx
@@ -22,11 +23,21 @@ def map_rows(
     for start in range(0, len(arrays[0]), per_call):
         count = min(len(arrays[0]) - start, per_call)
         padded = [a[np.minimum(start + np.arange(per_call), len(a) - 1)] for a in arrays]
-        with jax.ensure_compile_time_eval(), jax.enable_x64():  # a caller may be under jit
+        with _outside_jit(), jax.enable_x64():
             parts.append(
                 np.asarray(_first_rows(function, shared, padded, np.asarray(count)))[:count]
             )
     return np.concatenate(parts)
+
+
+def _outside_jit() -> AbstractContextManager:
+    """Leave a caller's trace, if there is one. Leaving compiles each constant step on its own."""
+    return jax.ensure_compile_time_eval() if isinstance(_zero(), jax.core.Tracer) else nullcontext()
+
+
+@jax.jit
+def _zero() -> Array:
+    return jnp.zeros((), bool)
 
 
 @eqx.filter_jit

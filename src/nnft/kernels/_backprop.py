@@ -109,7 +109,7 @@ def as_backprop(
     layers: Sequence[nn.Layer], x: np.ndarray, outputs: int
 ) -> tuple[Backprop, np.ndarray] | None:
     """The sampler and its input, if the layers are a Gaussian MLP and `x` is few rows."""
-    dense = [n for n in layers[::2] if type(n) is nn.Dense and n.weights == "gaussian"]
+    dense: list[Any] = [n for n in layers[::2] if type(n) is nn.Dense and n.weights == "gaussian"]
     between = [layer.activation for layer in layers[1::2] if type(layer) is nn.Pointwise]
     if not between or not len(dense) == len(between) + 1 == len(layers) - len(between):
         return None

@@ -99,7 +99,7 @@ def sample(
         part.reshape(len(draws), *shape)
         for part, shape in zip(np.split(draws, ends, 1), shapes, strict=True)
     )
-    pairs = np.ix_(places, places)
+    pairs: Any = np.ix_(places, places)
     return KernelDraws(
         nngp[..., *pairs], tangent[:, *pairs], outputs[:, places], norms[..., places]
     )
