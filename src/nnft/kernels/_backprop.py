@@ -109,7 +109,8 @@ def as_backprop(
     layers: Sequence[nn.Layer], x: np.ndarray, outputs: int
 ) -> tuple[Backprop, np.ndarray] | None:
     """The sampler and its input, if the layers are a Gaussian MLP and `x` is few rows."""
-    dense: list[Any] = [n for n in layers[::2] if type(n) is nn.Dense and n.weights == "gaussian"]
+    plain = [layer for layer in layers[::2] if isinstance(layer, nn.Dense)]
+    dense: list[Any] = [n for n in plain if n.weights == "gaussian" and type(n) is nn.Dense]
     between = [layer.activation for layer in layers[1::2] if type(layer) is nn.Pointwise]
     if not between or not len(dense) == len(between) + 1 == len(layers) - len(between):
         return None
