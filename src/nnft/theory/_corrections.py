@@ -1,7 +1,8 @@
 """The leading corrections in 1/width to a network's kernel and NTK."""
 
 import warnings
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +14,11 @@ from nnft.errors import ExpansionWarning, NoTheoryError, NumericalError, Precisi
 from nnft.theory._blocks import block_tensors, noise_count
 from nnft.theory._flow import flow, in_range
 from nnft.theory._layout import Layout, arrange
+from nnft.theory._quartets import WORST_ACCEPTED_ERROR
 from nnft.theory._recursion import NTK_TENSORS, Tensors, dense_tensors
 from nnft.theory._stages import is_dense
 
 _CHANNELS = np.array(pairings(4)).reshape(-1, 4)
-_WORST_QUIET_ERROR = 1e-3
 _LARGEST_QUIET_KURTOSIS = 0.1
 
 
@@ -194,7 +195,8 @@ def _calculate(
     ntk: bool,
 ) -> Corrections:
     net = nn.as_network(net)
-    with np.errstate(over="ignore", invalid="ignore"):
+    # The matrices are small and layers already run in parallel, so BLAS threads would only wait.
+    with np.errstate(over="ignore", invalid="ignore"), _thread_pools().limit(limits=1):
         if is_dense(net, any_weights=True):
             x, layout = arrange(x, at, 20 if ntk else 7, memory)
             found = dense_tensors(net, x, layout, tolerance, shift=shift, ntk=ntk)
@@ -213,11 +215,18 @@ def _calculate(
     return Corrections(net, x, layout, found, normalize)
 
 
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+
+    return ThreadpoolController().select(user_api="blas")
+
+
 def _warn(found: Tensors, tolerance: float) -> None:
-    if found.error > max(_WORST_QUIET_ERROR, 10 * tolerance):
+    if found.error > max(WORST_ACCEPTED_ERROR, 10 * tolerance):
         warnings.warn(
             f"The activation is so sharp at these inputs that some integrals may be off by "
-            f"{found.error:.1g} of the largest. Up to eight inputs, or entries chosen with `at`, "
+            f"{found.error:.1g} of the largest. Up to 16 inputs, or entries chosen with `at`, "
             "are integrated more accurately.",
             PrecisionWarning,
             stacklevel=4,

@@ -14,6 +14,7 @@ from jax import Array
 from nnft.activations import Activation, Cos, PiecewiseLinear, Sign, Sin
 from nnft.algebra import (
     SLOPE_PATTERNS,
+    TERMS,
     Tabulated,
     gaussian_product,
     map_rows,
@@ -24,7 +25,8 @@ from nnft.algebra import (
 )
 from nnft.theory._units import Units, last_terms
 
-_WORTH_QUADRATURE = 10
+WORST_ACCEPTED_ERROR = 1e-3
+_WORTH_QUADRATURE, _MOST_POOR_REDONE = 10, 4096
 _PAIRS_AT_ONCE = 512
 
 
@@ -39,8 +41,8 @@ def quartet_means(
 ) -> tuple[np.ndarray, float]:
     """⟨f f f f⟩ for each sorted row of `quartets`, and an estimate of the largest error.
 
-    With `slopes` there is a column for each of `SLOPE_PATTERNS`, and otherwise one. The error is
-    relative to the largest variance of f², like `tolerance`.
+    With `slopes` there is a column for each of `SLOPE_PATTERNS`, and otherwise one. `tolerance` is
+    relative to the largest variance of f², and the error to that or the largest ⟨f′⁴⟩.
     """
     phi, patterns = units.phi, SLOPE_PATTERNS[: 8 if slopes else 1]
     if isinstance(phi, PiecewiseLinear | Sign):
@@ -65,7 +67,10 @@ def quartet_means(
 
     redo = two & (errors > tolerance / 100)  # the shifts amplify these near c = 1
     worst = np.flatnonzero(more & (errors > _WORTH_QUADRATURE * tolerance))
-    redo[worst[np.argsort(-errors[worst])[:most_by_quadrature]]] = True
+    worst = worst[np.argsort(-errors[worst])]
+    errors /= max(means[:, -1].max() * slopes / spread, 1)  # a sharp slope's averages are large
+    poor = min(np.count_nonzero(errors[worst] > WORST_ACCEPTED_ERROR), _MOST_POOR_REDONE)
+    redo[worst[: max(most_by_quadrature, poor)]] = True
     if redo.any():
         means[redo], errors[redo] = _by_quadrature(units, correlation, quartets[redo], patterns), 0
     return means, float(errors.max())
@@ -105,9 +110,15 @@ def _two_inputs(
     kinds = [(size, k) for size in range(5) for k in range(1 + size * (len(patterns) > 1))]
     place = np.zeros((5, 5), int)
     place[*np.transpose(kinds)] = range(len(kinds))
-    values, slopes = ([x**0, x, x * x, x * x * x, (x * x) ** 2] for x in (value, slope))
-    series = functions.expand(np.stack([values[n - k] * slopes[k] for n, k in kinds], 1))
-    series[:, 0] = np.arange(series.shape[-1]) == 0
+    products = np.ones((len(value), len(kinds), value.shape[1]))
+    for size, k in kinds[1:]:
+        fewer = products[:, place[size - 1, max(k - 1, 0)]]
+        np.multiply(fewer, slope if k else value, out=products[:, place[size, k]])
+    # No factor and four factors only ever meet each other, so their means are enough.
+    series, inner = np.zeros((*products.shape[:2], TERMS)), slice(1, place[4, 0])
+    series[:, inner] = functions.expand(products[:, inner])
+    series[..., 0] = np.vecdot(products, functions.weights[:, None])
+    series[:, 0, 0] = 1
     ends = last_terms(series)
 
     first, a, b = quartets == quartets[:, :1], quartets[:, :1], quartets[:, 3:]
