@@ -16,7 +16,7 @@ from nnft.algebra._waves import cos_turns
 from nnft.fields._planar import Planar, curl, differences, uniform_pairs
 
 _NEGLIGIBLE_ACTION = 23.0
-_SWEEPS = 4
+_SWEEPS, _JUMPS = 2, 4
 
 
 class Villain(Planar):
@@ -24,7 +24,7 @@ class Villain(Planar):
 
     The network is θ = θ₀ + θ_sw − 2πG(div n), and its spin waves θ_sw are independent of n. A
     sweep draws every n given θ, then the windings, then θ_sw: all exactly, in O(L² log L). There
-    is no fugacity to choose. A step is four sweeps.
+    is no fugacity to choose. A step is two sweeps, and four long jumps of single vortices.
     """
 
     reach: int = eqx.field(static=True)
@@ -58,32 +58,75 @@ class Villain(Planar):
             + sum(jnp.where(uniform * below[-1] > b, 1.0, 0.0) for b in below[:-1])
         )
 
+    def _solve(self, source: Array) -> Array:
+        return jnp.fft.irfft2(jnp.fft.rfft2(source) * self.green, source.shape)
+
+    def _winding_weight(self, polarisation: Array) -> Array:
+        """Σⱼ exp(−2π²K(polarisation + j)²)."""
+        offset = jnp.floor(polarisation + 0.5) - polarisation
+        return sum(self._weights(offset)) * jnp.exp(-2 * math.pi**2 * self.stiffness * offset**2)
+
+    def _jumps(self, links: Array, uniform: Array) -> Array:
+        """For each row of `uniform`, draw one vortex's place anew, given the other vortices.
+
+        Wide pairs dominate the error of the helicity, and by short hops they take L² sweeps to
+        come or go. The spin waves and windings are summed over, so both must be drawn next.
+        """
+        length, sites = self.length, np.arange(self.length)
+        tiled = np.tile(np.fft.irfft2(self.green, (length,) * 2), (2, 2))
+
+        def green_about(row: Array, column: Array) -> Array:
+            return jax.lax.dynamic_slice(tiled, (length - row, length - column), (length,) * 2)
+
+        def jump(carry: tuple[Array, Array], uniform: Array) -> tuple[tuple[Array, Array], None]:
+            links, potential = carry
+            charges = jax.lax.optimization_barrier(curl(links))
+            row, column = _choose(jnp.where(jnp.abs(charges) == 1, 1.0, 0.0), uniform[:2])
+            charge = jnp.where(jnp.abs(charges[row, column]) == 1, charges[row, column], 0)
+            down, across = (sites - row) % length, (sites - column) % length
+            potential -= charge * green_about(row, column)
+            energy = 4 * math.pi**2 * self.stiffness * charge * (potential - potential[row, column])
+            moved = links.sum((1, 2))[:, None] + charge * jnp.stack([across, -down])
+            windings = self._winding_weight(moved / length)
+            # Landing only on empty plaquettes keeps the number of vortices to choose from.
+            empty = (charges == 0) | ((down == 0)[:, None] & (across == 0))
+            weights = jnp.exp(jnp.minimum(-energy, 600)) * windings[1][:, None] * windings[0]
+            new_row, new_column = _choose(jnp.where(empty, weights, 0), uniform[2:])
+            first = ((down > 0) & (down <= down[new_row]))[:, None] & (across == 0)
+            second = (sites == new_row)[:, None] & (across > 0) & (across <= across[new_column])
+            links += charge * jnp.stack([1.0 * second, -1.0 * first])
+            return (links, potential + charge * green_about(new_row, new_column)), None
+
+        return jax.lax.scan(jump, (links, self._solve(curl(links))), uniform)[0][0]
+
     def step(self, key: PRNGKeyArray, state: Any) -> tuple[Any, dict[str, Array]]:
-        length, shape = self.length, (self.length,) * 2
-        uniform = uniform_pairs(key, _SWEEPS * (self.size + 1) + 1)
+        length, shape, extra = self.length, (self.length,) * 2, 2 * _JUMPS + 1
+        uniform = uniform_pairs(key, extra + _SWEEPS * (self.size + 1))
+        for_jumps, phase = uniform[:, 1:extra].reshape(_JUMPS, 4), uniform[0, 0]
         noise = sampling.normal(sampling.next_key(key), (_SWEEPS // 2, self.size), float)
         spectrum = jnp.sqrt(self.green / self.stiffness) / (2 * math.pi)
         waves = jnp.fft.irfft2(jnp.fft.rfft2(noise.reshape(-1, *shape)) * spectrum, shape)
         cut = np.stack([np.indices(shape)[axis] == 0 for axis in (0, 1)])
 
         def sweep(carry: Any, inputs: Any) -> tuple[Any, None]:
-            uniform, waves, fresh = inputs
+            uniform, waves, number = inputs
             angles = carry[0] - jnp.floor(carry[0])
-            # The barrier keeps the shifts out of the next loop, which then vectorises.
-            slopes = jax.lax.optimization_barrier(differences(angles))
-            links = self._integers(slopes, uniform[:, 1:].reshape(2, *shape))
+            links = self._integers(differences(angles), uniform[:, 1:].reshape(2, *shape))
+            last = number == _SWEEPS - 1
+            links = jax.lax.cond(last, lambda n: self._jumps(n, for_jumps), lambda n: n, links)
+            # Every other sweep only changes the sign of the spin waves, which needs no new numbers.
+            fresh = number % 2 == 1
             # One more on all the links across a cut changes a winding, and no vortex.
             winding = self._integers(-links.sum((1, 2)) / length, uniform[:, 0])
             links += cut * jnp.where(fresh, winding, 0)[:, None, None]
-            source = jnp.roll(links[0], 1, 0) + jnp.roll(links[1], 1, 1) - links.sum(0)
-            vortical = jnp.fft.irfft2(jnp.fft.rfft2(source) * self.green, shape)
+            vortical = self._solve(
+                jnp.roll(links[0], 1, 0) + jnp.roll(links[1], 1, 1) - links.sum(0)
+            )
             return (vortical + jnp.where(fresh, waves, vortical - angles), vortical, links), None
 
-        # Every other sweep only changes the sign of the spin waves, which needs no normal numbers.
-        fresh = np.arange(_SWEEPS) % 2 == 1
-        waves = jnp.repeat(waves, 2, 0) + uniform[0, 0]
-        uniform = uniform[:, 1:].reshape(2, _SWEEPS, -1).swapaxes(0, 1)
-        return jax.lax.scan(sweep, state, (uniform, waves, fresh))[0], {}
+        uniform = uniform[:, extra:].reshape(2, _SWEEPS, -1).swapaxes(0, 1)
+        inputs = uniform, jnp.repeat(waves, 2, 0) + phase, np.arange(_SWEEPS)
+        return jax.lax.scan(sweep, state, inputs)[0], {}
 
     def observe(self, state: Any) -> dict[str, Array]:
         _, vortical, links = state
@@ -104,3 +147,14 @@ class Villain(Planar):
     def configuration(self, state: Any) -> dict[str, Array]:
         angles, _, links = state
         return {"theta": 2 * math.pi * (angles % 1), "vortices": -curl(links).astype(jnp.int32)}
+
+
+def _choose(weights: Array, uniform: Array) -> tuple[Array, Array]:
+    """A row and a column, with probability in proportion to their weight."""
+
+    def index(weights: Array, uniform: Array) -> Array:
+        below = jnp.cumsum(weights)
+        return jnp.sum(below < uniform * below[-1])
+
+    row = index(weights.sum(1), uniform[0])
+    return row, index(weights[row], uniform[1])

@@ -3,7 +3,7 @@
 import abc
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -92,7 +92,7 @@ class Walkers:
         words, states = self._groups[group]
         span = np.array([self._done, steps], np.int64)
         with jax.enable_x64():
-            states, *results = _advance(self.chain, self._observables, words, states, span)
+            states, *results = _compiled()(self.chain, self._observables, words, states, span)
         moves, records, configurations = (
             {name: np.asarray(array) for name, array in result.items()} for result in results
         )
@@ -127,8 +127,15 @@ def join(parts: Sequence[Records], axis: int) -> Records:
     return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
 
 
-# Higher levels take up to three times as long to compile, for a few % of speed.
-@eqx.filter_jit(compiler_options={"xla_backend_optimization_level": 1})  # type: ignore[call-overload]
+@cache
+def _compiled() -> Any:
+    # Higher levels take up to three times as long to compile, for a few % of speed.
+    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
+    if device_kind() == "cpu":  # the runner already gives each core its own chains
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    return eqx.filter_jit(_advance, compiler_options=options)  # type: ignore[call-overload]
+
+
 def _advance(chain: Chain, observables: Any, words: Array, states: Any, span: Array) -> Any:
     """`span` holds the number of the first step, and how many to take."""
 
