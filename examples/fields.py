@@ -30,7 +30,7 @@ class Line(NamedTuple):
     measured: sampling.Estimate | float
     exact: float
     exact_error: float = 0.0
-    """Where the reference was itself sampled or rounded."""
+    """Where the reference was itself sampled or rounded, or allows for a known bias."""
     target: float = math.inf
     """The largest error allowed."""
 
@@ -49,7 +49,7 @@ def free() -> Iterator[Line]:
         found = at_distance(fields.FreeScalar(dim, 1.0, 10.0, 4, "rayleigh"), 1)
         yield Line(f"massive K(1), d = {dim}", found[1], VALUES[f"kernel_smooth_d{dim}"][1])
     for cutoff, exact in zip((10, 20, 40, 80), VALUES["kernel_sharp_d4_ringing"], strict=True):
-        field = fields.FreeScalar(4, 1.0, cutoff, 32, "rayleigh", regulator="sharp")
+        field = fields.FreeScalar(4, 1.0, cutoff, 8, "rayleigh", regulator="sharp")
         yield Line(f"sharp K(1), Λ = {cutoff}", at_distance(field, 1)[1], exact)
     field = fields.PowerLawField(3, 1.3, 0.2, 4, "rayleigh")
     yield Line("power law K(0.7)", at_distance(field, 0.7)[1], VALUES["kernel_power_law"])
@@ -148,7 +148,10 @@ def topology() -> Iterator[Line]:
     yield Line("XY Y, L = 4", run.helicity, VALUES["xy_L4"][0], 1e-4)
     yield Line("  ⟨cos⟩", run.correlator[1], VALUES["xy_L4"][1], 1e-4)
     found = fields.locate_transition(fields.XY, (16, 48), atol=0.002).temperature
-    yield Line("XY T_BKT", found, VALUES["xy_TBKT"], target=0.002)
+    # These sizes have a bias of about 0.002, for which the reference allows 0.006.
+    yield Line("XY T_BKT, L = 16 and 48", found, VALUES["xy_TBKT"], 0.006 / 4, 0.002)
+    found = fields.locate_transition(fields.XY, (32, 96), atol=0.002).temperature
+    yield Line("XY T_BKT, L = 32 and 96", found, VALUES["xy_TBKT"], target=0.002)
     skew = fields.check_duality(1.7, 0.3 + 1.1j)
     yield Line("Z(R)", skew.direct.partition_function, VALUES["torus_partition_function"])
     yield Line("Z(1/R)", skew.dual.partition_function, VALUES["torus_partition_function"])

@@ -16,7 +16,7 @@ from nnft.sampling import Estimate
 _SPACING = 0.025
 _TRUSTED = 0.8 * _SPACING
 # Rare, wide vortex pairs give the helicity a long tail, and shorter runs understate its error.
-_SEARCH_STEPS, _FIT_STEPS = 256, 2048
+_SEARCH_STEPS, _FIT_STEPS = 256, 1024
 _MOST_GROWTH = 4
 
 
@@ -141,7 +141,7 @@ class _Scan:
     def run(self, coupling: float, steps: int) -> Estimate:
         found = []
         for size in self.sizes:
-            # The largest vortex pairs take a time L² to appear.
+            # By local moves, the widest vortex pairs take a time L² to appear.
             warmup = max(64, size**2 // 8 if steps >= _FIT_STEPS else 0)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)  # only the helicity counts

@@ -24,7 +24,7 @@ class Row(NamedTuple):
     measured: Estimate
     exact: float | None = None
     exact_error: float = 0.0
-    """The error of a reference value that was itself measured."""
+    """An uncertainty of the comparison beyond the statistical error."""
 
     @property
     def deviation(self) -> float | None:

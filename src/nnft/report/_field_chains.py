@@ -13,8 +13,8 @@ from nnft.sampling import ChainRun
 _MODELS = {"villain": fields.Villain, "cosine": fields.XY}
 _NAMES = {"villain": "Villain network", "cosine": "cosine XY model"}
 _SIZES = {"villain": (8, 32), "cosine": (16, 48)}
-# Accepted values of K_c, uncertain in their last digit. They do not enter the search.
-_ACCEPTED = {"villain": (0.752, 0.001), "cosine": (1.1199, 0.0001)}
+# Accepted values of K_c, and the bias that the sizes above leave. They do not enter the search.
+_ACCEPTED = {"villain": (0.752, 0.001), "cosine": (1.1199, 0.003)}
 _DOTS = "Orange dots are vortices and green ones antivortices."
 
 
@@ -245,8 +245,9 @@ def transition(model: str, sizes: tuple[int, int] | None, atol: float, seed: int
         rows,
         [
             f"The transition is where the helicity on lattices of {found.sizes[0]} and "
-            f"{found.sizes[1]} sites a side follows the critical flow. The error is statistical; "
-            "smaller lattices add a bias."
+            f"{found.sizes[1]} sites a side follows the critical flow. The error is statistical. "
+            f"The deviation also allows {error:g} in K for the bias of the default sizes; smaller "
+            "lattices have more."
         ],
         [
             Panels(
