@@ -25,9 +25,9 @@ from nnft.errors import ConvergenceWarning
 PHI4_SIZE = 64
 # m², λ, the baseline's best (μ², steps, angle) from `search`, and the steps of each chain.
 PHI4_POINTS = {
-    "symmetric": (-0.5, 6.0, (0.4, 6, 1.7), 2500),
-    "near critical": (-1.2, 6.0, (0.3, 16, 3.6), 2500),
-    "ordered": (-4.45, 24.0, (2.5, 16, 3.6), 2500),
+    "symmetric": (-0.5, 6.0, (0.38, 6, 1.7), 2000),
+    "near critical": (-1.2, 6.0, (0.1, 13, 3.6), 2000),
+    "ordered": (-4.45, 24.0, (1.26, 12, 1.7), 2000),
 }
 SIZES = (16, 32, 64, 128)
 BASELINE_CHAINS = 4
