@@ -1,25 +1,16 @@
 import json
-import sys
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from nnft import cli, fields
+from nnft import fields
 from nnft.report import _comparison, _field_chains
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["nnft", "field", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+def run(run):
+    return lambda line: run(f"field {line}")
 
 
 @pytest.fixture

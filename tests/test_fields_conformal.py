@@ -187,3 +187,12 @@ def test_spinning_nodes(spin):
         assert_measures(node, rows, node.moment(rows))
         with pytest.raises(InputError, match="null"):
             node.inputs(X, np.ones((4, 3)))
+
+
+def test_sampled_nodes_are_covariant_under_inversion():
+    x = X[2:]
+    squares = (x**2).sum(1)
+    node, invert = fields.ConformalNode(3, -1), lambda x: x / squares[:, None]
+    found = fields.check_symmetry(node, x, invert, lambda phi: squares * phi, order=2)
+    assert found.holds
+    assert fields.check_symmetry(node, x, invert, order=2).holds is False

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
-from nnft._terminal import wrap
+from nnft._terminal import paragraphs, table, wrap
 from nnft.errors import NnftWarning
 from nnft.report._page import Page, Picture, Table, as_image, strict_json
 from nnft.sampling import Estimate
@@ -85,14 +85,9 @@ class Comparison:
         return ["", "measured", self.reference, "deviation"]
 
     def __str__(self) -> str:
-        table = [self._columns, *(row.cells() for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-            for name, *cells in table
-        ]
-        paragraphs = [wrap(text) for text in (self.verdict, *self.doubts, *self.notes)]
-        return "\n\n".join([wrap(self.headline), "\n".join(lines), *paragraphs])
+        rows = table(self._columns, [row.cells() for row in self.rows])
+        notes = map(wrap, (self.verdict, *self.doubts, *self.notes))
+        return paragraphs(wrap(self.headline), rows, *notes)
 
     def to_dict(self) -> dict[str, Any]:
         rows = [
