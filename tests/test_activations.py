@@ -27,6 +27,15 @@ NUMPY = {
     "gaussian": lambda z: np.exp(-z * z),
     "rectified_monomial": lambda z: np.maximum(z, 0) ** 2,
 }
+# These grow or oscillate too fast for the quadrature below at large variances.
+AT_SMALL_VARIANCE = {
+    "exp": np.exp,
+    "gabor": lambda z: np.exp(-z * z) * np.sin(z),
+    "rbf": lambda z: np.sin(2**0.5 * z) + np.cos(2**0.5 * z),
+    "polynomial": np.square,
+    "monomial": np.square,
+    "hermite": lambda z: (z * z - 1) / 2**0.5,
+}
 # Unequal lengths; nearly parallel, equal, opposite and zero rows; a variance of several hundred.
 HARD_ROWS = np.array(
     [[1, 0.5], [2, 1.001], [1, 0.5], [-1, -0.5], [0, 0], [0.01, -0.02], [30, 5], [28, 7], [-1, 2]]
@@ -65,7 +74,17 @@ def two_rows(std1, std2, c):
 
 
 def test_every_named_activation_exists():
-    assert set(NUMPY) == {n for n, k in activations.by_name().items() if "nnft" in k.__module__}
+    built_in = {n for n, k in activations.by_name().items() if "nnft" in k.__module__}
+    assert {*NUMPY, *AT_SMALL_VARIANCE} == built_in
+
+
+@pytest.mark.parametrize("name", AT_SMALL_VARIANCE)
+def test_closed_forms_at_small_variances(name, x64):
+    f, phi = AT_SMALL_VARIANCE[name], activations.get(name)
+    value, slope = jax.jit(lambda: phi.pair(*jnp.array([0.7, 0.9, -0.252])))()
+    assert float(value) == pytest.approx(pair_average(f, 0.7, 0.9, -0.4), rel=1e-9)
+    expected = pair_average(lambda z: f(z + 1e-30j).imag * 1e30, 0.7, 0.9, -0.4)
+    assert float(slope) == pytest.approx(expected, rel=1e-9)
 
 
 @pytest.mark.parametrize("name", NUMPY)
