@@ -19,8 +19,8 @@ BLOCK = [
 class Job(NamedTuple):
     shape: tuple[int, ...]
     target: float
-    batches: tuple[int, ...]
-    """The batch sizes among which the peer's best is sought."""
+    batches: tuple[Any, ...]
+    """The peer's batch sizes, or implementations and sizes, among which its best is sought."""
     layers: list[dict[str, Any]] | None = None
     model: Callable[[], tuple[Callable[..., Any], Any]] | None = None
 
@@ -54,18 +54,22 @@ def _weights(shapes: list[tuple[int, ...]]) -> list[tuple[np.ndarray, np.ndarray
 _DEEP = [DENSE, RELU] * 10 + [READOUT]
 _MYRTLE = [CONV, RELU, CONV, RELU, POOL, CONV, RELU, POOL, CONV, RELU, MEAN, READOUT]
 _GRAPH = [{"type": "aggregate"}, DENSE, RELU] * 4 + [MEAN, READOUT]
+# Larger batches of whole Jacobians, or of vector products, exceed memory or take minutes.
+_STRUCTURED, _JACOBIANS = "structured_derivatives", "jacobian_contraction"
+_FOR_MLP = (_STRUCTURED, 64), (_STRUCTURED, 256), (_JACOBIANS, 8), ("ntk_vector_products", 8)
+_FOR_CNN = (_STRUCTURED, 32), (_JACOBIANS, 32), ("ntk_vector_products", 1)
 JOBS = {
     "relu": Job((2048, 64), 15, (64, 128, 256, 512, 2048), _DEEP),
     "relu-large": Job((8192, 64), 15, (128, 256, 512, 2048), _DEEP),
-    "tanh": Job((1024, 64), 50, (8, 16, 32, 64), [DENSE, {"type": "tanh"}] * 5 + [READOUT]),
-    "myrtle": Job((12, 32, 32, 3), 10, (1, 2, 3), _MYRTLE),
+    "tanh": Job((1024, 64), 50, (16, 32, 64), [DENSE, {"type": "tanh"}] * 5 + [READOUT]),
+    "myrtle": Job((12, 32, 32, 3), 10, (1, 2, 3, 4, 6), _MYRTLE),
     "cnn": Job(
-        (128, 32, 32, 3), 3, (4, 8, 16, 32), [CONV, RELU] * 10 + [{"type": "flatten"}, READOUT]
+        (128, 32, 32, 3), 3, (8, 16, 32, 64), [CONV, RELU] * 10 + [{"type": "flatten"}, READOUT]
     ),
     "graph": Job((64, 50, 16), 3, (2, 4, 8, 16, 64), _GRAPH),
     "attention": Job((64, 64, 16), 3, (2, 4, 8, 16, 64), [DENSE, *BLOCK, MEAN, READOUT]),
-    "empirical-mlp": Job((256, 784), 2, (16, 64, 256), model=_mlp),
-    "empirical-cnn": Job((32, 16, 16, 3), 2, (4, 32), model=_cnn),
+    "empirical-mlp": Job((256, 784), 2, _FOR_MLP, model=_mlp),
+    "empirical-cnn": Job((32, 16, 16, 3), 2, _FOR_CNN, model=_cnn),
 }
 ON_ACCELERATOR = {
     "relu-large": Job((16384, 64), 4, (2048, 4096, 16384), _DEEP),
@@ -74,8 +78,8 @@ ON_ACCELERATOR = {
     "cnn": JOBS["cnn"]._replace(shape=(1024, 32, 32, 3), batches=(128, 512)),
     "graph": JOBS["graph"]._replace(shape=(512, 50, 16), batches=(64, 256)),
     "attention": JOBS["attention"]._replace(shape=(512, 64, 16), batches=(64, 256)),
-    "empirical-mlp": JOBS["empirical-mlp"]._replace(batches=(256,)),
-    "empirical-cnn": JOBS["empirical-cnn"]._replace(batches=(32,)),
+    "empirical-mlp": JOBS["empirical-mlp"],
+    "empirical-cnn": JOBS["empirical-cnn"],
 }
 
 

@@ -16,7 +16,7 @@ package = importlib.util.find_spec("neural_tangents")
 sys.modules["neural_tangents"] = importlib.util.module_from_spec(package)
 stax = importlib.import_module("neural_tangents.stax")
 
-# Gauss–Hermite degree 25 errs by 1e-4 here. nnft is held to 1e-9, so this favours the peer.
+# Gauss–Hermite degree 25 is off by 2% here, and nnft by 1e-9, so the choice favours the peer.
 TANH_DEGREE = 25
 
 
@@ -44,27 +44,25 @@ def network(layers: list[dict[str, Any]]) -> Any:
     return stax.serial(*map(layer, layers))
 
 
-def implementations(job: Job) -> dict[str, Callable[..., Any]]:
-    """Jitted functions of two batches, each a pair (inputs, graphs)."""
+def candidates(job: Job) -> list[tuple[str, int, Any]]:
+    """Each setting to try: its name, its batch size, and a function of two (inputs, graphs)."""
     if job.layers:
         kernel = network(job.layers)[2]
 
-        def analytic(a: Any, b: Any) -> Any:
+        def analytic(a: Any, b: Any, params: None) -> Any:
+            b = a if b is None else b
             graphs = {} if a[1] is None else {"pattern": (a[1], b[1])}
             return kernel(a[0], b[0], "ntk", **graphs)
 
-        return {"": jax.jit(analytic)}
+        return [(f"batch {size}", size, analytic) for size in job.batches]
     empirical = importlib.import_module("neural_tangents._src.empirical")
-    apply, params = job.model()
-    params = jax.device_put(params)
 
-    def by(method: Any) -> Callable[..., Any]:
-        ntk = jax.jit(empirical.empirical_ntk_fn(apply, vmap_axes=0, implementation=method))
-        return lambda a, b: ntk(a[0], None if a is b else b[0], params)
+    def by(method: str) -> Callable[..., Any]:
+        chosen = empirical.NtkImplementation[method.upper()]
+        ntk = empirical.empirical_ntk_fn(job.model()[0], vmap_axes=0, implementation=chosen)
+        return lambda a, b, params: ntk(a[0], None if b is None else b[0], params)
 
-    return {
-        f"{method.name.lower()}, ": by(method) for method in list(empirical.NtkImplementation)[1:]
-    }
+    return [(f"{method}, batch {size}", size, by(method)) for method, size in job.batches]
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
@@ -82,22 +80,22 @@ def main(name: str, path: str) -> None:
         return jax.device_put([[None if a is None else a[cut] for a in inputs] for cut in cuts])
 
     def whole(function: Callable[..., Any], parts: list[Any]) -> np.ndarray:
-        blocks = jax.device_get([[function(a, b) for b in parts] for a in parts])
+        columns = parts if len(parts) > 1 else [None]
+        blocks = jax.device_get([[function(a, b, params) for b in columns] for a in parts])
         return np.block(blocks) if len(parts) > 1 else blocks[0][0]
 
-    trials = []
-    for label, function in implementations(job).items():
-        for size in job.batches:
-            pair = (batches(size) * 2)[:2]
-            first = timed(function, *pair)[0]
-            later = min(timed(function, *pair)[0] for _ in range(1 if first > 2 else 5))
-            trials.append((later * (points / size) ** 2, first - later, label, size, function))
-            if trials[-1][0] > 3 * min(trial[0] for trial in trials) and first > 2:
-                break  # too far behind for a larger batch to catch up
-    estimate, compiling, label, size, function = min(trials, key=lambda trial: trial[0])
-    runs = [timed(whole, function, batches(size)) for _ in range(1 if estimate > 5 else 3)]
+    params, trials = job.model and jax.device_put(job.model()[1]), []
+    for setting, size, function in candidates(job):
+        arguments = *[*batches(size), None][:2], params
+        compiling, compiled = timed(lambda f=function, a=arguments: jax.jit(f).lower(*a).compile())
+        once, block = timed(compiled, *arguments)
+        once = min([once, *(timed(compiled, *arguments)[0] for _ in range(4 * (once < 2)))])
+        trials.append((once * (points / size) ** 2, compiling, setting, size, compiled, block))
+    estimate, compiling, setting, size, compiled, block = min(trials, key=lambda trial: trial[0])
+    runs = [(estimate, block)]
+    if size < points or estimate < 5:
+        runs = [timed(whole, compiled, batches(size)) for _ in range(1 if estimate > 5 else 3)]
     seconds = min(seconds for seconds, _ in runs)
-    setting = f"{label}batch {size}"
     np.savez(path, ntk=runs[0][1], seconds=seconds, first=seconds + compiling, setting=setting)
 
 
