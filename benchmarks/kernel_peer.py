@@ -56,6 +56,9 @@ def candidates(job: Job) -> list[tuple[str, int, Any]]:
 
         return [(f"batch {size}", size, analytic) for size in job.batches]
     empirical = importlib.import_module("neural_tangents._src.empirical")
+    # Its fastest implementation uses names that JAX 0.4.30 no longer exports.
+    empirical.ad = sys.modules[empirical.ad.JVPTracer.__module__]
+    empirical.ad.config.jax_enable_checks = False
 
     def by(method: str) -> Callable[..., Any]:
         chosen = empirical.NtkImplementation[method.upper()]

@@ -58,9 +58,10 @@ def test_unique_rows_matches_numpy(largest):
     np.testing.assert_array_equal(distinct[places], rows)
 
 
-def test_arcsin_has_full_relative_accuracy(x64):
+def test_arcsin_and_arccos_have_full_relative_accuracy(x64):
     x = np.concatenate([np.linspace(-1, 1, 2001), np.geomspace(1e-200, 1e-3, 50)])
     np.testing.assert_allclose(algebra.arcsin(jnp.array(x)), np.arcsin(x), rtol=3e-15)
+    np.testing.assert_allclose(algebra.arccos(jnp.array(x)), np.arccos(x), rtol=3e-15)
 
 
 @pytest.mark.parametrize("points", [1, 4, 8, 20])

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from nnft import _checks
 from nnft.activations._base import Activation, ClosedForm
-from nnft.algebra import Landmarks, arcsin, correlation, safe_sqrt
+from nnft.algebra import Landmarks, arccos, arcsin, correlation, safe_sqrt
 
 KINK_AT_ZERO = Landmarks(scale=math.inf, smooth=False)
 
@@ -45,12 +45,12 @@ class PiecewiseLinear(ClosedForm):
         return KINK_AT_ZERO
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        c = correlation(covariance, std1, std2)
+        # The barriers have shared terms worked out once.
+        c = lax.optimization_barrier(correlation(covariance, std1, std2))
         negative_slope = jnp.asarray(self.negative_slope, c.dtype)
-        odd, even = (1 + negative_slope) ** 2 / 4, (1 - negative_slope) ** 2 / (2 * math.pi)
-        slope = lax.optimization_barrier(odd + even * arcsin(c))  # used twice, worked out once
-        covariance, area = snapped(std1, std2, covariance)
-        return slope * covariance + even * area, slope
+        gain, even = (1 + negative_slope**2) / 2, (1 - negative_slope) ** 2 / (2 * math.pi)
+        slope = lax.optimization_barrier(gain - even * arccos(c))
+        return std1 * std2 * (slope * c + even * safe_sqrt((1 - c) * (1 + c))), slope
 
     def mean(self, std: Array) -> Array:
         return (1 - jnp.asarray(self.negative_slope, std.dtype)) * std / math.sqrt(2 * math.pi)

@@ -5,7 +5,7 @@ from nnft.algebra._cumulants import (
     k_statistic_weight,
     moments_from_cumulants,
 )
-from nnft.algebra._elementary import arcsin, correlation, economised, polynomial, safe_sqrt
+from nnft.algebra._elementary import arccos, arcsin, correlation, economised, polynomial, safe_sqrt
 from nnft.algebra._hermite import TERMS, hermite_rule, hermite_table, mehler_sums, power_table
 from nnft.algebra._orthants import wedge_products
 from nnft.algebra._partitions import pairings, set_partitions
@@ -27,6 +27,7 @@ __all__ = [
     "TERMS",
     "Landmarks",
     "Tabulated",
+    "arccos",
     "arcsin",
     "correlation",
     "cumulants_from_moments",

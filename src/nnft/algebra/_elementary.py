@@ -16,8 +16,9 @@ def economised(taylor: Sequence[float], reach: float, degree: int) -> list[float
     ]
 
 
-# arcsin(s)/s in powers of s², to float64 rounding for s ≤ 1/2.
-_ARCSIN = economised([math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(30)], 0.25, 12)
+# arcsin(s)/s in powers of s², to float64 rounding for s² ≤ 1/4, and for s² ≤ 1/2.
+_TAYLOR = [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(50)]
+_ARCSIN, _ARCSIN_FAR = economised(_TAYLOR[:30], 0.25, 12), economised(_TAYLOR, 0.5, 19)
 
 
 def polynomial(coefficients: Sequence[float | Array], x: Array) -> Array:
@@ -42,6 +43,16 @@ def arcsin(x: Array) -> Array:
     ratio = polynomial(_ARCSIN, jnp.where(small, x * x, half_gap))
     reflected = math.pi / 2 - 2 * safe_sqrt(half_gap) * ratio
     return jnp.where(small, x * ratio, jnp.where(x < 0, -reflected, reflected))
+
+
+def arccos(x: Array) -> Array:
+    """arccos on [−1, 1]. With one branch fewer it is faster than `arcsin`."""
+    half_gap = (1 - jnp.abs(x)) / 2
+    square = half_gap * half_gap
+    fourth = square * square
+    a, b, c, d = (polynomial(_ARCSIN_FAR[i::4], fourth) for i in range(4))  # four chains overlap
+    angle = 2 * safe_sqrt(half_gap) * (a + half_gap * b + square * (c + half_gap * d))
+    return jnp.where(x < 0, math.pi - angle, angle)
 
 
 def correlation(covariance: Array, std1: Array, std2: Array) -> Array:
