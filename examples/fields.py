@@ -30,7 +30,7 @@ class Line(NamedTuple):
     measured: sampling.Estimate | float
     exact: float
     exact_error: float = 0.0
-    """Where the reference was itself sampled or rounded, or allows for a known bias."""
+    """Where the reference was itself sampled or rounded."""
     target: float = math.inf
     """The largest error allowed."""
 
@@ -148,10 +148,7 @@ def topology() -> Iterator[Line]:
     yield Line("XY Y, L = 4", run.helicity, VALUES["xy_L4"][0], 1e-4)
     yield Line("  ⟨cos⟩", run.correlator[1], VALUES["xy_L4"][1], 1e-4)
     found = fields.locate_transition(fields.XY, (16, 48), atol=0.002).temperature
-    # These sizes have a bias of about 0.002, for which the reference allows 0.006.
-    yield Line("XY T_BKT, L = 16 and 48", found, VALUES["xy_TBKT"], 0.006 / 4, 0.002)
-    found = fields.locate_transition(fields.XY, (32, 96), atol=0.002).temperature
-    yield Line("XY T_BKT, L = 32 and 96", found, VALUES["xy_TBKT"], target=0.002)
+    yield Line("XY T_BKT", found, VALUES["xy_TBKT"], target=0.002)
     skew = fields.check_duality(1.7, 0.3 + 1.1j)
     yield Line("Z(R)", skew.direct.partition_function, VALUES["torus_partition_function"])
     yield Line("Z(1/R)", skew.dual.partition_function, VALUES["torus_partition_function"])
