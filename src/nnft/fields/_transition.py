@@ -107,7 +107,7 @@ def locate_transition(
             )
         # The latest run is the longest, and speaks for the convergence of the whole fit.
         inside = abs(centre / anchor - 1) <= _TRUSTED
-        reliable = np.bool_(inside and np.all(latest.reliable) and np.isfinite(root.error))
+        reliable = np.isfinite(root.error) & np.all(latest.reliable) & inside
         if reliable and root.error <= atol and spent > steps:  # the first centre was a guess
             break
         if spent >= max_steps:
