@@ -106,13 +106,11 @@ def assemble(
         height, width, diagonal = min(size, rows - i), min(size, columns - j), symmetric and i == j
         right, left = summary(symmetric, j), summary(True, i)
         block = combine(left, right, (height, width), diagonal)[:, :height, :width]
-        result[:, i : i + height, j : j + width] = block
+        mirror = block.transpose(0, 2, 1, *inner_axes)
         if symmetric:
-            below = (
-                np.tri(height, k=-1, dtype=bool)[..., *[None] * len(inner)] if diagonal else True
-            )
-            mirror = block.transpose(0, 2, 1, *inner_axes)
-            np.copyto(result[:, j : j + width, i : i + height], mirror, where=below)
+            result[:, j : j + width, i : i + height] = mirror
+        upper = ~np.tri(height, k=-1, dtype=bool)[..., *[None] * len(inner)] if diagonal else True
+        np.copyto(result[:, i : i + height, j : j + width], block, where=upper)
 
     chunks = math.ceil(across / panel) * down * panel
     for _ in sampling.run(job, chunks, "Kernel", most_workers=blocks.workers):

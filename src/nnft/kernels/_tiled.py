@@ -230,7 +230,9 @@ def _block(
         corner = 0 * i, i * tile, j * tile, *[0 * i] * (like.ndim - 3)
         return lax.dynamic_update_slice(block, lax.optimization_barrier(one_tile(i, j)), corner)
 
-    empty = jnp.zeros((len(kinds), tiles * tile, tiles * tile, *like.shape[3:]), like.dtype)
+    # Rows a power of two apart would collide in the cache, and be slow to transpose.
+    side = tiles * tile
+    empty = jnp.zeros((len(kinds), side, side + side // 64, *like.shape[3:]), like.dtype)
     block = lax.fori_loop(jnp.zeros_like(count), count, fill, empty)
     return block, jnp.isfinite(block).all()
 
