@@ -7,6 +7,7 @@ from nnft.algebra._cumulants import (
 )
 from nnft.algebra._elementary import arccos, arcsin, correlation, economised, polynomial, safe_sqrt
 from nnft.algebra._hermite import TERMS, hermite_rule, hermite_table, mehler_sums, power_table
+from nnft.algebra._monomials import Monomials, monomials
 from nnft.algebra._orthants import wedge_products
 from nnft.algebra._partitions import pairings, set_partitions
 from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
@@ -20,17 +21,21 @@ from nnft.algebra._symmetric import (
     packed_size,
     unique_rows,
 )
+from nnft.algebra._taylor import SlowSeriesWarning, discontinuities, taylor
 
 __all__ = [
     "MOST_UNROLLED_ROWS",
     "SLOPE_PATTERNS",
     "TERMS",
     "Landmarks",
+    "Monomials",
+    "SlowSeriesWarning",
     "Tabulated",
     "arccos",
     "arcsin",
     "correlation",
     "cumulants_from_moments",
+    "discontinuities",
     "economised",
     "fill_rows",
     "gaussian_product",
@@ -42,6 +47,7 @@ __all__ = [
     "map_rows",
     "mehler_sums",
     "moments_from_cumulants",
+    "monomials",
     "packed_entries",
     "packed_layout",
     "packed_position",
@@ -55,6 +61,7 @@ __all__ = [
     "row_basis",
     "safe_sqrt",
     "set_partitions",
+    "taylor",
     "unique_rows",
     "wedge_products",
 ]

@@ -1,5 +1,129 @@
 """`nnft learner`."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-def learner() -> None:
-    """Measure how a learner responds to its labels."""
+import typer
+
+from nnft.cli import _options as options
+from nnft.errors import InputError
+
+if TYPE_CHECKING:
+    from nnft.cli._data import Inputs
+    from nnft.learners import Learner
+
+_MODELS = "mlp", "ridge", "lasso", "forest"
+_FEWEST_ROWS = 8
+
+
+def learner(
+    data: options.Data = None,
+    target: options.Target = None,
+    model: Annotated[
+        str,
+        typer.Option(
+            help="mlp, ridge, lasso, forest, or FILE.py:make, where make(X) gives a Learner, a "
+            "scikit-learn regressor or a function of the labels."
+        ),
+    ] = "mlp",
+    sigma: Annotated[
+        float | None,
+        typer.Option(help="The labels' noise, as a standard deviation.  [default: least squares]"),
+    ] = None,
+    activation: Annotated[str | None, typer.Option(help="Of the mlp.  [default: tanh]")] = None,
+    depth: Annotated[int | None, typer.Option(min=1, max=100, help="[default: 1]")] = None,
+    width: Annotated[int | None, typer.Option(min=1, max=10**4, help="[default: 32]")] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Of gradient descent.  [default: 1000]")
+    ] = None,
+    rate: Annotated[
+        float | None, typer.Option(help="The learning rate.  [default: from the curvature]")
+    ] = None,
+    probes: Annotated[int, typer.Option(min=2, max=10**4, help="For each trace.")] = 16,
+    drop: options.Drop = None,
+    header: options.Header = None,
+    key: options.Key = None,
+    standardize: options.Standardize = False,
+    seed: options.Seed = 0,
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a learner's capacity, when to stop it, and which labels matter.
+
+    Without --data it uses scikit-learn's diabetes set.
+    """
+    if model not in _MODELS and ".py:" not in model:
+        raise InputError(f"--model must be {', '.join(_MODELS)} or FILE.py:make, not {model!r}.")
+    if model != "mlp" and any(v is not None for v in (activation, depth, width, steps, rate)):
+        raise InputError("--activation, --depth, --width, --steps and --rate need --model mlp.")
+    if data and not target:
+        raise InputError("Name the column of labels with --target, such as --target -1.")
+    if out:
+        options.check_output(out, data)
+
+    from nnft import learners, nn
+    from nnft.report.learners import LearnerReport
+
+    inputs = _labelled(data, drop=drop or [], header=header, key=key, target=target)
+    x, y, notes = inputs.x, inputs.y, list(inputs.notes)
+    assert y is not None
+    if standardize or not data:
+        from nnft.cli._data import STANDARDIZED, standardized
+
+        x, notes = standardized(x, x), [*notes, STANDARDIZED]
+    elif model in ("mlp", "ridge", "lasso") and not 0.1 < (x**2).mean(0).max() < 10:
+        notes.append(
+            "The features are far from unit size, which this model feels. Try --standardize."
+        )
+    if sigma is None:
+        sigma = learners.noise_level(x, y)
+        notes.append("σ is from least squares, too high if the signal is not linear. See --sigma.")
+    if model == "mlp":
+        net = nn.mlp([width or 32] * (depth or 1), activation or "tanh", 1.5, 0.5)
+        trained = learners.network_learner(net, x, steps or 1000, rate, seed)
+        chosen = learners.in_units(trained, y.mean(), y.std())
+        notes.append("The network trains on standardised labels; results are in their own units.")
+    elif model in _MODELS:
+        paths: dict[str, Any] = {
+            "ridge": lambda: learners.ridge_path(x),
+            "lasso": lambda: learners.lasso_path(x, y),
+            "forest": lambda: learners.forest_path(x, seed),
+        }
+        chosen = paths[model]()
+    else:
+        chosen = _own(model, x, y, seed)
+    found = learners.study(chosen, y, sigma, seed, probes=probes)
+    options.deliver(LearnerReport(found, model, inputs.name, len(y), notes), out, as_json)
+
+
+def _labelled(data: Path | None, **reading: Any) -> "Inputs":
+    from nnft.cli._data import Inputs, load
+
+    inputs = load(data, **reading)
+    if inputs.y is None:
+        from sklearn.datasets import load_diabetes
+
+        x, y = load_diabetes(return_X_y=True)
+        return Inputs(x, "diabetes", [], y)
+    if inputs.y.dtype.kind != "f":
+        raise InputError(
+            f"--target holds text, such as {str(inputs.y[0])!r}; it must hold numbers."
+        )
+    if len(inputs.y) < _FEWEST_ROWS or inputs.y.min() == inputs.y.max():
+        raise InputError(f"{data} needs {_FEWEST_ROWS} rows or more, and labels that differ.")
+    return inputs
+
+
+def _own(model: str, x: Any, y: Any, seed: int) -> "Learner":
+    from nnft import learners
+    from nnft.cli._check_model import _reporting, load
+
+    make = load(model, False).make
+    with _reporting(model):
+        made = make if hasattr(make, "fit") and not callable(make) else make(x)
+        if hasattr(made, "fit"):
+            made = learners.from_sklearn(made, x, seed=seed % 2**32)
+        elif not isinstance(made, learners.Learner):
+            made = learners.from_function(made, len(x))
+        made(y)
+    return made

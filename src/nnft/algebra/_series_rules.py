@@ -1,0 +1,114 @@
+"""How a truncated series passes through each of JAX's arithmetic primitives."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnft.algebra import _series as series
+from nnft.algebra._series import Terms
+
+Bind = Callable[..., Any]
+Rule = Callable[..., Terms | None]
+"""Takes the bound primitive, its parameters and its operands; a list is a series."""
+
+# Linear between their kinks, so that their first derivative carries every order.
+PIECEWISE_LINEAR = frozenset(
+    """abs add add_any broadcast_in_dim clamp concatenate conj complex convert_element_type copy
+    copy_p cummax cummin cumsum device_put dynamic_slice dynamic_update_slice fft gather imag max
+    min name neg optimization_barrier pad real reduce_max reduce_min reduce_precision reduce_sum
+    reduce_window_max reduce_window_min reduce_window_sum rem reshape reshard rev scatter
+    scatter-add scatter-max scatter-min scatter-sub scatter_add select_and_gather_add
+    select_and_scatter_add select_n sharding_constraint slice sort split squeeze stack sub tile
+    top_k transpose unstack""".split()  # noqa: SIM905
+)
+# Their derivatives are simple enough to expand in turn, and to integrate.
+BY_DERIVATIVE = frozenset(
+    """acos acosh asin asinh atan atan2 atanh cbrt cumlogsumexp cumprod custom_jvp_call digamma erf
+    erf_inv erfc exp2 lgamma log log1p polygamma pow reduce_prod tan""".split()  # noqa: SIM905
+)
+STEPS = frozenset({"ceil", "floor", "round", "sign"})
+_DIRECT_TERMS = 3
+
+
+def value_of(operand: Any) -> Any:
+    return operand[0] if isinstance(operand, list) else operand
+
+
+def _bilinear(bind: Bind, _: Any, a: Any, b: Any) -> Terms:
+    if not isinstance(b, list):
+        return [bind(term, b) for term in a]
+    if not isinstance(a, list):
+        return [bind(a, term) for term in b]
+    return series.product(a, b, bind)
+
+
+def _multiply(bind: Bind, params: Any, a: Any, b: Any) -> Terms:
+    return series.square(a) if a is b else _bilinear(bind, params, a, b)
+
+
+def _dot(bind: Bind, params: Any, a: Any, b: Any) -> Terms:
+    """One large matrix product for all pairs of terms is faster than many small ones."""
+    (contracted, _), _ = params["dimension_numbers"]
+    inner = math.prod(value_of(a).shape[axis] for axis in contracted)
+    if not (isinstance(a, list) and isinstance(b, list)) or len(a) <= _DIRECT_TERMS or inner == 1:
+        return _bilinear(bind, params, a, b)
+    # The values stay apart, so that many directions can share them.
+    pairs = jax.vmap(jax.vmap(bind, (None, 0)), (0, None))(jnp.stack(a), jnp.stack(b))
+    rest = (series.total(pairs[j, k - j] for j in range(k + 1)) for k in range(1, len(a)))
+    return [bind(a[0], b[0]), *rest]
+
+
+def _divide(bind: Bind, _: Any, a: Any, b: Any) -> Terms:
+    if not isinstance(b, list):
+        return [bind(term, b) for term in a]
+    return series.quotient(a if isinstance(a, list) else [a, *[0.0] * (len(b) - 1)], b)
+
+
+def _whole_power(a: Terms, exponent: int) -> Terms:
+    if exponent > 0:
+        return series.whole_power(a, exponent)
+    one = [jnp.ones_like(a[0]), *map(jnp.zeros_like, a[1:])]
+    return series.quotient(one, series.whole_power(a, -exponent)) if exponent else one
+
+
+def _power(bind: Bind, _: Any, a: Any, exponent: Any) -> Terms | None:
+    if isinstance(exponent, list):
+        return None
+    if not isinstance(exponent, jax.core.Tracer) and np.ndim(exponent) == 0:
+        number = float(np.asarray(exponent))
+        if number.is_integer():
+            return _whole_power(a, int(number))
+    return None  # its derivative holds at zero too, where the recurrence would divide by it
+
+
+def _exponential_less_one(bind: Bind, _: Any, a: Terms) -> Terms:
+    return [bind(a[0]), *series.exponential(a, jnp.exp(a[0]))[1:]]
+
+
+def _recurrence(function: Callable[[Terms, Any], Terms]) -> Rule:
+    return lambda bind, _, a: function(a, bind(a[0]))
+
+
+RULES: dict[str, Rule] = {
+    "mul": _multiply,
+    "dot_general": _dot,
+    "conv_general_dilated": _bilinear,
+    "div": _divide,
+    "square": lambda bind, _, a: series.square(a),
+    "integer_pow": lambda bind, params, a: _whole_power(a, params["y"]),
+    "pow": _power,
+    "sqrt": _recurrence(series.root),
+    "rsqrt": lambda bind, _, a: series.power(a, -0.5, bind(a[0])),
+    "exp": _recurrence(series.exponential),
+    "expm1": _exponential_less_one,
+    "tanh": _recurrence(series.tanh),
+    "logistic": _recurrence(series.logistic),
+    "sin": lambda bind, _, a: series.sine_and_cosine(a)[0],
+    "cos": lambda bind, _, a: series.sine_and_cosine(a)[1],
+    "sinh": lambda bind, _, a: series.sine_and_cosine(a, 1)[0],
+    "cosh": lambda bind, _, a: series.sine_and_cosine(a, 1)[1],
+}

@@ -1,0 +1,75 @@
+"""Fock space over the labels, and the metric entropy of each order."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import integrate, sparse
+
+from nnft import _checks
+from nnft.errors import InputError
+from nnft.learners import _arguments as arguments
+from nnft.learners._volterra import Volterra, basis_for
+
+
+class Fock:
+    """The orthonormal states |α⟩ with |α| ≤ order. A quantum is one power of one label."""
+
+    def __init__(self, labels: int, order: int) -> None:
+        self.basis = basis_for(_checks.integer("labels", labels), order, 1)
+
+    def creation(self, label: int) -> sparse.csr_array:
+        """a†|α⟩ = √(α_j + 1)|α + e_j⟩. It empties the top degree."""
+        basis = self.basis
+        above = basis.raised[:, _checks.integer("label", label, 0, basis.variables - 1)]
+        values = np.sqrt(basis.exponents[above, label].astype(float))
+        return sparse.csr_array((values, (above, np.arange(len(above)))), shape=(basis.size,) * 2)
+
+    def annihilation(self, label: int) -> sparse.csr_array:
+        return self.creation(label).T.tocsr()
+
+    def coherent(self, y: ArrayLike) -> np.ndarray:
+        """|y⟩ = exp(y·a†)|0⟩, so that ⟨x|y⟩ = exp(x·y) up to the truncation."""
+        y = arguments.vector("y", y, self.basis.variables)
+        return self.basis.values(y) / np.sqrt(self.basis.factorials)
+
+    def bra(self, series: Volterra) -> np.ndarray:
+        """Σ K_α⟨0|a^α/α!, shape (outputs, states): it takes |y − base⟩ to f(y)."""
+        if (series.labels, series.order) != (self.basis.variables, self.basis.order):
+            raise InputError(f"{series} needs Fock({series.labels}, {series.order}).")
+        return series.coefficients.T * np.sqrt(self.basis.factorials)
+
+
+class Entropy(NamedTuple):
+    """The ellipsoid that holds one order's outputs, for labels within a ball."""
+
+    semi_axes: np.ndarray
+    outputs: int
+
+    def bounds(self, epsilon: float) -> tuple[float, float]:
+        """Below and above the log of the ellipsoid's covering number at this scale."""
+        ratios = self.semi_axes / arguments.positive("epsilon", epsilon)
+        return float(np.log(np.maximum(ratios, 1)).sum()), float(
+            np.log(2 + 8 * ratios**2).sum() / 2
+        )
+
+    @property
+    def rademacher(self) -> float:
+        """A bound on the Rademacher complexity: ‖s‖₂/M."""
+        return float(np.linalg.norm(self.semi_axes)) / self.outputs
+
+    @property
+    def dudley(self) -> float:
+        """Dudley's bound on it: (12/M) ∫ √log 𝒩 dε, up to the longest semi-axis."""
+        if not (longest := self.semi_axes.max(initial=0)):
+            return 0.0
+        area = integrate.quad(lambda u: math.sqrt(self.bounds(u * longest)[1]), 0, 1)[0]
+        return 12 * longest * area / self.outputs
+
+
+def entropy(series: Volterra, n: int, radius: float = 1.0) -> Entropy:
+    """For order n and ‖y − base‖ ≤ radius. Upper bounds add across orders, at the summed scale."""
+    values = np.linalg.svd(series.unfolding(n), compute_uv=False)
+    scale = arguments.positive("radius", radius) ** n / math.factorial(n)
+    return Entropy(scale * values[values > 1e-12 * values[0]], series.outputs)

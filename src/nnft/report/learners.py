@@ -1,0 +1,118 @@
+"""What `nnft learner` says about a learner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnft.learners import Study
+from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json, wrap
+from nnft.report._words import aligned
+
+_ROWS_SHOWN = 8
+_METHODS = {
+    "exact": "the trace of the Jacobian",
+    "probes": "{} probes of the Jacobian's trace",
+    "black_box": "{} pairs of refits at perturbed labels, which count jumps",
+}
+_PROFILES = {
+    "taylor": "the mean square of each Taylor order, for label noise of size σ",
+    "harmonics": "the variance in each harmonic of the label noise",
+}
+
+
+@dataclass
+class LearnerReport:
+    study: Study
+    model: str
+    source: str
+    rows: int
+    notes: Sequence[str] = ()
+
+    def _headline(self) -> str:
+        found = self.study.degrees_of_freedom
+        return f"{self.model} on {self.source}: {found} degrees of freedom for {self.rows:,} rows"
+
+    def _facts(self) -> list[tuple[str, str]]:
+        study, facts = self.study, []
+        if curve := study.curve:
+            values, name = curve.stages.values, curve.stages.name
+            text = f"{name} {curve.best:.4g}, of {values[0]:.4g} to {values[-1]:.4g}, by SURE."
+            if curve.index in (0, len(values) - 1):
+                text += " That is an end of the range, so a better one may lie beyond."
+            facts.append(("Best stop", text))
+        df, profile = study.degrees_of_freedom, study.profile
+        facts += [
+            ("Capacity", f"{df}, from {_METHODS[df.method].format(df.samples)}."),
+            ("Risk", f"{study.risk} against noiseless targets, for noise σ = {study.sigma:.4g}."),
+        ]
+        if profile.value[0] > 0:
+            rest = sum(profile[1:], 0 * profile[0]) / profile[0]
+            size = "no more than rounding" if rest.value < 1e-12 else f"{rest} of the first"
+            facts.append(("Nonlinear", f"the higher grades hold {size}."))
+        leading = ", ".join(f"{value:.3g}" for value in study.response.eigenvalues.real[:5])
+        return [*facts, ("Spectrum", f"{leading}, …"), *(("Note", note) for note in self.notes)]
+
+    def _table(self) -> Table:
+        each = list(zip(*self.study.response[1:], strict=True))[:_ROWS_SHOWN]
+        rows = [[row + 1, *(f"{value:.3g}" for value in rest)] for row, *rest in each]
+        return Table(
+            "Most influential rows", ["data row", "leverage", "residual", "influence"], rows
+        )
+
+    def __str__(self) -> str:
+        facts = (wrap(text, f"  {name:<11}") for name, text in self._facts())
+        return "\n".join([self._headline(), *facts, "", aligned(self._table())])
+
+    def to_dict(self) -> dict[str, Any]:
+        study, curve, response = self.study, self.study.curve, self.study.response
+        sure = curve and {
+            "stage": curve.stages.name,
+            "stages": curve.stages.values,
+            "best": curve.best,
+            **{name: getattr(curve, name) for name in curve._fields[1:]},
+        }
+        columns = {name: getattr(response, name) for name in response._fields[2:]}
+        return strict_json(
+            {
+                "version": RESULT_VERSION,
+                **{name: getattr(self, name) for name in ("model", "source", "rows", "notes")},
+                **{name: getattr(study, name) for name in ("sigma", "degrees_of_freedom", "risk")},
+                "sure": sure,
+                "profile": {"kind": study.profile_kind, "grades": study.profile},
+                "spectrum": {"real": response.eigenvalues.real, "imag": response.eigenvalues.imag},
+                "influential": {"data_row": np.asarray(response.rows) + 1, **columns},
+            }
+        )
+
+    def html(self) -> str:
+        from matplotlib.figure import Figure
+
+        from nnft.plot import learners as figures
+        from nnft.plot import new_axes
+
+        pictures = [Picture("When to stop", "This learner has no stages to choose between.")]
+        if self.study.curve:
+            reading = (
+                "SURE is the training error, less σ², plus a charge for capacity. The bands are the "
+                "probes' errors; other noise in the labels would move the whole curve."
+            )
+            image = as_image(figures.sure_curve(self.study.curve, new_axes(Figure())))
+            pictures = [Picture("When to stop", reading, image)]
+        reading = (
+            f"Left: {_PROFILES[self.study.profile_kind]}; a linear learner has only the first. "
+            "Right: a pattern of labels with eigenvalue 1 is copied, and one with 0 is ignored. "
+            "The last few, from a sketch, are too low."
+        )
+        image = as_image(figures.response(self.study, new_axes(Figure())))
+        return Page(
+            "nnft learner",
+            self._headline(),
+            facts=self._facts(),
+            tables=[self._table()],
+            legend="Rows count from 1, without the header. Leverage is how far a row's prediction "
+            "follows its own label. Influence is how far all predictions would move if that label "
+            "were replaced by its prediction.",
+            pictures=[*pictures, Picture("The response to the labels", reading, image)],
+        ).html()
