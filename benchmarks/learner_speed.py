@@ -95,11 +95,11 @@ def series() -> None:
 
 def capacity(check: bool) -> None:
     params, x, y = problem(10_000, 12, 16)
-    optimizer = optax.sgd(0.3, momentum=0.9)
+    optimizer = optax.sgd(0.1, momentum=0.9)
     learner = learners.from_training(apply, params, x, optimizer, STEPS)
     train = jax.jit(plain_training(params, x, optimizer)).lower(y).compile()
     training = min(timed(lambda: train(y))[0] for _ in range(2))
-    seconds, found = timed(lambda: learners.degrees_of_freedom(learner, y, sigma=0.5, seed=0))
+    seconds, found = timed(lambda: learners.degrees_of_freedom(learner, y, 0.5, seed=0, probes=10))
     print(f"\n10,000 rows, 224 parameters, {STEPS:,} steps. One training takes {training:.2f} s.")
     print(
         f"Degrees of freedom {found} (to {found.error / found.value:.1%}), by {found.samples} "

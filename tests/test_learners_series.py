@@ -57,7 +57,7 @@ def test_loops_branches_and_indexing():
 
 
 def test_custom_derivatives_are_honoured():
-    rounded = jax.custom_jvp(jnp.round)
+    rounded = jax.custom_jvp(lambda x: jnp.round(x))
     rounded.defjvp(lambda x, dx: (rounded(*x), dx[0]))
     learner = Learner(lambda y: jnp.concatenate([jax.nn.relu(y), rounded(y + y**2), y**2.0]))
     assert learners.series(learner, [1.0], 2).tolist() == [[0, 0, 0], [0, 1, 0], [0, 1, 1]]
@@ -236,6 +236,8 @@ def test_perturbation_theory():
     np.testing.assert_allclose([found.green(2j), found.born(2j, 6)], [expected] * 2, atol=1e-13)
     with pytest.raises(NumericalError, match="Born series diverges"):
         found.born(1 + 1e-7, 3)
+    close = learners.Perturbation(np.diag([1, 1 - 1e-6]), [[0, 0.01], [0.01, 0]])
+    np.testing.assert_allclose(close.shifted_eigenvalues(), [1.01, 0.99], 1e-5)
     nilpotent = learners.Perturbation(np.zeros((2, 2)), [[0, 50], [0, 0]])  # of norm 50
     np.testing.assert_allclose(nilpotent.born(1, 1), [[1, 50], [0, 1]])
     x = np.linspace(-50, 50, 10_001)

@@ -109,16 +109,13 @@ def test_phases_add_their_times_and_distillation_multiplies():
         learners.leverage(found, Y, [0], step=1e-3)
 
 
-def test_linear_sgd_matches_descent_unless_it_reshuffles():
-    independent, shuffled = (
-        learners.sgd_against_gd(
-            linear, np.zeros(3), X, SGD, 12, Y, batch_size=1, shuffle=shuffle, order=1, samples=200
-        )
-        for shuffle in (False, True)
-    )
-    np.testing.assert_allclose(independent.full_batch[1], hat(12) @ Y)
-    assert_within_errors(independent.difference, 0)
-    assert np.any(np.abs(shuffled.difference.value) > 4 * shuffled.difference.error)
+@pytest.mark.parametrize(("shuffle", "gap"), [(False, 0), (True, -0.0225)])
+def test_linear_sgd_matches_descent_unless_it_reshuffles(shuffle, gap):
+    problem = linear, np.zeros(1), [[1.0], [2.0]], optax.sgd(0.1), 2, [1, -1]
+    found = learners.sgd_against_gd(*problem, batch_size=1, shuffle=shuffle, order=1)
+    assert found.full_batch[1, 0] == pytest.approx(-0.0875)
+    assert_within_errors(found.difference[1, 0], gap)
+    assert not shuffle or found.difference.value[1, 0] < -4 * found.difference.error[1, 0]
 
 
 def test_orders_start_one_after_another():

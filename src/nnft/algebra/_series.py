@@ -9,7 +9,6 @@ from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
 Terms = list[Any]
 
@@ -20,7 +19,7 @@ def total(parts: Any) -> Any:
 
 def product(a: Terms, b: Terms, multiply: Callable[[Any, Any], Any] = operator.mul) -> Terms:
     """The Cauchy product, for any bilinear `multiply`."""
-    return [total(multiply(a[j], b[k - j]) for j in range(k + 1)) for k in range(len(a))]
+    return [_kept(total(multiply(a[j], b[k - j]) for j in range(k + 1)), k) for k in range(len(a))]
 
 
 def square(a: Terms) -> Terms:
@@ -107,5 +106,9 @@ def integral(value: Any, rates: Terms) -> Terms:
 
 
 def _kept(term: Any, k: int) -> Any:
-    """Have a term stored: XLA would otherwise work it out again within each later one."""
-    return lax.optimization_barrier(term) if k > 1 else term
+    """Have a term stored: XLA would otherwise work it out again within each later one.
+
+    It never repeats a division, and this one is by 1. `lax.optimization_barrier` has no effect here
+    on CPU. Linear terms are left alone, so that first derivatives cost what `jax.jvp` does.
+    """
+    return term / jnp.where(jnp.isnan(term), term, 1) if k > 1 else term

@@ -93,20 +93,23 @@ def capacity_flow(
     samples: int = 64,
     seed: int = 0,
 ) -> CapacityFlow:
-    """Each is measured as Σ Cov(f_i, y_i)/Var y, from draws of its own."""
+    """Each is measured as Σ Cov(f_i, y_i)/Var y. Shared draws make the changes more precise."""
     mean, sigma = learner.accept("mean", mean), arguments.positive("sigma", sigma)
     fractions = np.array([_checks.real("fractions", s, 0, 0.999) for s in np.ravel(fractions)])
     random, shape = arguments.generator(seed), (_checks.integer("samples", samples, 2), len(mean))
 
-    def measure(fraction: float, signal: float) -> np.ndarray:
-        x, z = random.normal(size=(2, *shape))
+    def measure(fraction: float, signal: float, x: np.ndarray, z: np.ndarray) -> np.ndarray:
         moved = learner.half_differences(mean + sigma * fraction**0.5 * z, sigma * signal * x)
         learner.check_in_sample(len(mean), moved.shape[1])
         return (x * moved).sum(1) / (sigma * signal)
 
-    # Written in the learner's own labels, the rescaled flow takes the same form as the heat flow.
-    signals = np.sqrt(1 - fractions), np.sqrt(1 - fractions), np.ones_like(fractions)
-    draws = [np.column_stack(list(map(measure, fractions, signal))) for signal in signals]
+    # In the learner's own labels the rescaled flow takes the heat flow's form, so it is given other
+    # draws, and is a second measurement of the same identity.
+    shared, other = random.normal(size=(2, 2, *shape))
+    draws = [
+        np.column_stack([measure(s, (1 - moved * s) ** 0.5, *noise) for s in fractions])
+        for moved, noise in ((1, shared), (1, other), (0, shared))
+    ]
     return CapacityFlow(fractions, *(arguments.average(d, "covariance", seed) for d in draws))
 
 

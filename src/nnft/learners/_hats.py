@@ -138,8 +138,8 @@ def leave_one_out(learner: Learner, y: ArrayLike, *, step: float | None = None) 
     slack = 1 - leverage(learner, y, step=step)
     if slack.min() < 1e-8:
         raise NumericalError(
-            f"Row {slack.argmin()} has leverage {1 - slack.min():.3g}, so its residual says nothing "
-            "about leaving it out. Regularise, or stop earlier."
+            f"Row {slack.argmin()} has leverage {1 - slack.min():.3g}, so its residual says "
+            "nothing about leaving it out. Regularise, or stop earlier."
         )
     return (y - learner(y)) / slack
 

@@ -12,7 +12,6 @@ from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
 
 _MOST_INPUTS = 512
-_RIDGES = np.logspace(-2, 6, 33)
 _RESOLVED = 1e-10
 
 
@@ -166,14 +165,15 @@ class FittedLevels(NamedTuple):
         return float(self.levels.growth())
 
 
-def fit_levels(net: nn.Sequential, x: Any) -> FittedLevels:
+def fit_levels(net: nn.Sequential, x: Any, ridge: float = 1e6) -> FittedLevels:
     """One level for each layer with weights or residual block, from the infinite-width kernels.
 
     Kernels are scaled to a mean diagonal of 1, centred, and read in the first one's eigenbasis.
-    The skip is the share of the variance that a residual block passes on. Each level's κ and a,
-    and one λ for all, are fitted across the modes.
+    The skip is the share of the variance that a residual block passes on. Each level's κ and a
+    are fitted across the modes. At the default λ every mode is weak, which is where the boundary
+    is decided; a small λ cannot tell a·h from κ.
     """
-    net = nn.as_network(net)
+    net, ridge = nn.as_network(net), arguments.positive("ridge", ridge)
     _checks.integer("len(x)", len(x), 4, _MOST_INPUTS)
     after = kernels.by_layer(net, x)
     places = [i for i in after if not net.layers[i].deterministic and i < len(net.layers) - 1]
@@ -190,20 +190,14 @@ def fit_levels(net: nn.Sequential, x: Any) -> FittedLevels:
             "tells the inputs apart, so the network is far below the boundary. Fit fewer layers."
         )
     skips = np.array([_passed_on(net, after, i) for i in places[1:]])
-
-    def fit(ridge: float) -> tuple[float, float, np.ndarray]:
-        found, squares = [], 0.0
-        for inner, outer, skip in zip(spectra, spectra[1:], skips, strict=False):
-            weights = 1 / (outer + 1e-3 * outer.max())
-            design = np.column_stack([np.ones_like(inner), ridge * inner / (inner + ridge)])
-            solved, error = optimize.nnls(
-                design * weights[:, None], (outer - skip * inner) * weights
-            )
-            found.append(solved * [1, ridge])
-            squares += error**2
-        return (squares / spectra[1:].size) ** 0.5, ridge, np.array(found)
-
-    misfit, ridge, solved = min(map(fit, _RIDGES), key=lambda found: found[0])
+    found, squares = [], 0.0
+    for inner, outer, skip in zip(spectra, spectra[1:], skips, strict=False):
+        weights = 1 / (outer + 1e-3 * outer.max())
+        design = np.column_stack([np.ones_like(inner), ridge * inner / (inner + ridge)])
+        level, error = optimize.nnls(design * weights[:, None], (outer - skip * inner) * weights)
+        found.append(level * [1, ridge])
+        squares += error**2
+    solved, misfit = np.array(found), (squares / spectra[1:].size) ** 0.5
     levels = Levels(solved[::-1, 0], solved[::-1, 1], ridge, skips[::-1])
     return FittedLevels(levels, spectra[::-1], misfit)
 

@@ -75,7 +75,8 @@ class Perturbation:
     def shifted_eigenvalues(self, order: int = 2, *, cluster: float = 1e-8) -> np.ndarray:
         """The eigenvalues of J to first or second order in Σ, by falling real part.
 
-        Eigenvalues of K_1 within `cluster` of each other are treated as degenerate.
+        Eigenvalues of K_1 are treated together where their gap is within `cluster`, or within twice
+        the entry of Σ that couples them, since the expansion in Σ/gap fails there.
         """
         order = _checks.integer("order", order, 0, 2)
         symmetric = np.allclose(self.linear, self.linear.T, 0, 1e-12 * np.abs(self.linear).max())
@@ -86,14 +87,16 @@ class Perturbation:
                 "Use `eigenvalues`."
             )
         s = np.linalg.solve(right, self.self_energy @ right) * (order > 0)
-        near = np.abs(np.subtract.outer(values, values)) <= _checks.real("cluster", cluster, 0)
+        gaps = np.subtract.outer(values, values)
+        near = np.abs(gaps) <= np.maximum(_checks.real("cluster", cluster, 0), 2 * np.abs(s))
         count, groups = csgraph.connected_components(near)
         found = []
         for inside in groups == np.arange(count)[:, None]:
             effective = np.diag(values[inside]) + s[inside][:, inside]
             if order == 2:
-                gaps = values[inside].mean() - values[~inside]
-                effective = effective + s[inside][:, ~inside] / gaps @ s[~inside][:, inside]
+                across = np.ix_(inside, ~inside)
+                out, back, gap = s[across], s.T[across], gaps[across]
+                effective = effective + (out / gap @ back.T + out @ (back / gap).T) / 2
             found.append(np.linalg.eigvals(effective))
         return _falling(np.concatenate(found))
 

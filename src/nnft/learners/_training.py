@@ -62,7 +62,9 @@ class Problem(eqx.Module):
 
     def objective(self, trained: Any, targets: tuple[Array, Any], rows: Any = None) -> Array:
         data = self.x, *targets
-        x, labels, start = data if rows is None else jax.tree.map(lambda a: a[rows], data)
+        x, labels, start = (
+            data if rows is None else jax.tree.map(lambda a: jnp.asarray(a)[rows], data)
+        )
         output = self.model(trained, x)
         return self.loss(output if start is None else output - start, labels)
 

@@ -87,15 +87,15 @@ def flows(
     figure, left, right = two_panels(axes)
     names = "heat flow, variance σ² − s", "rescaled flow", "heat flow, variance σ²"
     for i, (found, name) in enumerate(zip(capacity[1:], names, strict=True)):
-        _joined(left, capacity.fractions + 0.01 * (i - 1), found, _colour(i), name)
+        _joined(left, capacity.fractions + 0.01 * (i - 1), found - found[0], _colour(i), name)
     for n in range(dimensions.gamma.shape[1]):
         gamma, name = dimensions.gamma[:, n], f"n = {n + 1}"
         if isinstance(gamma, Estimate):
             _joined(right, dimensions.sigmas, gamma, _colour(n), name)
         else:
             right.plot(dimensions.sigmas, gamma, color=_colour(n), label=name)
-    log_axis(right, "x")
-    label(left, "Capacity conservation", "s/σ²", "degrees of freedom")
+    log_axis(right, "x", [float(f"{sigma:.2g}") for sigma in dimensions.sigmas])
+    label(left, "Capacity conservation", "s/σ²", f"change from {capacity.heat[0]}")
     label(right, "Anomalous dimensions", "label noise σ", "γₙ")
     return figure
 
@@ -175,6 +175,7 @@ def medium(
         shifts = perturbation.shifted_eigenvalues(i + 1).real - bare
         left.plot(ranks, shifts, color=_colour(i), label=name)
         right.plot(exact, found[2 + i].value.ravel(), ".", color=_colour(i), label=name)
+    right.locator_params(nbins=5)
     right.axline((0, 0), slope=1, color=GREY, lw=1)
     whole_numbers(left)
     label(left, "Eigenvalue shifts", "rank", "η(y) − η(0)")

@@ -95,8 +95,8 @@ class LearnerReport:
         pictures = [Picture("When to stop", "This learner has no stages to choose between.")]
         if self.study.curve:
             reading = (
-                "SURE is the training error, less σ², plus a charge for capacity. The bands are the "
-                "probes' errors; other noise in the labels would move the whole curve."
+                "SURE is the training error, less σ², plus a charge for capacity. The bands are "
+                "the probes' errors; other noise in the labels would move the whole curve."
             )
             image = as_image(figures.sure_curve(self.study.curve, new_axes(Figure())))
             pictures = [Picture("When to stop", reading, image)]
