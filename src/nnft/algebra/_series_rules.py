@@ -1,6 +1,5 @@
 """How a truncated series passes through each of JAX's arithmetic primitives."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +30,6 @@ BY_DERIVATIVE = frozenset(
     erf_inv erfc exp2 lgamma log log1p polygamma pow reduce_prod tan""".split()  # noqa: SIM905
 )
 STEPS = frozenset({"ceil", "floor", "round", "sign"})
-_DIRECT_TERMS = 3
 
 
 def value_of(operand: Any) -> Any:
@@ -48,18 +46,6 @@ def _bilinear(bind: Bind, _: Any, a: Any, b: Any) -> Terms:
 
 def _multiply(bind: Bind, params: Any, a: Any, b: Any) -> Terms:
     return series.square(a) if a is b else _bilinear(bind, params, a, b)
-
-
-def _dot(bind: Bind, params: Any, a: Any, b: Any) -> Terms:
-    """One large matrix product for all pairs of terms is faster than many small ones."""
-    (contracted, _), _ = params["dimension_numbers"]
-    inner = math.prod(value_of(a).shape[axis] for axis in contracted)
-    if not (isinstance(a, list) and isinstance(b, list)) or len(a) <= _DIRECT_TERMS or inner == 1:
-        return _bilinear(bind, params, a, b)
-    # The values stay apart, so that many directions can share them.
-    pairs = jax.vmap(jax.vmap(bind, (None, 0)), (0, None))(jnp.stack(a), jnp.stack(b))
-    rest = (series.total(pairs[j, k - j] for j in range(k + 1)) for k in range(1, len(a)))
-    return [bind(a[0], b[0]), *rest]
 
 
 def _divide(bind: Bind, _: Any, a: Any, b: Any) -> Terms:
@@ -95,7 +81,7 @@ def _recurrence(function: Callable[[Terms, Any], Terms]) -> Rule:
 
 RULES: dict[str, Rule] = {
     "mul": _multiply,
-    "dot_general": _dot,
+    "dot_general": _bilinear,
     "conv_general_dilated": _bilinear,
     "div": _divide,
     "square": lambda bind, _, a: series.square(a),
