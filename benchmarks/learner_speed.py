@@ -1,7 +1,7 @@
 """Taylor mode against nested jvp, and the cost of a large network's degrees of freedom.
 
 Usage: python benchmarks/learner_speed.py [series] [capacity] [check]
-The first two run by default. `check` adds a measurement of the capacity by refitting alone.
+The first two run by default. `check` takes a minute more, to measure the capacity by refitting.
 """
 
 import math

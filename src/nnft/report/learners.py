@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from nnft._terminal import wrap
 from nnft.learners import Study
-from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json, wrap
+from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
 from nnft.report._words import aligned
 
 _ROWS_SHOWN = 8
