@@ -52,7 +52,7 @@ def test_errors(x: np.ndarray, y: np.ndarray, seed: int) -> list[float]:
 
     learner = learners.from_training(apply, params, x[:ROWS], SGD, STEPS)
     sigma = learners.noise_level(x[:ROWS], y[:ROWS])
-    by_sure = learners.sure(learner, y[:ROWS], sigma, seed, probes=4).index
+    by_sure = learners.sure(learner, y[:ROWS], sigma, seed, probes=4).best_index
     by_holdout = errors(slice(HELD, ROWS), slice(HELD)).argmin()
     test, design = errors(slice(ROWS), slice(ROWS, None)), np.c_[np.ones(len(x)), x]
     linear = design[ROWS:] @ np.linalg.lstsq(design[:ROWS], y[:ROWS])[0] - y[ROWS:]

@@ -56,6 +56,17 @@ def test_loops_branches_and_indexing():
     np.testing.assert_allclose(found, cauchy(by_hand, 3), atol=1e-10)
 
 
+def test_memory_does_not_grow_with_the_steps(x64):
+    def working_bytes(steps):
+        def iterate(y):
+            return lax.scan(lambda x, _: (jnp.tanh(x + y), None), y, length=steps)[0]
+
+        expand = jax.jit(lambda *terms: algebra.taylor(iterate, terms))
+        return expand.lower(Y, V, V).compile().memory_analysis().temp_size_in_bytes
+
+    assert working_bytes(10) == working_bytes(100_000)
+
+
 def test_custom_derivatives_are_honoured():
     rounded = jax.custom_jvp(lambda x: jnp.round(x))
     rounded.defjvp(lambda x, dx: (rounded(*x), dx[0]))

@@ -117,18 +117,18 @@ class Sure(NamedTuple):
     training_error: np.ndarray
 
     @property
-    def index(self) -> int:
+    def best_index(self) -> int:
         return int(np.argmin(self.risk.value))
 
     @property
     def best(self) -> float:
         """The step, time or setting with the lowest risk."""
-        return self.stages.values[self.index].item()
+        return self.stages.values[self.best_index].item()
 
     @property
     def learner(self) -> Learner:
         """The learner that stops there."""
-        return self.stages.member(self.index)
+        return self.stages.member(self.best_index)
 
 
 def sure(

@@ -14,7 +14,7 @@ from nnft.learners import _arguments as arguments
 from nnft.learners._hats import jacobian
 from nnft.learners._learner import Learner
 from nnft.learners._rays import series
-from nnft.learners._training import Training, from_training
+from nnft.learners._training import from_training
 from nnft.sampling import Estimate
 
 
@@ -87,13 +87,18 @@ def order_scaling(
             found.append((series(learner, y, order)[1:] ** 2).sum(1))
         return found
 
-    draws = np.moveaxis([[squares(width, depth) for width in widths] for depth in depths], 2, 0)
+    draws = np.array([[squares(w, d) for w in widths] for d in depths]).transpose(2, 0, 1, 3)
     sizes = sampling.derive(np.sqrt, arguments.average(draws, "initialisations", seed))
     fits = [
         sampling.stack([sampling.fit_power_law(widths, row[:, n]).exponent for n in range(order)])
         for row in sizes
     ]
     return OrderScaling(np.array(widths), np.array(depths), sizes, sampling.stack(fits))
+
+
+@eqx.filter_jit
+def _trained_parameters(training: Any, y: Any) -> Any:
+    return training.run(y)[0]
 
 
 class FeatureLearning(NamedTuple):
@@ -126,7 +131,7 @@ def feature_learning(
             norms = np.linalg.norm(series(learner, y, 3), axis=1)
             learner(y)  # reports divergence at the real labels
             with jax.enable_x64():
-                trained = eqx.filter_jit(Training.run)(learner.f, learner.accept("y", y))[0]
+                trained = _trained_parameters(learner.f, learner.accept("y", y))
             before, after = (
                 np.asarray(kernels.empirical(net.apply, p, x).ntk) for p in (params, trained)
             )

@@ -201,7 +201,7 @@ def anomalous_dimensions(sigmas: ArrayLike, energies: Any) -> AnomalousDimension
     table = sampling.stack(list(energies)) if sampled else arguments.finite("energies", energies)
     if len(table) != len(sigmas) or len(sigmas) < 2 or np.any(np.diff(sigmas) <= 0):
         raise InputError("Give two or more rising `sigmas`, and a row of `energies` for each.")
-    if np.any(getattr(table, "value", table) <= 0):
+    if np.any(np.asarray(getattr(table, "value", table)) <= 0):
         raise InputError(
             "A grade has no positive energy, so it has no dimension. Use a lower order, or more "
             "`samples`."

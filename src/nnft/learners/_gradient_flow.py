@@ -48,7 +48,7 @@ class Flow(eqx.Module):
         gradient = jax.grad(lambda theta: self.problem.objective(unravel(theta), targets))
 
         def step(theta: Array, _: None) -> tuple[Array, None]:
-            def stage(state: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], None]:
+            def stage(state: tuple[Array, Array], row: Any) -> tuple[tuple[Array, Array], None]:
                 slope = gradient(theta - h * row[0] * state[0])
                 return (slope, state[1] - h * row[1] * slope), None
 

@@ -46,7 +46,7 @@ class Optimum(eqx.Module):
     def _objective(self, theta: Array, y: Array) -> Array:
         return jnp.reshape(self.loss(self._combined(theta), y), ())
 
-    def solve(self, y: Array) -> tuple[Array, Array, Array, Array]:
+    def solve(self, y: Any) -> tuple[Array, Array, Array, Array]:
         """The minimum, the inverse Hessian, its conditioning, and Newton's last relative step."""
 
         def newton(theta: Array) -> tuple[Array, Array, Array]:

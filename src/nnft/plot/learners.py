@@ -152,7 +152,7 @@ def shrinkage(
     left.plot(grades, found.energies()[1:], "o-", color=BLUE, label="learner")
     left.plot(grades, found.shrunk(penalties).energies()[1:], "o-", color=RED, label="shrunk")
     _log_lines(left)
-    for n in grades:
+    for n in grades.tolist():
         bounds = np.array(list(map(learners.entropy(found.kernels, n, radius).bounds, scales)))
         right.fill_between(scales, *bounds.T, color=_colour(n - 1), alpha=0.4, label=f"n = {n}")
     log_axis(right, "x")
@@ -201,7 +201,7 @@ def order_scaling(found: learners.OrderScaling, axes: Panels = None) -> Figure:
     """Each order against the width at the first depth, and the exponents at every depth."""
     figure, left, right = two_panels(axes)
     orders = np.arange(1, found.sizes.shape[2] + 1)
-    for n in orders:
+    for n in orders.tolist():
         _joined(left, found.widths, found.sizes[0, :, n - 1], _colour(n - 1), f"n = {n}")
     _log_lines(left)
     log_axis(left, "x", found.widths)

@@ -40,7 +40,7 @@ class LearnerReport:
         if curve := study.curve:
             values, name = curve.stages.values, curve.stages.name
             text = f"{name} {curve.best:.4g}, of {values[0]:.4g} to {values[-1]:.4g}, by SURE."
-            if curve.index in (0, len(values) - 1):
+            if curve.best_index in (0, len(values) - 1):
                 text += " That is an end of the range, so a better one may lie beyond."
             facts.append(("Best stop", text))
         df, profile = study.degrees_of_freedom, study.profile
