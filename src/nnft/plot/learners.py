@@ -51,7 +51,6 @@ def sure_curve(found: learners.Sure, axes: Panels = None) -> Figure:
     figure, left, right = two_panels(axes)
     stages = found.stages.values
     _band(left, stages, found.risk, "SURE")
-    left.plot(stages, found.training_error, color=GREY, ls="--", label="training error")
     _band(right, stages, found.degrees_of_freedom)
     for ax in left, right:
         mark(ax, found.best, "best")

@@ -33,7 +33,7 @@ class LearnerReport:
 
     def _headline(self) -> str:
         found = self.study.degrees_of_freedom
-        return f"{self.model} on {self.source}: {found} degrees of freedom for {self.rows:,} rows"
+        return f"{self.model} on {self.source}: {found} degrees of freedom"
 
     def _facts(self) -> list[tuple[str, str]]:
         study, facts = self.study, []
@@ -45,15 +45,27 @@ class LearnerReport:
             facts.append(("Best stop", text))
         df, profile = study.degrees_of_freedom, study.profile
         facts += [
-            ("Capacity", f"{df}, from {_METHODS[df.method].format(df.samples)}."),
-            ("Risk", f"{study.risk} against noiseless targets, for noise σ = {study.sigma:.4g}."),
+            (
+                "Capacity",
+                f"{df} for {self.rows:,} rows, from {_METHODS[df.method].format(df.samples)}.",
+            ),
+            (
+                "Risk",
+                f"{study.risk} against noiseless targets, for noise σ = {study.sigma:.4g}. The "
+                "error is the probes'; with other labels it would differ by about "
+                f"{study.sigma**2 * (2 / self.rows) ** 0.5:.3g}.",
+            ),
         ]
         if profile.value[0] > 0:
             rest = sum(profile[1:], 0 * profile[0]) / profile[0]
             size = "no more than rounding" if rest.value < 1e-12 else f"{rest} of the first"
             facts.append(("Nonlinear", f"the higher grades hold {size}."))
         leading = ", ".join(f"{value:.3g}" for value in study.response.eigenvalues.real[:5])
-        return [*facts, ("Spectrum", f"{leading}, …"), *(("Note", note) for note in self.notes)]
+        return [
+            *facts,
+            ("Spectrum", f"{leading}, …, from a sketch."),
+            *(("Note", note) for note in self.notes),
+        ]
 
     def _table(self) -> Table:
         each = list(zip(*self.study.response[1:], strict=True))[:_ROWS_SHOWN]
@@ -104,7 +116,7 @@ class LearnerReport:
         reading = (
             f"Left: {_PROFILES[self.study.profile_kind]}; a linear learner has only the first. "
             "Right: a pattern of labels with eigenvalue 1 is copied, and one with 0 is ignored. "
-            "The last few, from a sketch, are too low."
+            "They come from a sketch, and run low if the capacity exceeds their number."
         )
         image = as_image(figures.response(self.study, new_axes(Figure())))
         return Page(
