@@ -18,10 +18,14 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 reproduce: $(INSTALLED)
-	$(BIN)/python examples/one_hidden_layer.py out/reproduce
+	for name in one_hidden_layer trainable_depth generalisation architectures learners; do \
+		$(BIN)/python examples/$$name.py out/reproduce || exit; done
+	for name in two_widths fields sure_stopping; do $(BIN)/python examples/$$name.py || exit; done
 
 benchmark: $(INSTALLED)
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/kernel_speed.py $(if $(PEER),--peer $(PEER))
+	for name in run finite_width fields learner_speed models_speed; do \
+		$(BIN)/python benchmarks/$$name.py || exit; done
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
