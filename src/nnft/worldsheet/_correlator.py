@@ -1,0 +1,173 @@
+"""The one call that measures a correlator of any operators, and the coefficients built on it."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnft import _checks, sampling
+from nnft.errors import InputError
+from nnft.worldsheet import _grid
+from nnft.worldsheet._measurement import Measurement, generator, summarise
+from nnft.worldsheet._operators import Insertion, Operator, finite, merged
+from nnft.worldsheet._sampled import Networks, SampledKernels, plain
+from nnft.worldsheet._species import DEFAULTS
+from nnft.worldsheet._targets import FiniteWidthKernels, MeanKernels
+from nnft.worldsheet._wick import Expansion
+
+_CHUNK_WAVES = 2**18
+_DEFAULT_NEURONS = {"plain": 2**24, "conditional": 2**23, "field": 2**26, "quadrature": 0}
+_FEWEST_DEFAULT_DRAWS = 20
+
+Draw = Callable[[np.random.Generator, int], Any]
+
+
+def correlator(
+    *insertions: Insertion,
+    estimator: str = "conditional",
+    samples: int | None = None,
+    seed: int = 0,
+    weights: ArrayLike | None = None,
+    charge_at_infinity: bool = False,
+) -> Measurement:
+    """⟨A(z₁) B(z₂) …⟩, from `samples` networks. Arrays of points broadcast.
+
+    With `weights`, the result is the weighted sum over those points. Vertex operators must be
+    neutral together, unless `charge_at_infinity` takes up the rest.
+    """
+    _checks.choice("estimator", estimator, DEFAULTS)
+    seed = _checks.seed(seed)
+    scale = np.ones(()) if weights is None else finite("`weights`", weights)
+    product = math.prod(insertions, start=Insertion([(scale, ())]))
+    expansion = Expansion(product)  # type: ignore[arg-type]
+    _check(expansion, estimator, charge_at_infinity)
+    networks = {species: species.neurons(estimator) for species in expansion.species}
+    if samples is None:
+        widest = max(neurons.count for neurons in networks.values())
+        samples = max(_DEFAULT_NEURONS[estimator] // widest, _FEWEST_DEFAULT_DRAWS)
+    total = _checks.integer("samples", samples, 2)
+    shape = expansion.shape
+    kept = math.prod(shape) if weights is None else 1
+    _checks.within_ram(f"Keeping {total:,} draws", 48 * total * kept, "Lower `samples`")
+    draw, per_chunk = _sampler(expansion, networks, estimator)
+
+    def reduced(values: Any, *leading: int) -> np.ndarray:
+        values = np.broadcast_to(values, (*leading, *shape))
+        return values if weights is None else values.reshape(*leading, -1).sum(axis=-1)
+
+    def job(chunk: int) -> np.ndarray:
+        count = min(per_chunk, total - chunk * per_chunk)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return reduced(draw(generator(seed, chunk), count), count)
+
+    values = np.concatenate(list(sampling.run(job, -(-total // per_chunk), "Drawing networks")))
+    kernels = {
+        "exact": MeanKernels(networks, expansion.points, continuum=True),
+        "regulated": MeanKernels(networks, expansion.points),
+    }
+    iid = all(neurons.design == "iid" for neurons in networks.values())
+    if iid and estimator != "field" and not expansion.charged:
+        kernels["finite_width"] = FiniteWidthKernels(networks, expansion.points)
+    with np.errstate(over="ignore", invalid="ignore"):
+        calculated = {name: reduced(expansion.contract(k)) for name, k in kernels.items()}
+    return summarise(values, total, estimator, networks.values(), seed, **calculated)
+
+
+def _sampler(expansion: Expansion, networks: Networks, estimator: str) -> tuple[Draw, int]:
+    """A function that gives the values of some draws, and how many to ask it for at once."""
+    if estimator == "field":
+        average = _grid.FieldAverage(expansion, networks)
+        return lambda rng, _: average.draw(rng), 1
+    axes = 1 + len(expansion.shape)
+    points = [z.reshape((1,) * (axes - z.ndim) + z.shape) for z in expansion.points]
+    count = sum(z.size for z in points)
+    size = max(neurons.count for neurons in networks.values()) * count
+    size += math.prod(expansion.shape) + (count**2 if estimator == "plain" else 0)
+    tables = sum(a.size * b.size for a, b in itertools.combinations(points, 2))
+    memory = (64 * size + 256 * tables) * len(networks) * sampling.workers()
+    _checks.within_ram("One draw", memory, "Use fewer points or a smaller width")
+
+    def draw(rng: np.random.Generator, draws: int) -> Any:
+        hidden = {species: neurons.draw(rng, draws) for species, neurons in networks.items()}
+        if estimator != "plain":
+            return expansion.contract(SampledKernels(networks, hidden, points))
+        hidden = {species: layer.unpaired() for species, layer in hidden.items()}
+        return plain(expansion, SampledKernels(networks, hidden, points), rng)
+
+    return draw, max(_CHUNK_WAVES // (size + tables), 1)
+
+
+def _check(expansion: Expansion, estimator: str, charge_at_infinity: bool) -> None:
+    if not expansion.species:
+        raise InputError("The correlator holds no field. Pass operators at points: T(1), T(0).")
+    if estimator in ("plain", "field") and any(f.fermionic for f in expansion.factors):
+        raise InputError(
+            f"estimator={estimator!r} samples the output weights, and Grassmann numbers cannot be "
+            "sampled. Use 'conditional' or 'quadrature', which integrate them."
+        )
+    for _, placed in expansion.products:
+        for (i, _), (j, _) in itertools.combinations(placed, 2):
+            first, second = np.broadcast_arrays(expansion.points[i], expansion.points[j])
+            if (same := np.abs(first - second) < 1e-12).any():
+                raise InputError(
+                    f"Two operators coincide at z = {first[same][0]:g}, where their product is "
+                    "singular. Separate them, or use A * B or normal_product(A, B) at one point."
+                )
+        options = [{monomial.charges for monomial in operator.terms} for _, operator in placed]
+        for chosen in () if charge_at_infinity else itertools.product(*options):
+            charges = [charge for own in chosen for charge in own]
+            for field, total in merged(charges):
+                if abs(total) > 1e-9 * max(abs(charge) for _, charge in charges):
+                    raise InputError(
+                        f"Momentum is not conserved: the charges of {field} add up to {total:g}, "
+                        "so the zero mode makes the correlator vanish. Make them add up to zero, "
+                        "or pass charge_at_infinity=True."
+                    )
+
+
+def two_point(
+    first: Operator,
+    second: Operator,
+    power: int,
+    *,
+    estimator: str = "conditional",
+    directions: int = 8,
+    **run: Any,
+) -> Measurement:
+    """The coefficient of z⁻ᵖ in ⟨first(z) second(0)⟩, averaged over directions at |z| = 1.
+
+    The field average takes every grid point with 1 < |z| < 2, in a smooth window.
+    """
+    power = _checks.integer("power", power, 0, 16)
+    if estimator == "field":
+        axis = np.arange(-2, 2, _grid.SPACING)
+        z = (axis[:, None] + 1j * axis).ravel()
+        z = z[(np.abs(z) > 1) & (np.abs(z) < 2)]
+        window = np.sin(np.pi * (np.abs(z) - 1)) ** 2 / np.abs(z) ** (2 * power)
+    else:
+        count = _checks.integer("directions", directions)
+        z, window = np.exp(1j * np.pi * np.arange(count) / count), np.ones(count)
+    weights = z**power * window / window.sum()
+    return correlator(first(z), second(0), estimator=estimator, weights=weights, **run)
+
+
+def three_point(
+    first: Operator,
+    second: Operator,
+    third: Operator,
+    powers: tuple[int, int, int],
+    *,
+    estimator: str = "conditional",
+    **run: Any,
+) -> Measurement:
+    """The coefficient of 1/(z₁₂ᵃ z₁₃ᵇ z₂₃ᶜ), on a unit triangle or on eight that fit the grid."""
+    a, b, c = powers
+    z1, z3 = np.array(1.0), np.exp(1j * np.pi / 3)
+    if estimator == "field":
+        turns = np.array([[1], [1j], [-1], [-1j]])
+        z1, z3 = 1.5 * turns, turns * np.array([0.75 + 1.25j, 0.75 - 1.25j])
+    weights = z1**a * (z1 - z3) ** b * (-z3) ** c / z3.size
+    return correlator(first(z1), second(0), third(z3), estimator=estimator, weights=weights, **run)

@@ -1,0 +1,149 @@
+"""The free fields: bosons, Majorana fermions and the two first-order systems."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnft import _checks
+from nnft.errors import InputError
+from nnft.worldsheet._correlator import correlator, two_point
+from nnft.worldsheet._measurement import Measurement
+from nnft.worldsheet._neurons import Width
+from nnft.worldsheet._operators import Operator, finite
+from nnft.worldsheet._species import Factor, Species
+
+
+class Theory:
+    """A chiral theory, known by its stress tensor."""
+
+    stress_tensor: Operator
+
+    def central_charge(self, estimator: str = "conditional", **run: Any) -> Measurement:
+        """c, from ⟨T(z)T(0)⟩ = c/(2z⁴). `samples`, `seed` and `directions` go to `two_point`."""
+        return central_charge(self.stress_tensor, estimator, **run)
+
+
+def central_charge(stress: Operator, estimator: str = "conditional", **run: Any) -> Measurement:
+    """The central charge of any stress tensor, such as a sum of those of several theories."""
+    scaled = 2**0.5 * stress
+    return two_point(scaled, scaled, 4, estimator=estimator, **run)
+
+
+class _Multiplet(Theory):
+    """Components that share hidden weights. A −1 in `signature` makes one a time direction."""
+
+    _name: str
+
+    def __init__(
+        self,
+        width: Width | None = None,
+        uv: float | None = None,
+        ir: float | None = None,
+        *,
+        design: str | None = None,
+        signature: Sequence[int] = (1,),
+    ) -> None:
+        species = Species(width, uv, ir, design, signature)
+        self.signature = species.signature
+        self._factors = [Factor(species, self._name, i) for i in range(len(signature))]
+        self.components = [Operator.of(factor) for factor in self._factors]
+        # −½ ∂φ·∂φ, or −½ ψ·∂ψ
+        left = [field.d(int(self._name == "φ")) for field in self.components]
+        self.stress_tensor = -0.5 * self.dot(left, [field.d() for field in self.components])
+
+    def dot(self, first: Sequence[Operator], second: Sequence[Operator]) -> Operator:
+        terms = zip(self.signature, first, second, strict=True)
+        return sum((sign * a * b for sign, a, b in terms), Operator())
+
+
+class FreeBoson(_Multiplet):
+    """φ = Σ a √(2w) cos(θ + χ), with ⟨φφ⟩ → −ln r² + C between the lengths `uv` and `ir`."""
+
+    _name = "φ"
+
+    @property
+    def phi(self) -> Operator:
+        return self.components[0]
+
+    def vertex(self, charge: ArrayLike) -> Operator:
+        """:exp(iα·φ):, of dimension α², with one entry of α for each component."""
+        charges = np.atleast_1d(finite("`charge`", charge))
+        if charges.shape != (len(self._factors),):
+            raise InputError(
+                f"`charge` needs {len(self._factors)} entries, one for each component, but has "
+                f"shape {charges.shape}."
+            )
+        lowered = (np.real_if_close(charges) * self.signature).tolist()
+        return Operator.of(charges=tuple(zip(self._factors, lowered, strict=True)))
+
+    def vertex_dimension(
+        self, charge: ArrayLike, distances: tuple[float, float] = (0.5, 2), **run: Any
+    ) -> Measurement:
+        """Δ, from the slope of ⟨V(r) V̄(0)⟩ ∝ r^(−2Δ) between two distances."""
+        near, far = (_checks.real("distances", r, 1e-12) for r in distances)
+        if near == far:
+            raise InputError("A slope needs two different `distances`.")
+        pair = self.vertex(charge)([near, far]), self.vertex(np.negative(charge))(0)
+        found = correlator(*pair, **run)
+        return found.mapped(lambda g: np.log(g[0] / g[1]) / (2 * np.log(far / near)))
+
+
+class Majorana(_Multiplet):
+    """ψ = Σ √(wW) (ξ sin θ + ξ′ cos θ), with Grassmann weights and ⟨ψψ⟩ → 1/z."""
+
+    _name = "ψ"
+
+    @property
+    def psi(self) -> Operator:
+        return self.components[0]
+
+
+class _FirstOrder(Theory):
+    """A pair of fields of weights λ and 1 − λ."""
+
+    _names: str
+    _usual_weight: float
+
+    def __init__(
+        self,
+        width: Width | None = None,
+        uv: float | None = None,
+        ir: float | None = None,
+        *,
+        design: str | None = None,
+        weight: float | None = None,
+    ) -> None:
+        species = Species(width, uv, ir, design)
+        self.weight = self._usual_weight if weight is None else _checks.real("weight", weight)
+        b, c = self._fields = [Operator.of(Factor(species, name)) for name in self._names]
+        self.stress_tensor = (1 - self.weight) * b.d() * c - self.weight * b * c.d()
+
+
+class BetaGamma(_FirstOrder):
+    """Commuting fields with ⟨β(z)γ(0)⟩ → −1/z. The weight of β is 1 unless given."""
+
+    _names, _usual_weight = "βγ", 1
+
+    @property
+    def beta(self) -> Operator:
+        return self._fields[0]
+
+    @property
+    def gamma(self) -> Operator:
+        return self._fields[1]
+
+
+class BC(_FirstOrder):
+    """Anticommuting fields with ⟨b(z)c(0)⟩ → 1/z. The weight of b is 2 unless given."""
+
+    _names, _usual_weight = "bc", 2
+
+    @property
+    def b(self) -> Operator:
+        return self._fields[0]
+
+    @property
+    def c(self) -> Operator:
+        return self._fields[1]

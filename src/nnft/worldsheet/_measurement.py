@@ -1,0 +1,85 @@
+"""A measured number, with how it was made and what it should be."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nnft import sampling
+from nnft.errors import NumericalError
+from nnft.sampling import Estimate
+from nnft.worldsheet._neurons import Neurons
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Measurement(Estimate):
+    """An `Estimate` of a real part. `method` names the design, width and cutoffs in words.
+
+    The calculated values stand beside the measurement, which never reads them.
+    """
+
+    imag: Estimate
+    networks: tuple[Neurons, ...]
+    exact: Any
+    """The value without cutoffs, at infinite width."""
+    regulated: Any
+    """The value with these cutoffs, at infinite width."""
+    finite_width: Any = None
+    """The value with these cutoffs at this width, where a formula is known."""
+
+    @property
+    def target(self) -> Any:
+        """What `value` should agree with, within its error."""
+        return np.real(self.regulated if self.finite_width is None else self.finite_width)
+
+    @property
+    def regulator_bias(self) -> Any:
+        return self.regulated - self.exact
+
+    def __getitem__(self, index: Any) -> "Measurement":
+        names = "imag", "exact", "regulated", "finite_width"
+        parts = {n: getattr(self, n)[index] for n in names if getattr(self, n) is not None}
+        return replace(super().__getitem__(index), **parts)  # type: ignore[return-value]
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Measurement":
+        """A real function of this real quantity, applied to the calculated values too."""
+        names = "exact", "regulated", "finite_width"
+        known = {n: function(getattr(self, n)) for n in names if getattr(self, n) is not None}
+        real = sampling.derive(function, self)
+        return Measurement(**vars(real), imag=0 * real, networks=self.networks, **known)
+
+
+def summarise(
+    values: np.ndarray,
+    samples: int,
+    estimator: str,
+    networks: Iterable[Neurons],
+    seed: int,
+    **calculated: Any,
+) -> Measurement:
+    """The mean of independent complex `values`, which took `samples` networks to make."""
+    if not np.isfinite(values).all():
+        raise NumericalError(
+            "The correlator is outside the range of float64. Use smaller charges or powers."
+        )
+    networks = tuple(dict.fromkeys(networks))
+    method = "; ".join(map(str, networks))
+    if estimator == "quadrature":
+        method += " (a randomised quadrature, not Monte Carlo)"
+    real, imag = (
+        replace(_mean(part), samples=samples, estimator=estimator, method=method, seed=seed)
+        for part in (values.real, values.imag)
+    )
+    known = {name: np.real_if_close(value, 1e5)[()] for name, value in calculated.items()}
+    return Measurement(**vars(real), imag=imag, networks=networks, **known)
+
+
+def _mean(values: np.ndarray) -> Estimate:
+    if len(values) >= sampling.MIN_SAMPLES:
+        return sampling.mean(values)
+    return sampling.jackknife(values, lambda kept: kept.mean(axis=0))
+
+
+def generator(seed: int, chunk: int) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64([chunk, seed]))
