@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from nnft.cli import _worldsheet  # noqa: F401  (adds its commands to `field`)
 from nnft.cli._check import check
 from nnft.cli._field import field
 from nnft.cli._kernel import kernel

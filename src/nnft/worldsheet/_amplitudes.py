@@ -81,7 +81,7 @@ def virasoro_shapiro(
     width: int | None = None,
     uv: float | None = None,
     ir: float = 300,
-    samples: int = 8192,
+    samples: int = 12288,
     seed: int = 0,
 ) -> Measurement:
     """Four closed-string tachyons: π Π Γ(a)/Γ(1 − a), over a = −1 − (s, t, u)/4."""

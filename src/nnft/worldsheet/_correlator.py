@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from nnft import _checks, sampling
 from nnft.errors import InputError
 from nnft.worldsheet import _grid
-from nnft.worldsheet._measurement import Measurement, generator, summarise
+from nnft.worldsheet._measurement import Measurement, in_chunks, summarise
 from nnft.worldsheet._operators import Insertion, Operator, finite, merged
 from nnft.worldsheet._sampled import Networks, SampledKernels, plain
 from nnft.worldsheet._species import DEFAULTS
@@ -58,12 +58,12 @@ def correlator(
         values = np.broadcast_to(values, (*leading, *shape))
         return values if weights is None else values.reshape(*leading, -1).sum(axis=-1)
 
-    def job(chunk: int) -> np.ndarray:
+    def job(rng: np.random.Generator, chunk: int) -> np.ndarray:
         count = min(per_chunk, total - chunk * per_chunk)
         with np.errstate(over="ignore", invalid="ignore"):
-            return reduced(draw(generator(seed, chunk), count), count)
+            return reduced(draw(rng, count), count)
 
-    values = np.concatenate(list(sampling.run(job, -(-total // per_chunk), "Drawing networks")))
+    values = np.concatenate(in_chunks(job, -(-total // per_chunk), seed))
     kernels = {
         "exact": MeanKernels(networks, expansion.points, continuum=True),
         "regulated": MeanKernels(networks, expansion.points),

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from nnft import sampling
 from nnft.errors import NumericalError
@@ -81,5 +83,14 @@ def _mean(values: np.ndarray) -> Estimate:
     return sampling.jackknife(values, lambda kept: kept.mean(axis=0))
 
 
-def generator(seed: int, chunk: int) -> np.random.Generator:
-    return np.random.Generator(np.random.SFC64([chunk, seed]))
+def in_chunks(job: Callable[[np.random.Generator, int], Any], chunks: int, seed: int) -> list[Any]:
+    """job(generator, chunk) for every chunk. They fill the cores, so BLAS gets no threads."""
+
+    def seeded(chunk: int) -> Any:
+        return job(np.random.Generator(np.random.SFC64([chunk, seed])), chunk)
+
+    with _libraries().limit(limits=1, user_api="blas"):
+        return list(sampling.run(seeded, chunks, "Drawing networks"))
+
+
+_libraries = cache(ThreadpoolController)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnft import _checks, sampling
+from nnft import _checks
 from nnft.errors import InputError
 from nnft.worldsheet._free import FreeBoson
-from nnft.worldsheet._measurement import Measurement, generator, summarise
+from nnft.worldsheet._measurement import Measurement, in_chunks, summarise
 from nnft.worldsheet._neurons import Hidden, Neurons
 from nnft.worldsheet._operators import Insertion, Operator
 from nnft.worldsheet._sampled import SampledKernels
@@ -18,7 +18,7 @@ from nnft.worldsheet._wick import Expansion
 
 BATCH = 64
 _GOLDEN = (5**0.5 - 1) / 2
-_NODES, _NEURONS_AT_ONCE = 2**16, 2**16
+_NODES, _NEURONS_AT_ONCE = 3 * 2**13, 2**16
 _USUAL_SPREAD, _LARGEST_SPREAD, _WIDEST = 0.07, 0.15, 2**21
 
 Chart = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -85,13 +85,12 @@ def integrate(
         # The whole network's kernel is the mean of its halves' kernels.
         return prefactor * (2 * np.sqrt(even * odd) - (even + odd) / 2)
 
-    def job(batch: int) -> complex:
-        rng = generator(seed, batch)
+    def job(rng: np.random.Generator, _: int) -> complex:
         z, weight = integral.chart(*_lattice(BATCH, *rng.random(2)))
         pieces = np.array_split(z, min(-(-BATCH * neurons.count // (2 * _NEURONS_AT_ONCE)), BATCH))
         return np.mean(weight * np.concatenate([integrand(rng, piece) for piece in pieces]))
 
-    values = np.array(list(sampling.run(job, batches, "Drawing networks")))
+    values = np.array(in_chunks(job, batches, seed))
     z, weight = integral.chart(*_lattice(_NODES, 0.5, 0.5))
     means = MeanKernels(bosons | rings, placed(z))
     regulated = np.mean(weight * vertices.contract(means) * others.contract(means)).real

@@ -1,0 +1,36 @@
+"""Pictures of worldsheet measurements. Each draws on one matplotlib axis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from nnft.plot.fields import Series, curves
+from nnft.sampling import stack
+from nnft.worldsheet import Measurement
+
+
+def against(
+    ax: Axes, x: ArrayLike, found: Sequence[Measurement], title: str, x_name: str, y_name: str
+) -> None:
+    """Measurements over their regulated targets and the values without cutoffs."""
+    series = [
+        Series("with these cutoffs", x, [point.target for point in found]),
+        Series("exact", x, [np.real(point.exact) for point in found]),
+        Series(found[0].estimator, x, stack(found)),
+    ]
+    curves(ax, series, title, x_name, y_name)
+
+
+def width_scan(ax: Axes, found: Sequence[Measurement], name: str = "c") -> None:
+    """Measurements at several widths against 1/width, with the line to infinite width."""
+    first, inverse = found[0], [1 / point.networks[0].count for point in found]
+    line = [0, *inverse], [np.real(first.regulated), *(point.target for point in found)]
+    order = np.argsort(line[0])
+    series = [
+        Series("calculated at each width", *(np.array(values)[order] for values in line)),
+        Series("infinite width", [0, max(inverse)], [np.real(first.regulated)] * 2),
+        Series(first.estimator, inverse, stack(found)),
+    ]
+    curves(ax, series, f"Finite width, at uv = {first.networks[0].uv:g}", "1 / width", name)

@@ -1,0 +1,196 @@
+"""The results behind `nnft field boson`, `wzw` and `string`."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from nnft import _checks
+from nnft import worldsheet as ws
+from nnft.errors import InputError
+from nnft.report._comparison import Comparison, Panels, Row, with_doubts
+
+_RING_ACCURACY = 2e-5
+_SCAN_WIDTHS, _SCAN_NEURONS, _SCAN_UV = (2, 3, 4, 8, 32), 2**21, 0.5
+_MEANING = {
+    "plain": "All weights are sampled, and the fields are multiplied at fixed points.",
+    "field": "All weights are sampled, and products are averaged over a grid. No Wick theorem is "
+    "used. The target is for infinite width.",
+    "conditional": "Hidden weights are sampled, and output weights are integrated exactly.",
+    "quadrature": "This is a randomised quadrature over frequencies, not Monte Carlo. It checks "
+    f"the algebra to about {_RING_ACCURACY:g}, which the deviations allow for.",
+}
+_STRINGS: dict[str, tuple[str, str, Any, tuple[float, float]]] = {
+    # the worldsheet, the amplitude's name and function, and the usual (s, t)
+    "open": ("bosonic", "Veneziano", ws.veneziano, (-3, -2.5)),
+    "closed": ("bosonic", "Virasoro–Shapiro", ws.virasoro_shapiro, (-16 / 3, -16 / 3)),
+    "super": ("super", "Four-gluon", ws.four_gluons, (-1, -0.5)),
+}
+
+
+def _comparison(
+    name: str,
+    headline: str,
+    settings: dict[str, Any],
+    found: dict[str, ws.Measurement],
+    panels: Panels,
+    *notes: str,
+) -> Comparison:
+    """Values are judged against regulated targets, and the cutoffs' bias is stated apart."""
+    rows, records, made = [], [], {}
+    for label, m in found.items():
+        slack = _RING_ACCURACY * max(abs(m.target), 1) * (m.estimator == "quadrature")
+        rows.append(Row(label, m, float(m.target), slack))
+        made[f"{m.samples:,} draws of the {m.method}"] = None
+        records.append(
+            {
+                "name": label,
+                "estimator": m.estimator,
+                "samples": m.samples,
+                "networks": [asdict(network) for network in m.networks],
+                "exact": np.real(m.exact),
+                "regulator_bias": np.real(m.regulator_bias),
+            }
+        )
+    estimator = rows[0].measured.estimator
+    exact = "; ".join(f"{r['name']} = {round(r['exact'], 9) + 0.0:.7g}" for r in records)
+    notes = (
+        f"The targets include the cutoffs and the width. Without them: {exact}.",
+        f"Estimator: {estimator}. {_MEANING[estimator]} From {', and '.join(made)}.",
+        *notes,
+    )
+    data = {"measurements": records}
+    return Comparison(
+        f"nnft field {name}", headline, settings, rows, notes, [panels], data, reference="target"
+    )
+
+
+def _width_scan(ax: Any, make: Callable[[int, float], ws.Theory], seed: int) -> None:
+    from nnft.plot.worldsheet import width_scan
+
+    found = [
+        make(width, _SCAN_UV).central_charge(samples=_SCAN_NEURONS // width, seed=seed + width)
+        for width in _SCAN_WIDTHS
+    ]
+    width_scan(ax, found)
+
+
+def _stress_panels(
+    theory: ws.Theory, make: Callable[[int, float], ws.Theory], run: dict[str, Any]
+) -> Panels:
+    def draw(left: Any, right: Any) -> None:
+        from nnft.plot.worldsheet import against
+
+        stress, r = theory.stress_tensor, np.arange(1, 7) / 4
+        r = r if run["estimator"] == "field" else np.linspace(0.125, 1.5, 12)
+        found = ws.correlator(2 * r**4 * stress(r), stress(0), **run)
+        against(left, r, list(found), "The stress tensor", "r", "2r⁴⟨T(r)T(0)⟩")  # type: ignore[arg-type]
+        _width_scan(right, make, run["seed"])
+
+    return Panels(
+        "The central charge",
+        "Left: beyond the short cutoff, the correlator settles at c, and the noise grows as r⁴. "
+        "Right: narrow networks miss c by an amount that is linear in 1/width. A coarse cutoff "
+        "lifts that above the noise.",
+        draw,
+    )
+
+
+@with_doubts
+def boson(
+    estimator: str, width: Any, uv: float | None, ir: float | None, samples: int | None, seed: int
+) -> Comparison:
+    """The central charge and the propagator of the free boson."""
+    settings = dict(locals())
+    theory = ws.FreeBoson(width, uv, ir)
+    run: dict[str, Any] = {"estimator": estimator, "samples": samples, "seed": seed}
+    slope = theory.phi.d()
+    found = {"c": theory.central_charge(**run), "z²⟨∂φ∂φ⟩": ws.two_point(slope, slope, 2, **run)}
+    panels = _stress_panels(theory, lambda n, short: ws.FreeBoson(n, short), run)
+    headline = f"The free boson has central charge {found['c']}"
+    return _comparison("boson", headline, settings, found, panels)
+
+
+@with_doubts
+def wzw(
+    algebra: str,
+    level: float,
+    estimator: str,
+    width: Any,
+    uv: float | None,
+    ir: float | None,
+    samples: int | None,
+    seed: int,
+) -> Comparison:
+    """The central charge, the level and a structure constant of a current algebra."""
+    settings = dict(locals())
+    model = ws.WZW(algebra, level, width, uv, ir)
+    run: dict[str, Any] = {"estimator": estimator, "samples": samples, "seed": seed}
+    h, e, f = (name + "1" * (algebra == "su3") for name in "hef")
+    found = {
+        "c": model.central_charge(**run),
+        f"k from ⟨{e} {f}⟩": model.measured_level(e, f, **run),
+        f"k from ⟨{h} {h}⟩": model.measured_level(h, h, **run),
+        f"z₁₂z₁₃z₂₃⟨{h} {e} {f}⟩": model.structure_constant(h, e, f, **run),
+    }
+    if estimator in ("conditional", "quadrature"):
+        spin = 0.5 if algebra == "su2" else (1, 0)
+        found["weight of the fundamental"] = model.primary_weight(spin, **run)
+    panels = _stress_panels(model, lambda n, short: ws.WZW(algebra, level, n, short), run)
+    headline = f"su({algebra[-1]}) at level {level:g} has central charge {found['c']}"
+    return _comparison("wzw", headline, settings, found, panels)
+
+
+@with_doubts
+def string(kind: str, s: float | None, t: float | None, samples: int, seed: int) -> Comparison:
+    """A string's amplitude, and the central charges that fix its dimension."""
+    settings = dict(locals())
+    _checks.choice("kind", kind, [*_STRINGS, "heterotic"])
+    run: dict[str, Any] = {"samples": samples, "seed": seed}
+    found, notes = {}, []
+    if kind == "heterotic":
+        if s is not None or t is not None:
+            raise InputError("No heterotic amplitude is built, so leave out s and t.")
+        sheet = kind
+    else:
+        sheet, name, amplitude, usual = _STRINGS[kind]
+        s, t = usual[0] if s is None else s, usual[1] if t is None else t
+        found[f"{name} amplitude at ({s:.3g}, {t:.3g})"] = amplitude(s, t, **run)
+        notes.append(
+            "Analytic inputs: conservation of momentum, the zero modes of the ghosts"
+            f"{', and the superghost factor' * (kind == 'super')}. Couplings are left out."
+        )
+    theory = ws.String(sheet)
+    found["c of the ghosts"] = theory.ghosts.central_charge(**run)
+    found["critical dimension"] = dimension = theory.critical_dimension(**run)
+    found[f"total c in {theory.dim} dimensions"] = theory.central_charge(**run)
+    if kind == "super":
+        found["c of matter, from ⟨GG⟩"] = theory.matter.super_central_charge(**run)
+        found["Ramond weight"] = ws.ramond_weight(**run)
+    if kind == "heterotic":
+        found["total c of the other side"] = ws.String("super").central_charge(**run)
+
+    def draw(left: Any, right: Any) -> None:
+        from nnft.plot.worldsheet import against
+
+        few = {"samples": max(samples // 8, 256), "seed": seed}
+        if s is None or t is None:
+            dims = range(2, 19, 2)
+            totals = [ws.String(sheet, dim).central_charge(**few) for dim in dims]
+            against(left, dims, totals, "The anomaly", "dimension", "total c")
+        else:
+            # Closed strings converge only for s between −12 − t and −4.
+            ends = (-4, -12 - t) if kind == "closed" else (usual[0] + 1.5, usual[0] - 1.5)
+            values = np.linspace(*ends, 11)[2:-2]
+            curve = [amplitude(x, t, **few | {"seed": seed + i}) for i, x in enumerate(values)]
+            against(left, values, curve, f"{name} amplitude at α′t = {t:.3g}", "α′s", "amplitude")
+        _width_scan(right, lambda n, short: ws.String(sheet, 1, n, short).ghosts, seed)
+        right.set_ylabel("c of the ghosts")
+
+    reading = (
+        "Each point comes from networks of its own. Ghosts need wide networks, as matter does."
+    )
+    headline = f"The {kind} string is critical in {dimension} dimensions"
+    panels = Panels("The string and its ghosts", reading, draw)
+    return _comparison("string", headline, settings, found, panels, *notes)
