@@ -66,7 +66,7 @@ def test_ramond_weight():
     [
         ("boson_c_width_4", lambda: ws.FreeBoson(4, 0.5).central_charge()),
         ("boson_c_width_8", lambda: ws.FreeBoson(8, 0.5).central_charge()),
-        ("su2_c_width_4", lambda: ws.WZW("su2", 1, 4, 0.5).central_charge()),
+        ("su2_c_width_4", lambda: ws.WZW("su2", 1, 4, 0.5).central_charge(samples=2**20)),
         (
             "su2_level_hh_width_4",
             lambda: ws.WZW("su2", 1, 4, 0.5).measured_level("h", "h", directions=1, samples=2**20),
@@ -116,11 +116,16 @@ def test_plain_estimator_samples_every_weight(design):
     assert_within_errors(found, np.exp(-squared / 0.25) - np.exp(-squared / 9))
     assert_within_errors(found.imag, 0)
     assert found[1].target == pytest.approx(found.regulated[1].real)
-    dressed = boson.phi.d() * boson.vertex(0.3) + boson.phi**2 * boson.vertex(0.3)
-    product = dressed(0.5) * boson.vertex(-0.3)(0) + (boson.phi**2)(0.5) * (boson.phi**2)(0)
-    difference = ws.correlator(product, **run) - ws.correlator(product, samples=40_000, seed=1)
-    assert_within_errors(difference, 0)
-    assert difference.error < 0.3
+    # Normal ordering by subtraction must agree with leaving out contractions.
+    quiet = ws.FreeBoson(4, 0.5, 1, design=design)
+    phi, up, down = quiet.phi, quiet.vertex(0.4), quiet.vertex(-0.4)
+    for product in (phi**2)(0.3) * (phi**2)(0), (1j * phi.d() * up)(0.3) * down(0):
+        sampled, integrated = (
+            ws.correlator(product, **run),
+            ws.correlator(product, seed=1, samples=9999),
+        )
+        assert_within_errors(sampled - integrated, 0)
+        assert sampled.error < abs(integrated.value) / 10
 
 
 def test_excess_kurtosis_is_three_over_twice_the_width():

@@ -80,7 +80,10 @@ def string(
     t: Annotated[
         float | None, typer.Option(help="α′t.  [default: open -2.5, closed -5.33, super -0.5]")
     ] = None,
-    samples: Annotated[int, typer.Option(min=256, help="Networks for each measurement.")] = 4096,
+    samples: Annotated[
+        int,
+        typer.Option(min=256, help="Networks for the amplitude. Central charges take a quarter."),
+    ] = 4096,
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,

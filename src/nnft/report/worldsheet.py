@@ -38,11 +38,11 @@ def _comparison(
     *notes: str,
 ) -> Comparison:
     """Values are judged against regulated targets, and the cutoffs' bias is stated apart."""
-    rows, records, made = [], [], {}
+    rows, records, made = [], [], []
     for label, m in found.items():
         slack = _RING_ACCURACY * max(abs(m.target), 1) * (m.estimator == "quadrature")
         rows.append(Row(label, m, float(m.target), slack))
-        made[f"{m.samples:,} draws of the {m.method}"] = None
+        made.append(f"{m.samples:,} draws of the {m.method}")
         records.append(
             {
                 "name": label,
@@ -56,8 +56,8 @@ def _comparison(
     estimator = rows[0].measured.estimator
     exact = "; ".join(f"{r['name']} = {round(r['exact'], 9) + 0.0:.7g}" for r in records)
     notes = (
-        f"The targets include the cutoffs and the width. Without them: {exact}.",
-        f"Estimator: {estimator}. {_MEANING[estimator]} From {', and '.join(made)}.",
+        f"The targets include the cutoffs and, where known, the width. Without them: {exact}.",
+        f"Estimator: {estimator}. {_MEANING[estimator]} From {', and '.join(dict.fromkeys(made))}.",
         *notes,
     )
     data = {"measurements": records}
@@ -66,11 +66,11 @@ def _comparison(
     )
 
 
-def _width_scan(ax: Any, make: Callable[[int, float], ws.Theory], seed: int) -> None:
+def _width_scan(ax: Any, make: Callable[[int, float], ws.Theory], neurons: int, seed: int) -> None:
     from nnft.plot.worldsheet import width_scan
 
     found = [
-        make(width, _SCAN_UV).central_charge(samples=_SCAN_NEURONS // width, seed=seed + width)
+        make(width, _SCAN_UV).central_charge(samples=neurons // width, seed=seed + width)
         for width in _SCAN_WIDTHS
     ]
     width_scan(ax, found)
@@ -86,7 +86,7 @@ def _stress_panels(
         r = r if run["estimator"] == "field" else np.linspace(0.125, 1.5, 12)
         found = ws.correlator(2 * r**4 * stress(r), stress(0), **run)
         against(left, r, list(found), "The stress tensor", "r", "2r⁴⟨T(r)T(0)⟩")  # type: ignore[arg-type]
-        _width_scan(right, make, run["seed"])
+        _width_scan(right, make, _SCAN_NEURONS, run["seed"])
 
     return Panels(
         "The central charge",
@@ -161,7 +161,7 @@ def string(kind: str, s: float | None, t: float | None, samples: int, seed: int)
             "Analytic inputs: conservation of momentum, the zero modes of the ghosts"
             f"{', and the superghost factor' * (kind == 'super')}. Couplings are left out."
         )
-    theory = ws.String(sheet)
+    theory, run["samples"] = ws.String(sheet), samples // 4
     found["c of the ghosts"] = theory.ghosts.central_charge(**run)
     found["critical dimension"] = dimension = theory.critical_dimension(**run)
     found[f"total c in {theory.dim} dimensions"] = theory.central_charge(**run)
@@ -174,23 +174,24 @@ def string(kind: str, s: float | None, t: float | None, samples: int, seed: int)
     def draw(left: Any, right: Any) -> None:
         from nnft.plot.worldsheet import against
 
-        few = {"samples": max(samples // 8, 256), "seed": seed}
+        few: dict[str, Any] = {"samples": max(samples // 16, 256)}
         if s is None or t is None:
-            dims = range(2, 19, 2)
-            totals = [ws.String(sheet, dim).central_charge(**few) for dim in dims]
+            dims = range(4, 17, 3)
+            totals = [
+                ws.String(sheet, dim, 1024).central_charge(**few, seed=seed + dim) for dim in dims
+            ]
             against(left, dims, totals, "The anomaly", "dimension", "total c")
         else:
-            # Closed strings converge only for s between −12 − t and −4.
-            ends = (-4, -12 - t) if kind == "closed" else (usual[0] + 1.5, usual[0] - 1.5)
-            values = np.linspace(*ends, 11)[2:-2]
-            curve = [amplitude(x, t, **few | {"seed": seed + i}) for i, x in enumerate(values)]
+            room = {"open": -1 - s, "super": 1 - s, "closed": min(-4 - s, s + 12 + t)}[kind]
+            values = s + np.linspace(-1, 1, 7) * min(room / 2, 0.75)  # within the convergent region
+            curve = [amplitude(x, t, **few, seed=seed + i) for i, x in enumerate(values)]
             against(left, values, curve, f"{name} amplitude at α′t = {t:.3g}", "α′s", "amplitude")
-        _width_scan(right, lambda n, short: ws.String(sheet, 1, n, short).ghosts, seed)
+        _width_scan(
+            right, lambda n, short: ws.String(sheet, 1, n, short).ghosts, _SCAN_NEURONS // 8, seed
+        )
         right.set_ylabel("c of the ghosts")
 
-    reading = (
-        "Each point comes from networks of its own. Ghosts need wide networks, as matter does."
-    )
+    reading = "Each point has networks of its own. Narrow ones miss the ghosts' central charge."
     headline = f"The {kind} string is critical in {dimension} dimensions"
     panels = Panels("The string and its ghosts", reading, draw)
     return _comparison("string", headline, settings, found, panels, *notes)

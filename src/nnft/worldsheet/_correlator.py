@@ -42,7 +42,7 @@ def correlator(
     seed = _checks.seed(seed)
     scale = np.ones(()) if weights is None else finite("`weights`", weights)
     product = math.prod(insertions, start=Insertion([(scale, ())]))
-    expansion = Expansion(product)  # type: ignore[arg-type]
+    expansion = Expansion(product)
     _check(expansion, estimator, charge_at_infinity)
     networks = {species: species.neurons(estimator) for species in expansion.species}
     if samples is None:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from nnft import _checks
 from nnft.errors import InputError
 from nnft.worldsheet._correlator import correlator, two_point
-from nnft.worldsheet._measurement import Measurement
+from nnft.worldsheet._measurement import Measurement, combine
 from nnft.worldsheet._neurons import Width
 from nnft.worldsheet._operators import Operator, finite
 from nnft.worldsheet._species import Factor, Species
@@ -87,7 +87,7 @@ class FreeBoson(_Multiplet):
             raise InputError("A slope needs two different `distances`.")
         pair = self.vertex(charge)([near, far]), self.vertex(np.negative(charge))(0)
         found = correlator(*pair, **run)
-        return found.mapped(lambda g: np.log(g[0] / g[1]) / (2 * np.log(far / near)))
+        return combine(lambda g: np.log(g[0] / g[1]) / (2 * np.log(far / near)), found)
 
 
 class Majorana(_Multiplet):

@@ -44,12 +44,17 @@ class Measurement(Estimate):
         parts = {n: getattr(self, n)[index] for n in names if getattr(self, n) is not None}
         return replace(super().__getitem__(index), **parts)  # type: ignore[return-value]
 
-    def mapped(self, function: Callable[[Any], Any]) -> "Measurement":
-        """A real function of this real quantity, applied to the calculated values too."""
-        names = "exact", "regulated", "finite_width"
-        known = {n: function(getattr(self, n)) for n in names if getattr(self, n) is not None}
-        real = sampling.derive(function, self)
-        return Measurement(**vars(real), imag=0 * real, networks=self.networks, **known)
+
+def combine(function: Callable[..., Any], *found: Measurement) -> Measurement:
+    """A function of real measurements, applied to their calculated values too."""
+    known: dict[str, Any] = {}
+    for name in "exact", "regulated", "finite_width":
+        values = [getattr(measurement, name) for measurement in found]
+        if all(value is not None for value in values):
+            known[name] = function(*values)
+    real = replace(sampling.derive(function, *found), seed=found[0].seed)
+    networks = tuple(dict.fromkeys(n for measurement in found for n in measurement.networks))
+    return Measurement(**vars(real), imag=0 * real, networks=networks, **known)
 
 
 def summarise(
@@ -73,7 +78,9 @@ def summarise(
         replace(_mean(part), samples=samples, estimator=estimator, method=method, seed=seed)
         for part in (values.real, values.imag)
     )
-    known = {name: np.real_if_close(value, 1e5)[()] for name, value in calculated.items()}
+    known: dict[str, Any] = {
+        name: np.real_if_close(value, 1e5)[()] for name, value in calculated.items()
+    }
     return Measurement(**vars(real), imag=imag, networks=networks, **known)
 
 

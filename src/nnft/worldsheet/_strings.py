@@ -6,10 +6,9 @@ import numpy as np
 
 from nnft import _checks
 from nnft.errors import InputError
-from nnft.sampling import Estimate
 from nnft.worldsheet._correlator import correlator, two_point
 from nnft.worldsheet._free import BC, BetaGamma, FreeBoson, Majorana, Theory, central_charge
-from nnft.worldsheet._measurement import Measurement
+from nnft.worldsheet._measurement import Measurement, combine
 from nnft.worldsheet._neurons import Width
 from nnft.worldsheet._operators import Operator
 
@@ -75,14 +74,7 @@ class String(Theory):
         rest = self.ghosts.stress_tensor + self.internal
         top = central_charge(rest, estimator, seed=seed, **run)
         bottom = self.matter.central_charge(estimator, seed=seed ^ 1, **run)
-        ratio: Estimate = -self.dim * top / bottom
-        known = {
-            name: -self.dim * getattr(top, name) / getattr(bottom, name)
-            for name in ("exact", "regulated", "finite_width")
-            if getattr(top, name) is not None
-        }
-        record = vars(ratio) | {"seed": seed}
-        return Measurement(**record, imag=0 * ratio, networks=top.networks, **known)
+        return combine(lambda others, matter: -self.dim * others / matter, top, bottom)
 
 
 def ramond_weight(
