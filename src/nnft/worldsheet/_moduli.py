@@ -16,10 +16,10 @@ from nnft.worldsheet._sampled import SampledKernels
 from nnft.worldsheet._targets import MeanKernels
 from nnft.worldsheet._wick import Expansion
 
-BATCH = 64
+_LARGEST_BATCH, _FEWEST_BATCHES = 64, 16
 _GOLDEN = (5**0.5 - 1) / 2
 _NODES, _NEURONS_AT_ONCE = 3 * 2**13, 2**16
-_USUAL_SPREAD, _LARGEST_SPREAD, _WIDEST = 0.07, 0.15, 2**21
+_USUAL_SPREAD, _LARGEST_SPREAD, _WIDEST = 0.07, 0.15, 2**19
 
 Chart = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """From two uniform numbers to a position and its weight."""
@@ -66,7 +66,9 @@ def integrate(
     integral: Integral, width: int | None, uv: float, ir: float, samples: int, seed: int
 ) -> Measurement:
     """Stratify the positions in batches, and remove the 1/width bias with the two half networks."""
-    seed, batches = _checks.seed(seed), -(-_checks.integer("samples", samples, 4 * BATCH) // BATCH)
+    seed, samples = _checks.seed(seed), _checks.integer("samples", samples, 256)
+    batch = min(samples // _FEWEST_BATCHES, _LARGEST_BATCH)
+    batches = -(-samples // batch)
     neurons = _wide_enough(integral.exponents, width, uv, ir)
     vertices = _expansion(_vertices(integral.exponents, neurons), integral.points)
     others = _expansion(integral.operators, integral.points)
@@ -86,8 +88,8 @@ def integrate(
         return prefactor * (2 * np.sqrt(even * odd) - (even + odd) / 2)
 
     def job(rng: np.random.Generator, _: int) -> complex:
-        z, weight = integral.chart(*_lattice(BATCH, *rng.random(2)))
-        pieces = np.array_split(z, min(-(-BATCH * neurons.count // (2 * _NEURONS_AT_ONCE)), BATCH))
+        z, weight = integral.chart(*_lattice(batch, *rng.random(2)))
+        pieces = np.array_split(z, min(-(-batch * neurons.count // (2 * _NEURONS_AT_ONCE)), batch))
         return np.mean(weight * np.concatenate([integrand(rng, piece) for piece in pieces]))
 
     values = np.array(in_chunks(job, batches, seed))
@@ -96,7 +98,7 @@ def integrate(
     regulated = np.mean(weight * vertices.contract(means) * others.contract(means)).real
     networks = neurons, *rings.values()
     known = {"exact": integral.exact, "regulated": regulated}
-    return summarise(values, batches * BATCH, "conditional", networks, seed, **known)
+    return summarise(values, batches * batch, "conditional", networks, seed, **known)
 
 
 def _lattice(count: int, first: float, second: float) -> tuple[np.ndarray, np.ndarray]:
