@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 reproduce: $(INSTALLED)
 	for name in one_hidden_layer trainable_depth generalisation architectures learners; do \
 		$(BIN)/python examples/$$name.py out/reproduce || exit; done
-	for name in two_widths fields sure_stopping; do $(BIN)/python examples/$$name.py || exit; done
+	for name in two_widths fields worldsheet sure_stopping; do $(BIN)/python examples/$$name.py || exit; done
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/kernel_speed.py $(if $(PEER),--peer $(PEER))

@@ -1,9 +1,11 @@
+import gc
 import os
 import sys
 
 import jax
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from nnft import cli
 
@@ -12,8 +14,17 @@ jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
+gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_blas_thread():
+    """Idle BLAS threads spin, and take the core of the other test process."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 @pytest.fixture

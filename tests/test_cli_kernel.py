@@ -23,7 +23,7 @@ def files(tmp_path):
     nets = {
         "cnn": nn.cnn([16] * 2, kernel=3),
         "resnet": nn.resnet([16] * 3),
-        "myrtle": nn.myrtle(width=2),
+        "myrtle": nn.myrtle(width=8),
         "gnn": nn.gnn([16] * 2),
         "lstm": nn.rnn([8], cell="lstm"),
         "transformer": nn.transformer([16], "relu"),
@@ -82,7 +82,7 @@ def test_report_runs_on_every_architecture(run, name):
     status, out, _ = run(f"report --net {name}.json --rows 2 --effort 0.01 --json")
     result = json.loads(out)
     assert (status, result["phase"]) == (0, None)
-    assert result["gradient_gain"]["error"] > 0
+    assert 0 < result["gradient_gain"]["value"] < 10
     assert (result["calculated"] is None) == (name == "lstm")
     assert ("Lstm" in " ".join(result["left_out"].values())) == (name == "lstm")
 

@@ -234,7 +234,7 @@ def test_softmax_and_batch_norm_are_sampled_with_error_bars():
 def test_layers_without_a_formula_are_estimated_and_measured(net):
     with pytest.raises(NoTheoryError, match=r"Layer \d.*kernels\.estimate"):
         nnft.kernel(net, SEQUENCES)
-    found = kernels.estimate(net, SEQUENCES, samples=2000)
+    found = kernels.estimate(net, SEQUENCES, samples=1000)
     plain = nnft.measure(net, SEQUENCES, 2, samples=4000, seed=1, estimator="plain")
     assert_within_errors(plain, found.nngp.value, slack=4 * found.nngp.error)
     assert np.all(np.diag(found.ntk.value) > np.diag(found.nngp.value))

@@ -190,7 +190,7 @@ class _Conversion:
             for padding in self._paddings(op.convolution.padding, h, known, before):
                 options.append(([Conv(outputs, kernel, strides, padding, **sigmas)], h))  # type: ignore[arg-type]
         elif not op.convolution:
-            dense = Dense(outputs, **sigmas)  # type: ignore[arg-type]
+            dense = Dense(outputs, **sigmas)
             if h.shape[-1] == inputs and h.ndim <= len(op.shape) + 1:
                 options.append(([dense], h))
             elif math.prod(h.shape[2:]) == inputs:
