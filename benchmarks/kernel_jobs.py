@@ -57,7 +57,7 @@ _GRAPH = [{"type": "aggregate"}, DENSE, RELU] * 4 + [MEAN, READOUT]
 # Larger batches of whole Jacobians, or of vector products, exceed memory or take minutes.
 _STRUCTURED, _JACOBIANS = "structured_derivatives", "jacobian_contraction"
 _FOR_MLP = (_STRUCTURED, 64), (_STRUCTURED, 256), (_JACOBIANS, 8), ("ntk_vector_products", 8)
-_FOR_CNN = (_STRUCTURED, 32), (_JACOBIANS, 32), ("ntk_vector_products", 1)
+_FOR_CNN = (_STRUCTURED, 32), (_JACOBIANS, 2), ("ntk_vector_products", 1)
 JOBS = {
     "relu": Job((2048, 64), 15, (64, 128, 256, 512, 2048), _DEEP),
     "relu-large": Job((8192, 64), 15, (128, 256, 512, 2048), _DEEP),
