@@ -10,7 +10,7 @@ from nnft.sampling._fit import PowerLaw, fit_power_law
 from nnft.sampling._measure import MIN_SAMPLES, cumulants, mean, measure, sample
 from nnft.sampling._normal import next_key, normal
 from nnft.sampling._run_chains import run_chains
-from nnft.sampling._runner import device_kind, progress_bar, run, workers
+from nnft.sampling._runner import device_kind, one_blas_thread, progress_bar, run, workers
 
 __all__ = [
     "FEWEST_EFFECTIVE",
@@ -34,6 +34,7 @@ __all__ = [
     "measure",
     "next_key",
     "normal",
+    "one_blas_thread",
     "progress_bar",
     "run",
     "run_chains",

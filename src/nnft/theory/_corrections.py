@@ -1,13 +1,12 @@
 """The leading corrections in 1/width to a network's kernel and NTK."""
 
 import warnings
-from functools import cache, cached_property, reduce
-from typing import Any
+from functools import cached_property, reduce
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, nn
+from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
 from nnft.algebra import pairings
 from nnft.errors import ExpansionWarning, NoTheoryError, NumericalError, PrecisionWarning
@@ -196,7 +195,7 @@ def _calculate(
 ) -> Corrections:
     net = nn.as_network(net)
     # The matrices are small and layers already run in parallel, so BLAS threads would only wait.
-    with np.errstate(over="ignore", invalid="ignore"), _thread_pools().limit(limits=1):
+    with np.errstate(over="ignore", invalid="ignore"), sampling.one_blas_thread():
         if is_dense(net, any_weights=True):
             x, layout = arrange(x, at, 20 if ntk else 7, memory)
             found = dense_tensors(net, x, layout, tolerance, shift=shift, ntk=ntk)
@@ -213,13 +212,6 @@ def _calculate(
             )
     _warn(found, tolerance)
     return Corrections(net, x, layout, found, normalize)
-
-
-@cache
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
 
 
 def _warn(found: Tensors, tolerance: float) -> None:

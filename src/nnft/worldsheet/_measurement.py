@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from nnft import sampling
 from nnft.errors import NumericalError
@@ -96,8 +94,5 @@ def in_chunks(job: Callable[[np.random.Generator, int], Any], chunks: int, seed:
     def seeded(chunk: int) -> Any:
         return job(np.random.Generator(np.random.SFC64([chunk, seed])), chunk)
 
-    with _libraries().limit(limits=1, user_api="blas"):
+    with sampling.one_blas_thread():
         return list(sampling.run(seeded, chunks, "Drawing networks"))
-
-
-_libraries = cache(ThreadpoolController)
