@@ -14,6 +14,7 @@ jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
+os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # commands leave the user's cache alone
 gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

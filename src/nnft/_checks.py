@@ -1,10 +1,13 @@
 """Argument checks that the public calls share."""
 
+import inspect
 import math
 import numbers
 import re
 import sys
+import warnings
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -152,6 +155,14 @@ def tensor_fits(order: int, points: int, size: float, memory: Memory) -> None:
     )
     remedy = f"Choose entries with at=[{(0,) * order}, …], use fewer inputs"
     within_budget(what, size, memory, remedy)
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line of the user's code that led here."""
+    level, frame, package = 1, inspect.currentframe(), str(Path(__file__).parent)
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 def out_of_range() -> NumericalError:

@@ -2,6 +2,14 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class Shown:
+    """A result that a notebook shows as `print` does. Subclasses write `__str__`."""
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 def paragraphs(*parts: str) -> str:

@@ -9,6 +9,14 @@ class InputError(NnftError):
     """An argument or a file is malformed."""
 
 
+class FileError(InputError):
+    """A file could not be written. What was there before is intact."""
+
+
+class CheckpointError(NnftError):
+    """A checkpoint is damaged or belongs to another job. It has not been changed."""
+
+
 class TooLargeError(NnftError):
     """A job would not fit in memory. Nothing has been allocated."""
 

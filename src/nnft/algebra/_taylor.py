@@ -6,7 +6,6 @@ not grow with its length.
 """
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from nnft import _checks
 from nnft.algebra import _series as series
 from nnft.algebra._series import Terms
 from nnft.algebra._series_rules import BY_DERIVATIVE, PIECEWISE_LINEAR, RULES, STEPS, value_of
@@ -126,11 +126,10 @@ class _Expansion:
         elif name in BY_DERIVATIVE or self.length == 2:
             expanded = self._integrated(smooth_part, moving)
         else:
-            warnings.warn(
+            _checks.warn(
                 f"`{name}` has no Taylor rule, so it is expanded by nested jvp, whose cost grows "
                 "exponentially with the order. The result is exact.",
                 SlowSeriesWarning,
-                stacklevel=2,
             )
             expanded = _nested(smooth_part, moving)
         if all(real):

@@ -1,7 +1,5 @@
 """`nnft.correlator`: the choice of formula for each order."""
 
-import warnings
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -116,10 +114,9 @@ def _at_one_input(
 
 def _warn_if_poor(coupling: float, order: int) -> None:
     if coupling > (1 if order == 2 else _POOR_COUPLING):
-        warnings.warn(
+        _checks.warn(
             f"The interaction u = V/K² is {coupling:.2g} at the output, so the leading order in "
             "1/width may be off by about that fraction or more. Use nnft.measure, exact=True where "
             "it is known, or a wider network.",
             ExpansionWarning,
-            stacklevel=3,
         )

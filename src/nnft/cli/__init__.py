@@ -7,6 +7,7 @@ import typer
 
 from nnft.cli import _worldsheet  # noqa: F401  (adds its commands to `field`)
 from nnft.cli._check import check
+from nnft.cli._compiled_code import reuse_compiled_code
 from nnft.cli._field import field
 from nnft.cli._kernel import kernel
 from nnft.cli._learner import learner
@@ -46,6 +47,7 @@ def main() -> None:
     """Run the command line. A user's mistake gives one message and exit status 2."""
     gc.set_threshold(200_000)  # importing and tracing JAX make many objects, and little garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    reuse_compiled_code()
     try:
         app(prog_name="nnft")
     except NnftError as error:

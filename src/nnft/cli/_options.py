@@ -2,12 +2,12 @@
 
 import json
 import math
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import typer
 
+from nnft import _files
 from nnft.errors import InputError, NoCriticalPointError
 
 if TYPE_CHECKING:
@@ -173,11 +173,5 @@ def deliver(result: Result, out: Path | None, as_json: bool) -> None:
 
 def write_output(out: Path, text: str) -> None:
     """Write the whole file or, on failure, leave what was there."""
-    partial = out.with_name(f".nnft-{os.getpid()}.part")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-        partial.replace(out)
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    with _files.replacing(out) as file:
+        file.write(text.encode(errors="backslashreplace"))

@@ -2,7 +2,6 @@
 
 import abc
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import combinations
@@ -123,11 +122,10 @@ def _to_precision(
         if shortfall <= 1:
             return result
         if samples == max_samples:
-            warnings.warn(
+            _checks.warn(
                 f"Gave up at max_samples={samples:,}: the worst error is still {shortfall:.3g} "
                 "times the one requested. Raise `max_samples`, `rtol` or `atol`.",
                 PrecisionWarning,
-                stacklevel=4,
             )
             return result
         samples = min(math.ceil(samples * max(1.3 * min(shortfall, 7) ** 2, 2)), max_samples)

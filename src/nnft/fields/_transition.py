@@ -111,11 +111,10 @@ def locate_transition(
         if reliable and root.error <= atol and spent > steps:  # the first centre was a guess
             break
         if spent >= max_steps:
-            warnings.warn(
+            _checks.warn(
                 f"Gave up at max_steps={max_steps:,}, with K = {root}. Raise `max_steps` or "
                 "`atol`.",
                 PrecisionWarning,
-                stacklevel=2,
             )
             break
         if inside:

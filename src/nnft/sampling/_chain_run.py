@@ -1,13 +1,13 @@
 """What a run of Markov chains returns."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nnft import _files
 from nnft.errors import InputError
 from nnft.sampling._estimate import Estimate
 
@@ -64,17 +64,11 @@ class ChainRun(Named):
 
         Its keys are "version", "details" (JSON), "history/NAME" and "configurations/NAME".
         """
-        path = Path(path)
+        path = _files.checked_path("path", path)
         if path.suffix != ".npz":
             raise InputError(f"`path` must end in .npz, but got {path.name!r}.")
         arrays: dict[str, Any] = {"version": FILE_VERSION, "details": json.dumps(self.details)}
         arrays |= {f"history/{name}": a for name, a in self.history.items()}
         arrays |= {f"configurations/{name}": a for name, a in self.configurations.items()}
-        partial = path.with_name(f".nnft-{os.getpid()}.npz")
-        try:
-            np.savez(partial, **arrays)
-            partial.replace(path)
-        except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
-        finally:
-            partial.unlink(missing_ok=True)
+        with _files.replacing(path) as file:
+            np.savez(file, **arrays)

@@ -1,7 +1,6 @@
 """Sampling an ensemble and measuring its connected correlators."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -235,20 +234,18 @@ def _warn_imprecise(result: Estimate, shortfall: float) -> None:
     state = "the draws have heavy tails"
     if np.all(result.reliable):
         state = f"the worst error is still {shortfall:.3g} times the one requested"
-    warnings.warn(
+    _checks.warn(
         f"Gave up at max_samples={result.samples:,}: {state}. Raise `max_samples` or `rtol`. "
         "For entries near zero, set `atol` or leave them out with `at`.",
         PrecisionWarning,
-        stacklevel=3,
     )
 
 
 def _warn_heavy_tails(result: Estimate) -> None:
-    warnings.warn(
+    _checks.warn(
         f"Heavy tails: a few of the {result.samples:,} draws dominate "
         f"{np.count_nonzero(~result.reliable)} of {result.reliable.size} entries, so their errors "
         "are widened, to infinity where the draws give no bound (see `.reliable`). This happens "
         "at high orders and when depth nears width. Use more samples, a lower order or more width.",
         HeavyTailWarning,
-        stacklevel=3,
     )

@@ -1,7 +1,6 @@
 """Running Markov chains: warm-up with tuning, then records until they have converged."""
 
 import math
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -114,11 +113,10 @@ def run_chains(
             doubted = {name: np.zeros(e.shape, bool)[()] for name, e in estimates.items()}
             estimates = {name: replace(e, reliable=doubted[name]) for name, e in estimates.items()}
     elif shortfall > 1:
-        warnings.warn(
+        _checks.warn(
             f"Gave up at {done:,} steps: the error of {chain.primary} is still {shortfall:.3g} "
             "times the one requested. Raise `max_steps`, `memory` or `rtol`.",
             PrecisionWarning,
-            stacklevel=3,
         )
     return ChainRun(estimates, history, kept, details)
 
@@ -157,9 +155,8 @@ def _warn_unconverged(estimates: dict[str, Estimate], steps: int) -> None:
             f"{np.asarray(worst.effective_samples).min():.0f} effective samples, where at most "
             f"{LARGEST_R_HAT} and at least {FEWEST_EFFECTIVE} are needed"
         )
-    warnings.warn(
+    _checks.warn(
         f"The chains have not converged in {steps:,} steps: {cause}. The errors may be too small "
         "(see `.reliable`). Run more steps, or a longer warm-up.",
         ConvergenceWarning,
-        stacklevel=4,
     )

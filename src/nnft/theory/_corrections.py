@@ -1,6 +1,5 @@
 """The leading corrections in 1/width to a network's kernel and NTK."""
 
-import warnings
 from functools import cached_property, reduce
 
 import numpy as np
@@ -216,19 +215,17 @@ def _calculate(
 
 def _warn(found: Tensors, tolerance: float) -> None:
     if found.error > max(WORST_ACCEPTED_ERROR, 10 * tolerance):
-        warnings.warn(
+        _checks.warn(
             f"The activation is so sharp at these inputs that some integrals may be off by "
             f"{found.error:.1g} of the largest. Up to 16 inputs, or entries chosen with `at`, "
             "are integrated more accurately.",
             PrecisionWarning,
-            stacklevel=4,
         )
     if found.first_kurtosis > _LARGEST_QUIET_KURTOSIS:
-        warnings.warn(
+        _checks.warn(
             f"With so few input features, the first layer's weights give its units an excess "
             f"kurtosis of up to {found.first_kurtosis:.2g} in size, which no width removes. The "
             "theory is first order in it. Give the first layer Gaussian weights, or use "
             "nnft.measure.",
             ExpansionWarning,
-            stacklevel=4,
         )
