@@ -36,7 +36,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path` once it is whole and on the disk."""
     with writing(path):
         target = path.resolve()  # a link keeps pointing to the result
-        partial = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part")
+        partial = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.part")
         try:
             with partial.open("xb") as file:
                 yield file

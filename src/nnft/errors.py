@@ -17,6 +17,10 @@ class CheckpointError(NnftError):
     """A checkpoint is damaged or belongs to another job. It has not been changed."""
 
 
+class WorkerError(NnftError):
+    """An executor's workers died, or lack what the job needs."""
+
+
 class TooLargeError(NnftError):
     """A job would not fit in memory. Nothing has been allocated."""
 

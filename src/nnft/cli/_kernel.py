@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from nnft import _files
 from nnft.cli import _options as options
 from nnft.cli import _positions as positions
+from nnft.cli import _scale as scale
 from nnft.errors import InputError, NoTheoryError
 
 
@@ -46,6 +48,9 @@ def kernel(
     dtype: Annotated[Literal["float64", "float32"], typer.Option(help="Precision.")] = "float64",
     memory: Annotated[str, typer.Option(help="Working memory beyond data and result.")] = "4GB",
     seed: options.Seed = 0,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
@@ -59,6 +64,7 @@ def kernel(
         options.check_output(path, *given, option="--save", suffixes=(".npy",))
     if out:
         options.check_output(out, *given)
+    scale.check(scheduler, workers, checkpoint, out, *files, *given)
     if against and (mask or graph or not data):
         raise InputError("--against needs --data, and takes no --mask or --graph.")
     network = options.network(net, activation, slope, depth, width, sigma_w, sigma_b)
@@ -80,15 +86,16 @@ def kernel(
         x2 = x2 and x2.holding(standardized(x2.x, read.x))
         x1, notes = x1.holding(standardized(read.x, read.x)), [*notes, STANDARDIZED]
     settings: dict[str, Any] = {"kind": kind, "dtype": dtype, "memory": memory}
-    if samples:
-        found = kernels.estimate(network, x1, x2, samples, seed, **settings)
-        for path, part in zip(files, ("value", "error"), strict=False):
-            arrays = np.array([getattr(one, part) for one in found if one is not None], dtype)
-            with kernels.storage(arrays.shape, arrays.dtype, path) as stored:
-                stored[:] = arrays
-    else:
-        try:
-            found = kernels.kernel(network, x1, x2, out=save, **settings)
-        except NoTheoryError as error:
-            raise NoTheoryError(f"{error} Here, add --samples 256.") from None
+    with scale.placed(scheduler, workers, checkpoint) as where:
+        if samples:
+            found = kernels.estimate(network, x1, x2, samples, seed, **settings, **where)
+        else:
+            try:
+                found = kernels.kernel(network, x1, x2, out=save, **settings, **where)
+            except NoTheoryError as error:
+                raise NoTheoryError(f"{error} Here, add --samples 256.") from None
+    for path, part in zip(files if samples else (), ("value", "error"), strict=False):
+        arrays = np.array([getattr(one, part) for one in found if one is not None], dtype)
+        with _files.replacing(path) as file:
+            np.save(file, arrays if kind == "both" else arrays[0])
     options.deliver(KernelReport(found, read.name, list(map(str, files)), notes), out, as_json)

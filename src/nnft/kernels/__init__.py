@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from nnft.kernels._assembly import storage
 from nnft.kernels._backprop import ntk_rates
 from nnft.kernels._descent import Descent, descend, max_learning_rate
-from nnft.kernels._empirical import empirical
+from nnft.kernels._empirical import Model, empirical
 from nnft.kernels._estimated import draw_cost, draw_kernels, estimate
 from nnft.kernels._explicit import differentiate
 from nnft.kernels._likelihood import log_marginal_likelihood
@@ -24,6 +23,7 @@ __all__ = [
     "KernelClassifier",
     "KernelDraws",
     "KernelRegressor",
+    "Model",
     "Prediction",
     "Predictor",
     "by_layer",
@@ -41,7 +41,6 @@ __all__ = [
     "ntk_rates",
     "ntk_vector_product",
     "sample",
-    "storage",
 ]
 
 

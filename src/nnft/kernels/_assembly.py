@@ -1,23 +1,23 @@
-"""A large matrix put together from blocks, in memory or in a file."""
+"""A large matrix put together from blocks."""
 
 import math
-import os
-import shutil
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from nnft import _checks, nn, sampling
-from nnft.errors import InputError, TooLargeError
+from nnft._files import PathLike
+from nnft.kernels._storage import InFile, storage
 
 KINDS = {"nngp": ("nngp",), "ntk": ("ntk",), "both": ("nngp", "ntk")}
-PathLike = str | os.PathLike[str]
+Summarise = Callable[[bool, int], Any]
+Combine = Callable[[Any, Any, tuple[int, int], bool], np.ndarray]
+Place = tuple[slice, slice]
 
 
 class Blocks(NamedTuple):
@@ -48,82 +48,145 @@ def padded_rows(inputs: Any, start: int, size: int) -> Any:
     return jax.tree.map(cut, inputs)
 
 
-@contextmanager
-def storage(shape: tuple[int, ...], dtype: np.dtype, out: PathLike | None) -> Iterator[np.ndarray]:
-    """An array of this shape, whose first axis is over kinds. A file appears only when whole."""
-    size = math.prod(shape) * dtype.itemsize
-    what = f"A result of shape {shape[shape[0] == 1 :]}"
-    if out is None:
-        remedy = "Write it to a file with out='K.npy', ask for one `kind`, or use fewer inputs"
-        _checks.within_ram(what, size, remedy)
-        yield np.empty(shape, dtype)
-        return
-    path = Path(out)
-    if path.suffix != ".npy":
-        raise InputError(f"The kernel is saved for NumPy, so {path.name!r} must end in .npy.")
-    partial = path.with_name(f".nnft-{os.getpid()}-{threading.get_ident()}.part")
-    try:
-        # A full disk would otherwise kill the process, at a write to the mapped file.
-        if size > (free := shutil.disk_usage(path.parent).free):
-            raise TooLargeError(
-                f"{what} needs {_checks.format_bytes(size)}, but the disk of {path} has "
-                f"{_checks.format_bytes(free)} free."
-            )
-        mapped = np.lib.format.open_memmap(partial, "w+", dtype, shape[shape[0] == 1 :])
-        yield mapped.reshape(shape)
-        mapped.flush()
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+class Matrix(NamedTuple):
+    """What is to be assembled."""
+
+    shape: tuple[int, ...]
+    """(kinds, P1, P2, axes of the first input…, axes of the second…)."""
+    dtype: np.dtype
+    symmetric: bool
+    summarise: Summarise
+    """`summarise(of_rows, start)` prepares a block of inputs."""
+    combine: Combine
+    """`combine(left, right, extent, diagonal)` gives at least `extent` entries of a block. On the
+    diagonal only its upper triangle is read."""
 
 
-def assemble(
-    result: np.ndarray,
-    blocks: Blocks,
-    symmetric: bool,
-    summarise: Callable[[bool, int], Any],
-    combine: Callable[[Any, Any, tuple[int, int], bool], np.ndarray],
-) -> None:
-    """Fill `result`, of shape (kinds, P1, P2, axes of the first input…, axes of the second…).
+class _Calculator:
+    """Gives one block. Each process that it is sent to keeps its own recent summaries."""
 
-    `summarise(of_rows, start)` prepares a block of inputs. `combine(left, right, extent, diagonal)`
-    gives at least `extent` entries of a block; on the diagonal only its upper triangle is read.
-    """
-    size, (_, rows, columns, *inner) = blocks.size, result.shape
-    down, across = math.ceil(rows / size), math.ceil(columns / size)
-    inner_axes = np.roll(np.arange(3, result.ndim), len(inner) // 2)
-    summary = _shared(summarise, blocks.kept)
-    # The columns go in panels whose summaries all stay in memory while the rows pass by.
+    def __init__(self, matrix: Matrix, kept: int) -> None:
+        self._matrix, self._kept = matrix, kept
+        self._locks: dict[tuple[bool, int], threading.Lock] = {}
+        self._cached = lru_cache(maxsize=kept)(matrix.summarise)
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._matrix, self._kept)
+
+    def _summary(self, of_rows: bool, start: int) -> Any:
+        with self._locks.setdefault((of_rows, start), threading.Lock()):  # calculate it once
+            return self._cached(of_rows, start)
+
+    def __call__(self, place: Place | None) -> tuple[Place, np.ndarray] | None:
+        if place is None:
+            return None
+        (rows, columns), symmetric = place, self._matrix.symmetric
+        right, left = self._summary(symmetric, columns.start), self._summary(True, rows.start)
+        height, width = rows.stop - rows.start, columns.stop - columns.start
+        block = self._matrix.combine(left, right, (height, width), symmetric and rows == columns)
+        return place, block[:, :height, :width]
+
+
+class _Order(NamedTuple):
+    """The columns go in panels, whose summaries all stay in memory while the rows pass by."""
+
+    matrix: Matrix
+    size: int
+    panel: int
+
+    @property
+    def chunks(self) -> int:
+        down, across = (math.ceil(side / self.size) for side in self.matrix.shape[1:3])
+        return math.ceil(across / self.panel) * down * self.panel
+
+    def place(self, chunk: int) -> Place | None:
+        size, (rows, columns) = self.size, self.matrix.shape[1:3]
+        (first, i), offset = divmod(chunk // self.panel, math.ceil(rows / size)), chunk % self.panel
+        i, j = i * size, (first * self.panel + offset) * size
+        if j >= columns or (self.matrix.symmetric and j < i):
+            return None
+        return slice(i, min(i + size, rows)), slice(j, min(j + size, columns))
+
+
+def assemble(matrix: Matrix, blocks: Blocks, out: PathLike | None, work: Any) -> np.ndarray:
+    """The whole matrix. `work` holds the values that define it, for a checkpoint."""
+    record, across = sampling.section("kernel", work), math.ceil(matrix.shape[2] / blocks.size)
     panel = min(across, max(1, blocks.kept - 2 * blocks.workers + 1))
+    state = {"size": blocks.size, "panel": panel, "chunks": 0, "seal": 0}
+    with storage(matrix.shape, matrix.dtype, out, record) as store:
+        if record.kept:
+            state = _resumed(matrix, store, record, state)
+        order, first = _Order(matrix, blocks.size, state["panel"]), state["chunks"]
 
-    def job(chunk: int) -> None:
-        (first, i), offset = divmod(chunk // panel, down), chunk % panel
-        i, j = i * size, (first * panel + offset) * size
-        if j >= columns or (symmetric and j < i):
-            return
-        height, width, diagonal = min(size, rows - i), min(size, columns - j), symmetric and i == j
-        right, left = summary(symmetric, j), summary(True, i)
-        block = combine(left, right, (height, width), diagonal)[:, :height, :width]
-        mirror = block.transpose(0, 2, 1, *inner_axes)
-        if symmetric:
-            result[:, j : j + width, i : i + height] = mirror
-        upper = ~np.tri(height, k=-1, dtype=bool)[..., *[None] * len(inner)] if diagonal else True
-        np.copyto(result[:, i : i + height, j : j + width], block, where=upper)
+        def put(found: tuple[Place, np.ndarray] | None) -> int:
+            if found is None:
+                return 0
+            _write(result := store.view(), *found, matrix.symmetric)
+            return _seal(result, found[0], matrix.symmetric) if record.kept else 0
 
-    chunks = math.ceil(across / panel) * down * panel
-    for _ in sampling.run(job, chunks, "Kernel", most_workers=blocks.workers):
-        pass
+        seals = sampling.run(
+            _Calculator(matrix, blocks.kept),
+            order.chunks - first,
+            "Kernel",
+            item=lambda chunk: order.place(first + chunk),
+            then=put,
+            most_workers=blocks.workers,
+        )
+        for seal in seals:
+            state = state | {"chunks": state["chunks"] + 1, "seal": state["seal"] + seal}
+            with record.changing(save=state["chunks"] == order.chunks):
+                record.state.update(state)
+        return store.finish()
 
 
-def _shared(summarise: Callable[[bool, int], Any], kept: int) -> Callable[[bool, int], Any]:
-    """`summarise` with a cache, in which one thread waits for what another is calculating."""
-    locks: dict[tuple[bool, int], threading.Lock] = {}
-    cached = lru_cache(maxsize=kept)(summarise)
+def _write(result: np.ndarray, place: Place, block: np.ndarray, symmetric: bool) -> None:
+    (rows, columns), inner = place, result.ndim - 3
+    if symmetric:
+        inner_axes = np.roll(np.arange(3, result.ndim), inner // 2)
+        result[:, columns, rows] = block.transpose(0, 2, 1, *inner_axes)
+    upper: Any = True
+    if symmetric and rows == columns:
+        upper = ~np.tri(block.shape[1], k=-1, dtype=bool)[..., *[None] * inner]
+    np.copyto(result[:, rows, columns], block, where=upper)
 
-    def summary(of_rows: bool, start: int) -> Any:
-        with locks.setdefault((of_rows, start), threading.Lock()):
-            return cached(of_rows, start)
 
-    return summary
+def _seal(result: np.ndarray, place: Place | None, symmetric: bool) -> int:
+    """A checksum of what one chunk wrote."""
+    if place is None:
+        return 0
+    seal = place[0].start
+    for rows, columns in (place, place[::-1])[: 1 + symmetric]:
+        seal = zlib.crc32(np.ascontiguousarray(result[:, rows, columns]).data, seal)
+    return seal
+
+
+def _resumed(
+    matrix: Matrix, file: InFile, record: sampling.Section, fresh: dict[str, int]
+) -> dict[str, int]:
+    """The state to go on from, once the blocks in the file have been checked against it."""
+    state = record.state or fresh
+    if state["size"] != fresh["size"]:
+        cause = "has blocks for another kind of device, or another `memory`"
+        raise record.refusal(cause, "Continue it as it was begun")
+    order = _Order(matrix, state["size"], state["panel"])
+    if (
+        state["chunks"] == order.chunks
+        and file.out
+        and file.out.exists()
+        and not file.path.exists()
+    ):
+        file.path = file.out
+    if not (state["chunks"] and file.path.exists()):
+        with record.changing(save=bool(record.state)):
+            record.state.clear()
+        file.create()
+        return fresh
+
+    def seal(chunk: int) -> int:
+        return _seal(file.view("r"), order.place(chunk), matrix.symmetric)
+
+    seals = sampling.run(seal, state["chunks"], "Checking blocks", local=True)
+    if not file.is_whole() or sum(seals) != state["seal"]:
+        cause = f"does not match its matrix in {file.path}, which is damaged or was changed"
+        raise record.refusal(cause, "Delete that matrix to start again")
+    return dict(state)

@@ -11,18 +11,11 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import DTypeLike
 
-from nnft import _checks, nn
+from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.errors import InputError, NumericalError
-from nnft.kernels._assembly import (
-    Blocks,
-    PathLike,
-    as_kernel,
-    assemble,
-    kinds_of,
-    padded_rows,
-    storage,
-)
+from nnft.kernels._assembly import Blocks, Matrix, as_kernel, assemble, kinds_of, padded_rows
 from nnft.kernels._gradients import Factors, Features, features, gram, passing_numbers
 from nnft.kernels._program import Program
 
@@ -104,6 +97,7 @@ class Model(eqx.Module):
         ]
 
 
+@sampling.long_job()
 def empirical(
     apply: Apply,
     params: Any,
@@ -115,6 +109,8 @@ def empirical(
     out: PathLike | None = None,
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
+    executor: sampling.Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> nn.Kernel:
     """f(x₁)·f(x₂) and ∇f(x₁)·∇f(x₂) of one network, averaged over its outputs: shape (P1, P2).
 
@@ -127,7 +123,7 @@ def empirical(
     sets = [_data("x1", x1, dtype)] * 2
     sets[0] = sets[0] if x2 is None else _data("x2", x2, dtype)
     columns, rows = (len(jax.tree.leaves(x)[0]) for x in sets)
-    with jax.enable_x64():
+    with sampling.full_precision():
         cast = jax.tree.map(
             lambda a: jnp.asarray(a, dtype) if eqx.is_inexact_array(a) else a, params
         )
@@ -150,9 +146,8 @@ def empirical(
             raise NumericalError(f"The outputs or their gradients are not finite in {dtype}.")
         return block
 
-    with storage((len(kinds), rows, columns, *inner), dtype, out) as result:
-        assemble(result, plan, x2 is None, summarise, combine)
-    return as_kernel(kinds, result)
+    matrix = Matrix((len(kinds), rows, columns, *inner), dtype, x2 is None, summarise, combine)
+    return as_kernel(kinds, assemble(matrix, plan, out, (model, sets, kinds, blocks)))
 
 
 def _data(name: str, x: Any, dtype: np.dtype) -> Any:

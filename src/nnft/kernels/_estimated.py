@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.kernels._assembly import as_kernel, kinds_of
 from nnft.kernels._empirical import Model
 from nnft.kernels._gradients import gram
@@ -63,6 +64,7 @@ class _Draw(eqx.Module):
         return kernels[:, : self.first_column or None, self.first_column :]
 
 
+@sampling.long_job("memory")
 def estimate(
     net: nn.Sequential,
     x1: ArrayLike | nn.Inputs,
@@ -73,6 +75,8 @@ def estimate(
     kind: str = "both",
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
+    executor: sampling.Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> nn.Kernel:
     """The NNGP and NTK as `Estimate`s: means over `samples` networks of the widths in `net`.
 

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.kernels._backprop import Draw, as_backprop
 from nnft.kernels._explicit import ByAutodiff
 
@@ -49,6 +50,7 @@ class _Packed(eqx.Module):
         return jnp.concatenate([part.ravel() for part in self.parts(key, x)])
 
 
+@sampling.long_job("memory")
 def sample(
     net: nn.Sequential,
     x: ArrayLike | nn.Inputs,
@@ -61,6 +63,8 @@ def sample(
     method: str = "auto",
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
+    executor: sampling.Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> KernelDraws:
     """The empirical kernels of independent networks, which tend to the NNGP and NTK with width.
 

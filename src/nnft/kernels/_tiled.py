@@ -14,21 +14,15 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import _checks, activations, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.errors import NumericalError
-from nnft.kernels._assembly import (
-    Blocks,
-    PathLike,
-    as_kernel,
-    assemble,
-    kinds_of,
-    padded_rows,
-    storage,
-)
+from nnft.kernels._assembly import Blocks, Matrix, as_kernel, assemble, kinds_of, padded_rows
 from nnft.nn import Inputs, Kernel
 
 # A tile goes through every layer at once; a block is the square of tiles in one compiled call.
 # These are the numbers in a tile's largest array, in all of a block's arrays, and a block's side.
-_SIZES = {"cpu": (2**14, 2**24, 512), "accelerator": (2**26, 2**26, 4096)}
+# The host copies and mirrors every block, so they stay small enough for many threads at once.
+_SIZES = {"cpu": (2**14, 2**24, 512), "accelerator": (2**26, 2**26, 1024)}
 _LARGEST_CPU_TILE = 128
 _LIVE_ARRAYS = 10
 # On CPU, XLA drops optimisation barriers before it fuses, and then repeats shared work in every
@@ -36,9 +30,13 @@ _LIVE_ARRAYS = 10
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
 
 
-@cache
 def _compiled(function: Callable[..., Any]) -> Any:
-    options = _CPU_OPTIONS if sampling.device_kind() == "cpu" else {}
+    return _compiled_for(function, sampling.on_cpu())
+
+
+@cache
+def _compiled_for(function: Callable[..., Any], cpu: bool) -> Any:
+    options = _CPU_OPTIONS if cpu else {}
     return eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
 
 
@@ -60,6 +58,7 @@ class _Job(NamedTuple):
         return own if kinds else (part, summaries)
 
 
+@sampling.long_job()
 def kernel(
     net: nn.Sequential,
     x1: ArrayLike | Inputs,
@@ -70,6 +69,8 @@ def kernel(
     out: PathLike | None = None,
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
+    executor: sampling.Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Kernel:
     """The infinite-width NNGP and NTK of one output, as NumPy arrays of shape (P1, P2).
 
@@ -79,10 +80,13 @@ def kernel(
         x2: Other inputs. Without them the result is symmetric, and half of it is calculated.
         kind: "nngp" or "ntk" for that kernel alone, which is faster. The other is then None.
         blocks: Add two last axes over the outputs, which are independent at infinite width.
-        out: A .npy file that receives the result and is mapped to memory, for kernels beyond RAM.
+        out: A .npy file that receives the result and is mapped read-only, for kernels beyond RAM.
             With both kinds, its first axis is (NNGP, NTK).
         dtype: "float64" or "float32".
         memory: The budget for working memory beyond the inputs and the result.
+        executor: A `concurrent.futures` executor or a Dask `Client`, which gets the blocks.
+        checkpoint: A file from which the same call continues. The blocks lie in a file beside it,
+            or beside `out`.
     """
     kinds = kinds_of(kind)
     job = _job(net, x1, x2, dtype, memory)
@@ -98,8 +102,9 @@ def kernel(
             raise _explain(job, left[0][[i]].joined(right[0][[j]]))
         return np.asarray(block)
 
-    with storage((len(kinds), len(rows), len(columns), *job.inner), rows.x.dtype, out) as result:
-        assemble(result, job.blocks, x2 is None, job.summarise, combine)
+    shape = len(kinds), len(rows), len(columns), *job.inner
+    matrix = Matrix(shape, rows.x.dtype, x2 is None, job.summarise, combine)
+    result = assemble(matrix, job.blocks, out, (job.net, job.inputs, kinds))
     if blocks:
         identity = np.eye(job.net.output_shape(rows.shape[1:])[-1], dtype=result.dtype)
         _checks.within_ram("All blocks", result.nbytes * identity.size, "Leave out `blocks`")
@@ -139,7 +144,7 @@ def _by_layer(net: nn.Sequential, inputs: Inputs, points: int) -> dict[int, np.n
     limit, _ = net.infinite(nn.law_of(inputs, points)._replace(full=False))
     if net.deterministic:
         return {}
-    with jax.enable_x64():
+    with sampling.full_precision():
         kernels = np.asarray(_layer_kernels(limit, inputs))
     return dict(enumerate(kernels, len(net.layers) - len(kernels)))
 
@@ -151,7 +156,7 @@ def _job(net: Any, x1: Any, x2: Any, dtype: DTypeLike, memory: Memory) -> _Job:
     law = nn.law_of(rows, len(rows) + len(columns) * (x2 is not None))
     whole = min(4 * _SIZES[sampling.device_kind()][0], _checks.memory_bytes(memory) / 400)
     limit, law = net.infinite(law._replace(most_entries=whole))
-    with jax.enable_x64():
+    with sampling.full_precision():
         row_bytes = _bytes_per_summary(limit, rows[:1])
     sizes = _sizes(law, max(len(rows), len(columns)), row_bytes, rows.x.itemsize, memory)
     return _Job(net, limit, (rows if x2 is None else columns, rows), law.shape[:-1] * 2, *sizes)

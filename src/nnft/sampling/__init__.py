@@ -3,14 +3,18 @@
 from nnft.sampling._autocorrelation import FEWEST_EFFECTIVE, chain_mean
 from nnft.sampling._chain import Chain, Records
 from nnft.sampling._chain_run import ChainRun, Named
+from nnft.sampling._checkpoint import Section
+from nnft.sampling._devices import full_precision, on_cpu, one_blas_thread, workers
 from nnft.sampling._draws import collect
 from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._estimate import Estimate, derive, jackknife, stack
 from nnft.sampling._fit import PowerLaw, fit_power_law
 from nnft.sampling._measure import MIN_SAMPLES, cumulants, mean, measure, sample
 from nnft.sampling._normal import next_key, normal
+from nnft.sampling._progress import progress_bar
 from nnft.sampling._run_chains import run_chains
-from nnft.sampling._runner import device_kind, one_blas_thread, progress_bar, run, workers
+from nnft.sampling._runner import gather, run
+from nnft.sampling._scope import Executor, device_kind, long_job, section, using
 
 __all__ = [
     "FEWEST_EFFECTIVE",
@@ -20,26 +24,34 @@ __all__ = [
     "Cost",
     "Ensemble",
     "Estimate",
+    "Executor",
     "Named",
     "PowerLaw",
     "Records",
+    "Section",
     "chain_mean",
     "collect",
     "cumulants",
     "derive",
     "device_kind",
     "fit_power_law",
+    "full_precision",
+    "gather",
     "jackknife",
+    "long_job",
     "mean",
     "measure",
     "next_key",
     "normal",
+    "on_cpu",
     "one_blas_thread",
     "progress_bar",
     "run",
     "run_chains",
     "sample",
+    "section",
     "stack",
+    "using",
     "with_method",
     "workers",
 ]

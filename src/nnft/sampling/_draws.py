@@ -1,6 +1,7 @@
 """Numbered draws from an ensemble. Draw i depends on the seed and on i, and on nothing else."""
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -14,19 +15,25 @@ from nnft import _checks
 from nnft._checks import Memory
 from nnft.algebra import fill_rows
 from nnft.errors import NumericalError
+from nnft.sampling._devices import full_precision
 from nnft.sampling._ensemble import Cost
-from nnft.sampling._runner import device_kind, run, workers
+from nnft.sampling._runner import run
+from nnft.sampling._scope import device_kind, section
 
 Draw = Callable[[Array, Array], Array]
 
 # Numbers in a batch's largest array: within the cache on CPU, enough to fill an accelerator.
 _BATCH_NUMBERS = {"cpu": 2**15, "accelerator": 2**24}
+_LARGEST_BATCH = {"cpu": 2**10, "accelerator": 2**15}
+# The budget is shared as if among this many, so that rounding never depends on the real number.
+_NOMINAL_WORKERS = {"cpu": 16, "accelerator": 4}
 _BATCHES_WORTH_A_CALL = 128
-_MOST_BATCHES = 32
+_MOST_BATCHES = {"cpu": 32, "accelerator": 1}
 _HOST_DRAWS = 64
 _LIVE_ARRAYS = 8
 # Threefry gives unrelated streams for any two distinct keys, and an odd stride never repeats one.
 _KEY_STRIDE = np.uint64(0x9E3779B97F4A7C15)
+_global_generators = threading.Lock()
 
 
 class Drawer:
@@ -37,12 +44,14 @@ class Drawer:
         draw_bytes = _LIVE_ARRAYS * peak * x.itemsize
         _checks.within_budget("One draw", draw_bytes, memory, "Use fewer inputs or less width")
         at_once = _checks.memory_bytes(memory) // draw_bytes
-        self.workers = min(workers(), at_once)
-        numbers = _BATCH_NUMBERS[device_kind()]
-        self.batch = max(1, min(numbers // peak, numbers // 32, at_once // self.workers))
+        kind = device_kind()
+        numbers, most = _BATCH_NUMBERS[kind], _MOST_BATCHES[kind]
+        fitting = min(numbers // peak, at_once // _NOMINAL_WORKERS[kind])
+        self.batch = max(1, min(fitting, _LARGEST_BATCH[kind]))
+        self.workers = at_once // self.batch
         # Array shapes must not depend on cost.total, or a change of depth would recompile.
-        roomy = _MOST_BATCHES * self.batch * cost.kept <= 32 * numbers
-        self._capacity = _MOST_BATCHES if roomy and at_once > 8 * self.batch else 1
+        roomy = most * self.batch * cost.kept <= 32 * numbers
+        self._capacity = most if roomy and at_once > 8 * self.batch else 1
         batches = _BATCHES_WORTH_A_CALL * numbers // (self.batch * (cost.total + peak))
         self.per_call = self.batch * max(1, min(batches, self._capacity))
         self.dtype = x.dtype
@@ -52,7 +61,7 @@ class Drawer:
             self.workers, self.batch, self.per_call = 1, 1, _HOST_DRAWS
             self._draw_on_host: Callable[[Any], Any] = lambda key: draw(key, cast(Array, x))
             return
-        with jax.enable_x64():
+        with full_precision():
             arrays, rest = eqx.partition((draw, x), eqx.is_array)
             self._arguments = eqx.combine(jax.device_put(arrays), rest)
 
@@ -62,11 +71,12 @@ class Drawer:
             wanted = numbers[start : start + self.per_call]
             keys = self._first_key + _KEY_STRIDE * wanted.astype(np.uint64)
             if self._on_host:
-                parts.append(np.stack([self._draw_on_host(int(key)) for key in keys]))
+                with _global_generators:
+                    parts.append(np.stack([self._draw_on_host(int(key)) for key in keys]))
                 continue
             padded = np.resize(keys, (self._capacity, self.batch))
             batches = np.asarray(math.ceil(len(wanted) / self.batch))
-            with jax.enable_x64():
+            with full_precision():
                 drawn = np.asarray(_draw_batches(*self._arguments, padded, batches))
             parts.append(drawn.reshape(-1, *drawn.shape[2:])[: len(wanted)])
         draws = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -97,19 +107,27 @@ def collect(
     """Draws 0 … samples − 1 of `draw(key, x)`, stacked. `draw` should be a pytree."""
     samples = _checks.integer("samples", samples)
     drawer = Drawer(draw, x, cost, seed, memory)
-    first = drawer(np.arange(min(samples, drawer.batch)))
-    _checks.within_ram(
-        f"Keeping {samples:,} draws of shape {first.shape[1:]}",
-        samples * first[0].nbytes,
-        "Ask for fewer `samples`, or use nnft.measure, which keeps none",
-    )
-    draws = np.empty((samples, *first.shape[1:]), first.dtype)
-    draws[: len(first)] = first
-    starts = range(len(first), samples, drawer.per_call)
+    record, step = section("collect", draw, x, seed), drawer.per_call
+    kept = record.state.get("draws", ())
+    if len(kept) >= samples:
+        return kept[:samples].copy()
+    starts = range(len(kept) // step * step, samples, step)
+    draws: Any = None
 
-    def job(chunk: int) -> np.ndarray:
-        return drawer(np.arange(starts[chunk], min(starts[chunk] + drawer.per_call, samples)))
+    def numbers(chunk: int) -> np.ndarray:
+        return np.arange(starts[chunk], min(starts[chunk] + step, samples))
 
-    for chunk, part in enumerate(run(job, len(starts), "Sampling", most_workers=drawer.workers)):
-        draws[starts[chunk] :][: len(part)] = part
-    return draws
+    parts = run(drawer, len(starts), "Sampling", item=numbers, most_workers=drawer.workers)
+    for start, part in zip(starts, parts, strict=True):
+        if draws is None:
+            _checks.within_ram(
+                f"Keeping {samples:,} draws of shape {part.shape[1:]}",
+                samples * part[0].nbytes * (1 + record.kept),
+                "Ask for fewer `samples`, or use nnft.measure, which keeps none",
+            )
+            draws = np.empty((samples, *part.shape[1:]), part.dtype)
+            draws[:start] = kept[:start] if start else 0
+        draws[start:][: len(part)] = part
+        with record.changing():
+            record.state["draws"] = draws[: start + len(part)]
+    return draws.copy() if record.kept else draws

@@ -1,29 +1,32 @@
 """Sampling an ensemble and measuring its connected correlators."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import _checks
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
+from nnft._files import PathLike
 from nnft.algebra import packed_entries, packed_layout, packed_size
 from nnft.errors import HeavyTailWarning, InputError, PrecisionWarning
+from nnft.sampling._accumulate import Accumulator
+from nnft.sampling._checkpoint import Section
 from nnft.sampling._draws import Drawer, collect
 from nnft.sampling._ensemble import Ensemble, with_method
 from nnft.sampling._estimate import BLOCKS, Estimate
-from nnft.sampling._runner import run
-from nnft.sampling._tally import Part, Tally
+from nnft.sampling._scope import Executor, long_job, section
+from nnft.sampling._tally import Tally
 
 MAX_ORDER = 8
 MIN_SAMPLES = 32
 _DEFAULT_SAMPLES = 10_000
 _FIRST_ROUND = 32 * BLOCKS
-_CHUNK_NUMBERS = 2**22
 
 
+@long_job("memory")
 def sample(
     ensemble: Ensemble,
     x: ArrayLike,
@@ -33,11 +36,14 @@ def sample(
     method: str = "auto",
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> np.ndarray:
     """Function values of independent draws: shape (samples, P), or (samples, P, outputs).
 
     A longer run with the same seed starts with the same draws. `method="weights"` draws every
-    weight instead of sampling in function space; the law is the same.
+    weight instead of sampling in function space; the law is the same. The other options are those
+    of `measure`.
     """
     ensemble, x = with_method(ensemble, method).accept(x, dtype)
     ensemble, prepared = ensemble.prepared(x)
@@ -46,6 +52,7 @@ def sample(
     return draws[..., 0] if draws.shape[2:] == (1,) else draws
 
 
+@long_job("memory")
 def measure(
     ensemble: Ensemble,
     x: ArrayLike,
@@ -62,6 +69,8 @@ def measure(
     method: str = "auto",
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Estimate:
     """Measure the connected correlator of the first output, without bias and with its error.
 
@@ -82,8 +91,11 @@ def measure(
         method: "auto" for the fastest exact sampler, or "weights" for explicit weights.
         dtype: The precision of the draws. Statistics are always kept in float64.
         memory: The budget for working memory, which does not grow with `samples`.
+        executor: A `concurrent.futures` executor or a Dask `Client`. The result is the same.
+        checkpoint: A file that keeps the work. The same call continues it, and more `samples` or
+            a finer precision extend it.
     """
-    arguments = dict(locals())
+    arguments = {n: v for n, v in locals().items() if n not in ("executor", "checkpoint")}
     if getattr(ensemble, "measures_itself", False):  # its draws are complex, or need a chain
         return arguments.pop("ensemble").measure(**arguments)
     ensemble, x = with_method(ensemble, method).accept(x, dtype)
@@ -119,15 +131,16 @@ def measure(
     cost = ensemble.cost(x.shape)._replace(kept=points ** (1 + conditional))
     drawer = Drawer(draw, x, cost, seed, memory)
 
-    def first_output(numbers: np.ndarray) -> np.ndarray:
-        draws = drawer(numbers)
-        return draws if conditional else draws.reshape(len(draws), points, -1)[..., 0]
-
-    tally = Tally(entries, conditional)
-    tally.calibrate(first_output(np.arange(min(max(drawer.batch, 4), MIN_SAMPLES))))
+    draws = drawer if conditional else partial(_first_output, drawer, points)
+    record, tally = section("measure", draw, x, seed, entries), Tally(entries, conditional)
+    pilot_size = min(max(drawer.batch, 4), MIN_SAMPLES)
+    accumulator = Accumulator(tally, draws, drawer.per_call, pilot_size, record)
+    if to_precision:
+        target = min(max(target, accumulator.round_under_way), max_samples)
     while True:
-        _extend(tally, first_output, target, drawer.per_call, drawer.workers)
-        result = tally.estimate(layout, normalize, zero_input, method=ensemble.method, seed=seed)
+        totals = accumulator.extend(target, drawer.workers, in_rounds=to_precision)
+        how = {"method": ensemble.method, "seed": seed}
+        result = tally.estimate(totals, layout, normalize, zero_input, **how)
         shortfall = _shortfall(result, rtol, atol) if to_precision else 0
         if shortfall <= 1 or target == max_samples:
             break
@@ -138,6 +151,10 @@ def measure(
     if not np.all(result.reliable):
         _warn_heavy_tails(result)
     return result
+
+
+def _first_output(drawer: Drawer, points: int, numbers: np.ndarray) -> np.ndarray:
+    return drawer(numbers).reshape(len(numbers), points, -1)[..., 0]
 
 
 def cumulants(
@@ -165,9 +182,10 @@ def cumulants(
     _checks.integer("len(draws)", len(draws), MIN_SAMPLES)
     entries, layout = _choose_entries(points, order, at, conditional, memory)
     tally = Tally(entries, conditional)
-    tally.calibrate(draws[:_FIRST_ROUND])
-    _extend(tally, draws.__getitem__, len(draws), len(draws), 1)
-    return tally.estimate(layout, normalize, np.ones(tally.points, bool), method="given", seed=None)
+    pilot_size = min(len(draws), _FIRST_ROUND)
+    accumulator = Accumulator(tally, draws.__getitem__, len(draws), pilot_size, Section())
+    totals, anywhere = accumulator.extend(len(draws), 1, local=True), np.ones(tally.points, bool)
+    return tally.estimate(totals, layout, normalize, anywhere, method="given", seed=None)
 
 
 def mean(draws: ArrayLike) -> Estimate:
@@ -195,32 +213,6 @@ def _choose_entries(
     size = 8 * BLOCKS * sums + bytes_per_entry * len(entries)
     _checks.within_budget(f"Measuring {len(entries):,} entries", size, memory, "Shorten `at`")
     return entries, np.arange(len(entries))
-
-
-def _extend(
-    tally: Tally, draw: Callable[[np.ndarray], np.ndarray], stop: int, per_call: int, workers: int
-) -> None:
-    """Add the draws numbered up to `stop`. The tally must hold a multiple of BLOCKS so far.
-
-    Picture the numbers in rows of BLOCKS. A chunk is a rectangle: all blocks if the power sums are
-    few, and otherwise fewer blocks and more rows, so that drawing outweighs merging.
-    """
-    width = 2 ** int(np.log2(np.clip(_CHUNK_NUMBERS / 16 / tally.powers.size, 1, BLOCKS)))
-    width = min(width, 2 ** int(np.log2(per_call)))
-    rows = max(per_call // width, min(tally.powers.size // 256, 512), 1)
-    rows = min(rows, max(_CHUNK_NUMBERS // (width * tally.numbers_per_draw), 1))
-    starts = range(tally.samples, stop, rows * BLOCKS)
-    across = BLOCKS // width
-
-    def job(chunk: int) -> Part | None:
-        start, block = starts[chunk // across], chunk % across * width
-        numbers = start + block + BLOCKS * np.arange(rows)[:, None] + np.arange(width)
-        numbers = numbers[numbers < stop]
-        return tally.summarise(draw(numbers), slice(block, block + width)) if len(numbers) else None
-
-    for part in run(job, len(starts) * across, "Measuring", most_workers=workers):
-        if part is not None:
-            tally.add(part)
 
 
 def _shortfall(result: Estimate, rtol: float, atol: float) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnft import _checks
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.errors import ConvergenceWarning, InputError, PrecisionWarning
 from nnft.sampling._autocorrelation import (
     FEWEST_EFFECTIVE,
@@ -16,10 +17,11 @@ from nnft.sampling._autocorrelation import (
     chain_mean,
     diagnose,
 )
-from nnft.sampling._chain import GROUP_NUMBERS, Chain, Observables, Walkers, join
+from nnft.sampling._chain import GROUP_NUMBERS, Chain, Observables
 from nnft.sampling._chain_run import ChainRun
 from nnft.sampling._estimate import BLOCKS, Estimate
-from nnft.sampling._runner import device_kind
+from nnft.sampling._scope import Executor, device_kind, long_job
+from nnft.sampling._walkers import Walkers, join
 
 _FIRST_STEPS = 512
 _FIRST_WINDOWS = (MIN_STEPS, MIN_STEPS, 32, 32)
@@ -27,6 +29,7 @@ _MOST_WARMUP = 4096
 _SETTLED_R_HAT = 1.1
 
 
+@long_job("steps", "max_steps", "memory")
 def run_chains(
     chain: Chain,
     steps: int | None = None,
@@ -40,6 +43,8 @@ def run_chains(
     observables: Observables | None = None,
     keep: int = 1,
     memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> ChainRun:
     """Run independent chains and average over them. If they do not converge, it warns.
 
@@ -56,6 +61,8 @@ def run_chains(
         observables: Names and JAX functions of one configuration, each returning a real array.
         keep: Configurations to keep from each chain, evenly spaced. More than one needs `steps`.
         memory: The budget for the records and the kept configurations.
+        executor: As for `measure`. Many workers need many `chains`.
+        checkpoint: As for `measure`. More `steps` extend the run.
     """
     seed, keep = _checks.seed(seed), _checks.integer("keep", keep)
     rtol, atol = _checks.real("rtol", rtol or 0, 0), _checks.real("atol", atol or 0, 0)
@@ -78,19 +85,19 @@ def run_chains(
     size = 8 * chains * chain.size * (32 + 3 * keep)
     _checks.within_budget(what, size, memory, "Use a smaller system, fewer `chains` or less `keep`")
 
-    walkers = Walkers(chain, chains, seed, observables or {})
+    walkers = Walkers(chain, chains, seed, observables or {}, warmup)
     record_bytes = 4 * 8 * chains * walkers.numbers_per_record  # the diagnosis makes copies
     target = steps or min(_FIRST_STEPS, limit)
     what, remedy = f"Recording {target:,} steps", "Use fewer `steps` or smaller observables"
     _checks.within_budget(what, record_bytes * target, memory, remedy)
     limit = min(limit, _checks.memory_bytes(memory) // record_bytes)
     warmup = _warm_up(walkers, warmup)
-    parts, snapshots, done = [], [], 0
+    parts, ends, done = [], [], 0
     while True:
         for stop in np.arange(1, keep + 1) * target // keep:
             parts.append(walkers.advance(int(stop) - done, "Running chains"))
-            snapshots.append(walkers.configurations)
             done = int(stop)
+            ends.append(warmup + done)
         moves, history = (join(kind, 1) for kind in zip(*parts, strict=True))
         parts = [(moves, history)]
         estimates = {n: chain_mean(h, method=chain.method, seed=seed) for n, h in history.items()}
@@ -104,7 +111,7 @@ def run_chains(
 
     details: dict[str, Any] = {"chains": chains, "steps": done, "warmup": warmup, "seed": seed}
     details |= walkers.chain.settings() | {name: float(m.mean()) for name, m in moves.items()}
-    kept = join([{name: a[:, None] for name, a in s.items()} for s in snapshots[-keep:]], 1)
+    kept = walkers.configurations(ends[-keep:])
     estimates |= {n: e for n, e in walkers.chain.derived(estimates).items() if n not in estimates}
     if not converged:
         _warn_unconverged({name: estimates[name] for name in history}, done)

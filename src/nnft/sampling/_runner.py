@@ -1,111 +1,118 @@
-"""The one runner behind every long job: numbered chunks, run on threads, returned in order."""
+"""The one runner behind every long job: numbered chunks, run anywhere, returned in order."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from queue import SimpleQueue
+from typing import Any
 
-import jax
-import psutil
-from rich.console import Console
-from rich.progress import Progress
+from nnft.sampling._devices import devices, full_precision, on_device, one_blas_thread, workers
+from nnft.sampling._fingerprint import fingerprint
+from nnft.sampling._progress import progress_bar
+from nnft.sampling._scope import Scope, current, entered, section
 
-T = TypeVar("T")
-
-_QUIET_SECONDS = 1.0
-_thread = threading.local()
-
-
-def workers() -> int:
-    """How many chunks run at once: one for each core that this process may use."""
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
-    return cores or 1
-
-
-def one_blas_thread() -> AbstractContextManager[object]:
-    """For NumPy work that already fills the cores, where BLAS's own threads only compete."""
-    return _blas().limit(limits=1)
-
-
-@cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
-
-
-def device_kind() -> str:
-    """ "cpu" or "accelerator": jobs size their arrays for a cache or for a full device."""
-    return "cpu" if jax.default_backend() == "cpu" else "accelerator"
+Job = Callable[[Any], Any]
 
 
 def run(
-    job: Callable[[int], T], chunks: int, label: str, *, most_workers: int | None = None
-) -> Iterator[T]:
-    """Yield job(0) … job(chunks − 1) in order, holding only a few results at a time.
+    job: Job,
+    chunks: int,
+    label: str,
+    *,
+    item: Callable[[int], Any] = int,
+    then: Job = lambda result: result,
+    most_workers: int | None = None,
+    local: bool = False,
+) -> Iterator[Any]:
+    """Yield `then(job(item(i)))` for i from 0 to chunks − 1, in order, holding only a few.
 
-    Jobs run with float64 enabled. A job may call `run` itself, and then keeps to its own thread.
+    Jobs run at full precision, on all local devices or on the executor of the enclosing
+    `long_job`. A job may call `run` itself, and then keeps to its own thread.
+
+    Args:
+        job: A pure function. It is sent to each worker once, with all that it refers to.
+        chunks: How many there are. The cut must not depend on the number of workers.
+        label: The text of the progress bar.
+        item: What is particular to a chunk. By default, its number.
+        then: Runs in this process, possibly in several threads at once.
+        most_workers: The most chunks that fit on one local device at a time.
+        local: Keep to this process, for a job that has side effects.
     """
-    threads = min(workers(), most_workers or chunks, chunks)
-    nested = getattr(_thread, "in_job", False)
+    scope, places = current(), devices()
+    threads = min(workers(), (most_workers or chunks) * len(places), chunks)
+    pool = None if local else scope.executor
 
-    def work(chunk: int) -> T:
-        with jax.enable_x64():
-            return job(chunk)
+    def work(chunk: int, crowded: bool) -> Any:
+        with entered(Scope(crowded=crowded)), full_precision():
+            return then(job(item(chunk)))
 
-    if nested:
-        yield from map(work, range(chunks))
+    if scope.crowded:
+        yield from (work(chunk, True) for chunk in range(chunks))
         return
-    with progress_bar(label, chunks) as advance:
-        results = map(work, range(chunks)) if threads <= 1 else _threaded(work, chunks, threads)
+    with progress_bar(label, chunks) as advance, ExitStack() as stack:
+        results: Iterator[Any]
+        if scope.remote and not local:
+            results = map(then, stack.enter_context(closing(scope.remote.map(job, chunks, item))))
+        elif threads > 1 or pool:
+            stack.enter_context(one_blas_thread())
+            pool = pool or stack.enter_context(ThreadPoolExecutor(threads))
+            results = stack.enter_context(closing(_threaded(work, chunks, pool, threads, places)))
+        else:
+            results = (work(chunk, False) for chunk in range(chunks))
         for result in results:
             advance()
             yield result
 
 
-def _threaded(work: Callable[[int], T], chunks: int, threads: int) -> Iterator[T]:
-    pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_thread, "in_job", True))
-    pending: deque[Future[T]] = deque()
+def _threaded(
+    work: Callable[[int, bool], Any], chunks: int, pool: Executor, threads: int, places: list[Any]
+) -> Generator[Any, None, None]:
+    seats: SimpleQueue[Any] = SimpleQueue()
+    for thread in range(threads):
+        seats.put(places[thread % len(places)])
+
+    def seated(chunk: int) -> Any:
+        device = seats.get()
+        try:
+            with on_device(device):
+                return work(chunk, True)
+        finally:
+            seats.put(device)
+
+    pending: deque[Future[Any]] = deque()
     try:
         for chunk in range(chunks):
-            pending.append(pool.submit(work, chunk))
+            pending.append(pool.submit(seated, chunk))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        wait([future for future in pending if not future.cancel()])
 
 
-@cache
-def _display() -> Progress:
-    return Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+def gather(
+    job: Job,
+    chunks: int,
+    label: str,
+    *,
+    item: Callable[[int], Any] = int,
+    most_workers: int | None = None,
+) -> list[Any]:
+    """The results of `run` as a list, which the checkpoint of the enclosing `long_job` keeps.
 
-
-@contextmanager
-def progress_bar(label: str, steps: int) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal or in a notebook, shown once the work has lasted a second."""
-    display = _display()
-    if not (display.console.is_interactive or display.console.is_jupyter):
-        yield lambda: None
-        return
-    task = display.add_task(label, total=steps, visible=False)
-
-    def show() -> None:
-        display.update(task, visible=True)
-        display.start()
-
-    timer = threading.Timer(_QUIET_SECONDS, show)
-    timer.start()
-    try:
-        yield lambda: display.advance(task)
-    finally:
-        timer.cancel()
-        timer.join()
-        display.remove_task(task)
-        if not display.tasks and display.live.is_started:
-            display.stop()
+    Results must be arrays, numbers, text or None, in plain tuples, lists and dicts, and the caller
+    must not change them in place. A rerun keeps those whose job and item are the same, so a count
+    that may grow belongs in `item` and not in `job`.
+    """
+    record = section(label, job)
+    if not record.kept:
+        return list(run(job, chunks, label, item=item, most_workers=most_workers))
+    marks = [fingerprint((chunk, item(chunk))) for chunk in range(chunks)]
+    wanted = [chunk for chunk, mark in enumerate(marks) if mark not in record.state]
+    found = run(job, len(wanted), label, item=lambda i: item(wanted[i]), most_workers=most_workers)
+    for chunk, result in zip(wanted, found, strict=True):
+        with record.changing():
+            record.state[marks[chunk]] = result
+    return [record.state[mark] for mark in marks]

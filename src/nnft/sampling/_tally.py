@@ -1,6 +1,6 @@
-"""The running state of a measurement: block power sums and extremes, of constant size."""
+"""From draws to block power sums and extremes, of constant size, and from those to estimates."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -21,6 +21,21 @@ class Part(NamedTuple):
     counts: np.ndarray
     sums: np.ndarray
     extremes: np.ndarray
+
+
+class Totals(TypedDict):
+    """The running state of a measurement."""
+
+    counts: np.ndarray
+    sums: np.ndarray
+    """By block. The last columns hold the first and second powers of each point's own variable."""
+    extremes: np.ndarray
+
+
+def add(totals: Totals, part: Part) -> None:
+    totals["counts"][part.blocks] += part.counts
+    totals["sums"][part.blocks] += part.sums
+    totals["extremes"] = _tails.extremes(np.hstack([totals["extremes"], part.extremes]))
 
 
 class Tally:
@@ -48,14 +63,9 @@ class Tally:
         self.powers = PowerSums(np.searchsorted(self._variables, cumulants))
         self.numbers_per_draw = 3 * self.powers.numbers_per_draw + points ** (1 + conditional)
 
-        self._counts = np.zeros(BLOCKS, np.int64)
-        # The last columns hold the first and second powers of each point's own variable.
-        self._sums = np.zeros((BLOCKS, self.powers.size + 2 * points))
-        self._extremes = np.empty((points, 0))
-
-    @property
-    def samples(self) -> int:
-        return int(self._counts.sum())
+    def empty(self) -> Totals:
+        sums = np.zeros((BLOCKS, self.powers.size + 2 * self.points))
+        return Totals(counts=np.zeros(BLOCKS, int), sums=sums, extremes=np.empty((self.points, 0)))
 
     def calibrate(self, pilot: np.ndarray) -> None:
         """Choose an origin and units from a few draws. They affect nothing but rounding."""
@@ -85,37 +95,37 @@ class Tally:
         counts = (len(draws) - np.arange(width) + width - 1) // width
         return Part(blocks, counts, sums, extremes)
 
-    def add(self, part: Part) -> None:
-        self._counts[part.blocks] += part.counts
-        self._sums[part.blocks] += part.sums
-        self._extremes = _tails.extremes(np.hstack([self._extremes, part.extremes]))
-
     def estimate(
-        self, layout: np.ndarray, normalize: bool, may_vanish: np.ndarray, **record: Any
+        self,
+        totals: Totals,
+        layout: np.ndarray,
+        normalize: bool,
+        may_vanish: np.ndarray,
+        **record: Any,
     ) -> Estimate:
         """The entries, arranged by `layout`. `may_vanish` marks points where zero is expected."""
-        mean, variance = self._own_moments()
-        index = self._tail_index(mean[0], may_vanish)
+        mean, variance = self._own_moments(totals)
+        index = self._tail_index(totals, mean[0], may_vanish)
         value, error = (np.empty(len(self.entries)) for _ in range(2))
         deviations: np.ndarray = np.empty((BLOCKS, len(self.entries)))
-        spread = (1 - 1 / np.count_nonzero(self._counts)) ** 0.5
+        spread = (1 - 1 / np.count_nonzero(totals["counts"])) ** 0.5
         step = _NUMBERS_AT_ONCE // (BLOCKS * self._terms.shape[1] * 2**self.powers.order) + 1
 
         def fill(chunk: int) -> None:
             rows = slice(chunk * step, (chunk + 1) * step)
             factor = _tails.widening(index[rows])
             with np.errstate(all="ignore"):
-                replicas = self._replicas(rows, variance if normalize else None)
+                replicas = self._replicas(totals, rows, variance if normalize else None)
                 shares = (replicas[0] - replicas[1:]) * spread * factor
             deviations[:, rows] = np.where(np.isinf(factor), np.inf, shares)
             value[rows], error[rows] = replicas[0], root_sum_square(deviations[:, rows])
 
-        for _ in run(fill, -(-len(self.entries) // step), "Estimating"):
+        for _ in run(fill, -(-len(self.entries) // step), "Estimating", local=True):
             pass
         return Estimate(
             value[layout],
             error[layout],
-            self.samples,
+            int(totals["counts"].sum()),
             "conditional" if self.conditional else "plain",
             reliable=(index <= _tails.TRUSTED_INDEX)[layout],
             _packed_deviations=deviations,
@@ -123,10 +133,10 @@ class Tally:
             **record,
         )
 
-    def _replicas(self, rows: slice, variance: np.ndarray | None) -> np.ndarray:
+    def _replicas(self, totals: Totals, rows: slice, variance: np.ndarray | None) -> np.ndarray:
         """Some entries, as `leave_one_out` arranges them; normalised if `variance` is given."""
         terms, entries = self._terms[rows], self.entries[rows]
-        replicas = self.powers.cumulants(self._sums, self._counts, terms.ravel())
+        replicas = self.powers.cumulants(totals["sums"], totals["counts"], terms.ravel())
         replicas = replicas.reshape(-1, *terms.shape).sum(-1)
         if self.powers.order == 1:
             replicas += self._mean_offset(entries)
@@ -137,10 +147,10 @@ class Tally:
             raise _checks.out_of_range()
         return replicas * units
 
-    def _own_moments(self) -> tuple[np.ndarray, np.ndarray]:
+    def _own_moments(self, totals: Totals) -> tuple[np.ndarray, np.ndarray]:
         """Each point's mean variable, and the variance of the function there, in our units."""
-        n = leave_one_out(self._counts)[:, None]
-        shifted, squares = np.hsplit(leave_one_out(self._sums[:, self.powers.size :]) / n, 2)
+        n = leave_one_out(totals["counts"])[:, None]
+        shifted, squares = np.hsplit(leave_one_out(totals["sums"][:, self.powers.size :]) / n, 2)
         mean = shifted + (self._origin / self._scale)[self._diagonal]
         return mean, mean if self.conditional else (squares - shifted**2) * n / np.maximum(n - 1, 1)
 
@@ -151,10 +161,10 @@ class Tally:
         )
         return (self._origin / self._scale)[np.searchsorted(self._variables, variable)]
 
-    def _tail_index(self, mean: np.ndarray, may_vanish: np.ndarray) -> np.ndarray:
+    def _tail_index(self, totals: Totals, mean: np.ndarray, may_vanish: np.ndarray) -> np.ndarray:
         """For each entry, a bound on the tail index of the product that it averages."""
-        extremes = self._extremes + (self._origin / self._scale)[self._diagonal, None]
-        index = _tails.tail_index(extremes, mean, self.samples, self._rounding)
+        extremes = totals["extremes"] + (self._origin / self._scale)[self._diagonal, None]
+        index = _tails.tail_index(extremes, mean, int(totals["counts"].sum()), self._rounding)
         # A narrow, deep ReLU network is dead in every draw, yet its mean is not zero.
         index[~extremes.any(axis=1) & ~may_vanish] = np.inf
         return index[self.entries].mean(axis=1) * self.powers.order

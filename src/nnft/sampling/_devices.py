@@ -1,0 +1,70 @@
+"""This process's cores and devices, and the settings under which chunks run on them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import jax
+import psutil
+
+_blas_lock = threading.Lock()
+_blas_users: list[Any] = []
+
+
+def devices() -> list[Any]:
+    """Every local device, unless the caller has chosen one with `jax.default_device`."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)
+    return [chosen]
+
+
+def on_cpu() -> bool:
+    """Whether this thread compiles for a CPU, whose compiler options a GPU rejects."""
+    return devices()[0].platform == "cpu"
+
+
+def workers() -> int:
+    """How many chunks run at once in this process: one for each core, or each device if more."""
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+    return max(cores or 1, len(devices()))
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Float64 enabled, and float32 products in float32 where a GPU would round them to TF32."""
+    with jax.enable_x64(), ExitStack() as stack:
+        if not on_cpu():
+            stack.enter_context(jax.default_matmul_precision("highest"))
+        yield
+
+
+@contextmanager
+def on_device(device: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        if device != jax.local_devices()[0]:  # naming the first would compile everything again
+            stack.enter_context(jax.default_device(device))
+        yield
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For NumPy work that already fills the cores, where BLAS's own threads only compete."""
+    with _blas_lock:  # the limit belongs to the process, so the last thread to leave lifts it
+        _blas_users.append(None if _blas_users else _blas().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            if (limit := _blas_users.pop()) is not None:
+                limit.restore_original_limits()
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")

@@ -1,0 +1,113 @@
+"""Where the job in hand runs and is saved. Everything that it calls inherits both."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
+
+from nnft import _files
+from nnft.sampling._checkpoint import Checkpoint, Section
+from nnft.sampling._devices import on_cpu
+from nnft.sampling._fingerprint import fingerprint
+
+if TYPE_CHECKING:
+    from nnft.sampling._remote import Remote
+
+Executor: TypeAlias = Any
+"""A `concurrent.futures.Executor`, a Dask `Client`, or None for this process."""
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_EXTENDING = ("samples", "rtol", "atol", "max_samples")
+
+
+class Scope(NamedTuple):
+    executor: Executor = None
+    remote: "Remote | None" = None
+    """None also for a pool of threads, which needs no copy of the job."""
+    checkpoint: Checkpoint | None = None
+    crowded: bool = False
+    """Whether this is one of several chunks that already fill the cores."""
+
+
+_scope: ContextVar[Scope] = ContextVar("nnft", default=Scope())  # noqa: B039
+
+
+def current() -> Scope:
+    return _scope.get()
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+@contextmanager
+def using(executor: Executor) -> Iterator[None]:
+    """Run every job inside this block on `executor`, as if each had been given it."""
+    if executor is None or executor is current().executor:
+        yield
+        return
+    from nnft.sampling._remote import connect
+
+    with connect(executor) as remote, entered(current()._replace(executor=executor, remote=remote)):
+        yield
+
+
+def device_kind() -> str:
+    """Where chunks will run, "cpu" or "accelerator": jobs size their arrays by it."""
+    remote = current().remote
+    return "cpu" if (remote.on_cpu if remote else on_cpu()) else "accelerator"
+
+
+def section(*work: object) -> Section:
+    """The checkpoint's record of the work that these values define. Without one, a blank."""
+    checkpoint = current().checkpoint
+    return Section() if checkpoint is None else checkpoint.section(fingerprint(work))
+
+
+def long_job(*may_change: str) -> Callable[[F], F]:
+    """Make a function's `executor` and `checkpoint` keywords apply to all that it runs.
+
+    A checkpoint is refused unless the other arguments equal those it was made with. Exempt are
+    `samples`, `rtol`, `atol`, `max_samples` and the names in `may_change`.
+    """
+    exempt = {"executor", "checkpoint", *_EXTENDING, *may_change}
+
+    def decorate(function: F) -> F:
+        @wraps(function)
+        def job(*args: Any, **keywords: Any) -> Any:
+            executor, path = keywords.pop("executor", None), keywords.pop("checkpoint", None)
+            if executor is None and path is None:
+                return function(*args, **keywords)
+            with using(executor), ExitStack() as stack:
+                if path is not None:
+                    path = _files.checked_path("checkpoint", path)
+                    arguments = _identity(function, args, keywords, exempt)
+                    checkpoint = stack.enter_context(Checkpoint(path, function.__name__, arguments))
+                    stack.enter_context(entered(current()._replace(checkpoint=checkpoint)))
+                return function(*args, **keywords)
+
+        return cast(F, job)
+
+    return decorate
+
+
+def _identity(
+    function: Callable[..., Any], args: Any, keywords: Any, exempt: set[str]
+) -> dict[str, str]:
+    """Fingerprints by argument. Defaults are left out, so that a new keyword spoils no file."""
+    signature, identity = inspect.signature(function), {}
+    for name, value in signature.bind(*args, **keywords).arguments.items():
+        parameter = signature.parameters[name]
+        named = value if parameter.kind is parameter.VAR_KEYWORD else {name: value}
+        for key in named.keys() - exempt:
+            if (mark := fingerprint(named[key])) != fingerprint(parameter.default):
+                identity[key] = mark
+    return identity
