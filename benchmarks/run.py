@@ -81,7 +81,7 @@ def rate_with_jax_generator(width: int, points: int) -> float:
     jax.clear_caches()
     with (
         mock.patch("nnft.nn._chain.normal", jax.random.normal),
-        mock.patch("nnft.nn._dense.normal", jax.random.normal),
+        mock.patch("nnft.nn._affine.normal", jax.random.normal),
     ):
         found = nnft_rate(width, points)
     jax.clear_caches()

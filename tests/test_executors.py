@@ -211,6 +211,7 @@ def test_an_accelerators_sizes_give_the_same_numbers(monkeypatch):
     monkeypatch.setattr(sampling._scope, "on_cpu", lambda: False)
     monkeypatch.setattr(sampling._walkers, "on_cpu", lambda: False)
     monkeypatch.setattr(sampling, "on_cpu", lambda: False)
+    monkeypatch.setattr(nnft.nn._chain, "device_kind", lambda: "cpu")  # it sets the random stream
     assert _draws.device_kind() == "accelerator"
     found = jobs.sample(100), jobs.measure(), jobs.chains(), jobs.kernel()
     for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):  # noqa: RUF017

@@ -14,6 +14,13 @@ from nnft.report._page import RESULT_VERSION, Page, Picture, as_image, strict_js
 _MOST_ROWS_LISTED, _MOST_ROWS_DRAWN = 100, 1000
 
 
+def _range_and_mean(matrix: np.ndarray) -> dict[str, Any]:
+    """In one pass, since the matrix may be a file larger than RAM."""
+    slabs = np.array_split(matrix, min(len(matrix), 1 + matrix.size // 2**18))
+    lows, sums, highs = np.transpose([(s.min(), s.sum(dtype=float), s.max()) for s in slabs])
+    return {"min": lows.min(), "mean": sums.sum() / matrix.size, "max": highs.max()}
+
+
 @dataclass
 class KernelReport:
     """Kernels as arrays or as `Estimate`s, and the files that hold them."""
@@ -31,8 +38,7 @@ class KernelReport:
     def _summaries(self) -> dict[str, dict[str, Any]]:
         summaries = {}
         for kind, found in self._kinds.items():
-            matrix = getattr(found, "value", found)
-            summaries[kind] = {"min": matrix.min(), "mean": matrix.mean(), "max": matrix.max()}
+            summaries[kind] = _range_and_mean(getattr(found, "value", found))
             if hasattr(found, "error"):
                 summaries[kind] |= {"largest_error": found.error.max(), "samples": found.samples}
         return summaries

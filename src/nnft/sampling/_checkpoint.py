@@ -112,8 +112,7 @@ class Checkpoint:
         if content["job"] != self._job:
             cause = f"was made by `{content['job']}`, not by `{self._job}`"
         elif differing:
-            names = ("the object itself" if n == "self" else f"`{n}`" for n in differing)
-            cause = f"was made by another job, which differs in {', '.join(names)}"
+            cause = f"was made by another job, which differs in {', '.join(differing)}"
         else:
             self.sections = content["sections"]
             return

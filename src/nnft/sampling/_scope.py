@@ -90,6 +90,7 @@ def long_job(*may_change: str) -> Callable[[F], F]:
                 if path is not None:
                     path = _files.checked_path("checkpoint", path)
                     arguments = _identity(function, args, keywords, exempt)
+                    arguments["the kind of device"] = device_kind()  # it sets the random stream
                     checkpoint = stack.enter_context(Checkpoint(path, function.__name__, arguments))
                     stack.enter_context(entered(current()._replace(checkpoint=checkpoint)))
                 return function(*args, **keywords)
@@ -109,5 +110,5 @@ def _identity(
         named = value if parameter.kind is parameter.VAR_KEYWORD else {name: value}
         for key in named.keys() - exempt:
             if (mark := fingerprint(named[key])) != fingerprint(parameter.default):
-                identity[key] = mark
+                identity["the object itself" if key == "self" else f"`{key}`"] = mark
     return identity
