@@ -177,3 +177,17 @@ def test_the_largest_learning_rate_is_the_edge_of_stability(momentum):
 def test_bad_input(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", ["nngp", "ntk"])
+def test_momentum_in_closed_form_follows_the_steps(kind):
+    train, cross = (getattr(nnft.kernel(NET, x, X), kind) for x in (X, TEST))
+    options = {"learning_rate": 0.4, "momentum": 0.8}
+    found = kernels.Predictor(NET, X, Y).gradient_descent(
+        TEST, 7, kind=kind, discrete=True, spread="covariance", **options
+    )
+    response = kernels.descend(train, np.eye(4), 7, 1.6, momentum=0.8, ntk_test=cross).test
+    np.testing.assert_allclose(found.mean, response @ Y, rtol=1e-10)
+    residual = np.hstack([-response, np.eye(2)])
+    prior = nnft.kernel(NET, np.vstack([X, TEST])).nngp
+    np.testing.assert_allclose(found.covariance, residual @ prior @ residual.T, rtol=1e-9)

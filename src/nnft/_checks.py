@@ -4,9 +4,10 @@ import inspect
 import math
 import numbers
 import re
+import reprlib
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,21 @@ Entries = Sequence[Sequence[int]]
 Memory = str | int
 
 DEFAULT_MEMORY = "4GB"
+_LARGEST_COUNT = 10**15
 _UNITS = ("B", "kB", "MB", "GB", "TB", "PB", "EB")
 
 
-def integer(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+def integer(name: str, value: Any, low: int = 1, high: float = _LARGEST_COUNT) -> int:
     """`value` as an int in [low, high]. Whole floats such as 1e6 count."""
     if not (_is_real(value) and low <= value <= high and value % 1 == 0):
-        limits = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
-        raise InputError(f"`{name}` must be a whole number {limits}, but got {value!r}.")
+        limits = (
+            f"of at least {low}"
+            if high == _LARGEST_COUNT and not _exceeds(value, high)
+            else f"from {low} to {high:,}"
+        )
+        raise InputError(
+            f"`{name}` must be a whole number {limits}, but got {reprlib.repr(value)}."
+        )
     return int(value)
 
 
@@ -36,7 +44,9 @@ def real(name: str, value: Any, low: float = -1e100, high: float = 1e100) -> flo
     if getattr(value, "shape", None) == ():
         value = value.item()
     if not (_is_real(value) and low <= value <= high):
-        raise InputError(f"`{name}` must be a number from {low:g} to {high:g}, but got {value!r}.")
+        raise InputError(
+            f"`{name}` must be a number from {low:g} to {high:g}, but got {reprlib.repr(value)}."
+        )
     return float(value)
 
 
@@ -50,6 +60,10 @@ def is_traced(value: Any) -> bool:
     return jax is not None and isinstance(value, jax.core.Tracer)
 
 
+def _exceeds(value: Any, limit: float) -> bool:
+    return _is_real(value) and value > limit
+
+
 def _is_real(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
@@ -60,7 +74,9 @@ def seed(value: Any) -> int:
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
-        raise InputError(f"`{name}` must be one of {', '.join(options)}, but got {value!r}.")
+        raise InputError(
+            f"`{name}` must be one of {', '.join(options)}, but got {reprlib.repr(value)}."
+        )
     return value
 
 
@@ -74,11 +90,16 @@ def inputs(name: str, x: ArrayLike, dtype: DTypeLike = "float64") -> np.ndarray:
     dtype = float_type(dtype)
     try:
         given = np.asarray(x)
+        if given.size > 10**8:  # it may be a file, or a broadcast view
+            needed = given.size * (1 + dtype.itemsize * (given.dtype != dtype))
+            within_ram(f"Checking `{name}`, of shape {given.shape},", needed, "Use fewer inputs")
         if given.dtype.kind not in "biufO":
             raise TypeError(f"its dtype is {given.dtype}")
         with np.errstate(over="ignore"):
             array = given.astype(dtype, copy=False)
-    except (TypeError, ValueError) as error:
+    except TooLargeError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"`{name}` must be an array of real numbers ({error}).") from None
     if array.ndim < 2 or array.size == 0:
         raise InputError(
@@ -86,11 +107,16 @@ def inputs(name: str, x: ArrayLike, dtype: DTypeLike = "float64") -> np.ndarray:
             f"shape {array.shape}. Use {name}[None, :] for one input, or {name}[:, None] for "
             "one feature."
         )
+    return _finite(name, array, given)
+
+
+def _finite(name: str, array: np.ndarray, given: np.ndarray) -> np.ndarray:
     if not np.isfinite(array).all():
-        where = tuple(np.argwhere(~np.isfinite(array))[0])
+        where = np.unravel_index(np.isfinite(array).argmin(), array.shape)
+        place = f"[{', '.join(map(str, where))}]" if where else ""
         raise InputError(
-            f"`{name}[{', '.join(map(str, where))}]` is {given[where]}, which is not a finite "
-            f"{dtype}. Remove or replace it."
+            f"`{name}{place}` is {given[where]}, which is not a finite {array.dtype}. Remove or "
+            "replace it."
         )
     return array
 
@@ -116,9 +142,12 @@ def memory_bytes(memory: Memory) -> int:
     """A budget such as "500MB", "2GiB" or a byte count, in bytes."""
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(memory).lower())
     if not match:
-        raise InputError(f"`memory` must be a size such as '500MB' or '2GB', but got {memory!r}.")
+        raise InputError(
+            f"`memory` must be a size such as '500MB' or '2GB', but got {reprlib.repr(memory)}."
+        )
     amount, prefix, binary = match.groups()
-    return int(float(amount) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    size = float(amount) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+    return int(min(size, _LARGEST_COUNT))
 
 
 def format_bytes(size: float) -> str:
@@ -170,3 +199,38 @@ def out_of_range() -> NumericalError:
         "The correlator is outside the range of float64, because the signal grows or shrinks so "
         "much with depth. Pass normalize=True, or move sigma_w towards criticality."
     )
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"`{name}` must be true or false, but got {reprlib.repr(value)}.")
+    return bool(value)
+
+
+def array(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> np.ndarray:
+    """`value` as finite floats in [low, high], of any shape."""
+    try:
+        given = np.asarray(value)
+    except ValueError:
+        given = np.array(None)
+    if given.dtype.kind not in "biuf":
+        raise InputError(
+            f"`{name}` must be a regular array of finite numbers, but got {reprlib.repr(value)}."
+        )
+    _finite(name, given, given)
+    if (low, high) != (-math.inf, math.inf) and (
+        outside := given[(given < low) | (given > high)]
+    ).size:
+        raise InputError(f"`{name}` must lie from {low:g} to {high:g}, but holds {outside[0]:g}.")
+    return given.astype(float, copy=False)
+
+
+def function(name: str, value: Any) -> Any:
+    return instance(name, value, Callable, "a function")
+
+
+def instance(name: str, value: Any, kind: Any, what: str) -> Any:
+    """`value`, if it is a `kind`. `what` says so in words, with where to get one."""
+    if not isinstance(value, kind):
+        raise InputError(f"`{name}` must be {what}, but got {type(value).__name__}.")
+    return value

@@ -1,5 +1,6 @@
 """The layout of plain text."""
 
+import dataclasses
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +11,24 @@ class Shown:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+class Brief:
+    """A dataclass, declared with repr=False, that shows the sizes of its arrays and lists."""
+
+    def __repr__(self) -> str:
+        names = (field.name for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        shown = ", ".join(f"{name}={_brief(getattr(self, name))}" for name in names)
+        return f"{type(self).__name__}({shown})"
+
+
+def _brief(value: Any) -> str:
+    if shape := getattr(value, "shape", ()):
+        return f"<{'×'.join(map(str, shape))}>"
+    if isinstance(value, list | dict):
+        return f"<{len(value)} items>"
+    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= 60 else f"<{type(value).__name__}>"
 
 
 def paragraphs(*parts: str) -> str:

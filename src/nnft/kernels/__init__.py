@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 from nnft.kernels._backprop import ntk_rates
 from nnft.kernels._descent import Descent, descend, max_learning_rate
-from nnft.kernels._empirical import Model, empirical
-from nnft.kernels._estimated import draw_cost, draw_kernels, estimate
+from nnft.kernels._empirical import Apply, Model, empirical
+from nnft.kernels._estimated import estimate
 from nnft.kernels._explicit import differentiate
 from nnft.kernels._likelihood import log_marginal_likelihood
 from nnft.kernels._linearized import linearize, ntk_vector_product
 from nnft.kernels._predictor import Prediction, Predictor
 from nnft.kernels._sampled import KernelDraws, sample
+from nnft.kernels._solver import Pace
 from nnft.kernels._tiled import by_layer, diagonal, kernel
 from nnft.nn import Kernel
 
@@ -18,20 +19,20 @@ if TYPE_CHECKING:
     from nnft.kernels._estimators import KernelClassifier, KernelRegressor
 
 __all__ = [
+    "Apply",
     "Descent",
     "Kernel",
     "KernelClassifier",
     "KernelDraws",
     "KernelRegressor",
     "Model",
+    "Pace",
     "Prediction",
     "Predictor",
     "by_layer",
     "descend",
     "diagonal",
     "differentiate",
-    "draw_cost",
-    "draw_kernels",
     "empirical",
     "estimate",
     "kernel",

@@ -7,12 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array, lax
 from numpy.typing import ArrayLike
-from scipy.sparse.linalg import eigsh
 
 from nnft import _checks
 from nnft.errors import InputError, NumericalError
+from nnft.kernels._predictor import checked_steps
 
 Loss = Callable[[Array, Array], Array]
 
@@ -54,13 +55,14 @@ def descend(
         start: The outputs before training; zeros in the shape of `y` if left out.
         start_test: The same at the test inputs.
     """
-    y, counts = np.asarray(y), np.asarray(steps)
+    _checks.array("y", y)  # class numbers stay whole
+    y, counts, loss = np.asarray(y), checked_steps(steps), _checks.function("loss", loss)
     whole = [_checks.integer("steps", n, 0, 10**9) for n in counts.ravel().tolist()]
-    first = np.zeros(y.shape) if start is None else np.asarray(start, float)
-    if counts.ndim > 1 or not whole or first.ndim not in (1, 2) or len(first) != len(y):
-        raise InputError(
-            "`steps` must be a number or a list, and `y` and `start` (P,) or (P, outputs)."
-        )
+    first = np.zeros(y.shape) if start is None else _checks.array("start", start)
+    if first.ndim not in (1, 2) or first.shape[:1] != y.shape[:1]:
+        raise InputError("`y` and `start` must have shape (P,) or (P, outputs), with the same P.")
+    if loss is squared_error and first.shape != y.shape:
+        raise InputError(f"`start` must have the shape of `y`, {y.shape}, not {first.shape}.")
     ntk = _kernel("ntk", ntk, first.shape, len(first))
     rate = np.float64(_checks.real("learning_rate", learning_rate, 0))
     momentum = np.float64(_checks.real("momentum", momentum, 0, 1 - 1e-9))
@@ -84,7 +86,10 @@ def descend(
         if ntk_test is not None:
             cross = _kernel("ntk_test", ntk_test, first.shape, None)
             moved = np.asarray(jax.vmap(_times, (None, 0))(cross, total))
-            test = (0 if start_test is None else np.asarray(start_test)) - moved
+            before = np.zeros(()) if start_test is None else _checks.array("start_test", start_test)
+            if before.shape not in ((), moved.shape[1:]):
+                raise InputError(f"`start_test` must have shape {moved.shape[1:]}.")
+            test = before - moved
     chosen = slice(None) if counts.ndim else 0
     return Descent(train[chosen], None if test is None else test[chosen], values[chosen])
 
@@ -104,7 +109,9 @@ def max_learning_rate(ntk: ArrayLike, outputs: int = 1, momentum: float = 0.0) -
         largest = np.linalg.eigvalsh(matrix)[-1]
     else:
         guess = np.random.default_rng(0).normal(size=len(matrix))
-        largest = eigsh(matrix, 1, which="LA", v0=guess, return_eigenvectors=False)[0]
+        largest = scipy.sparse.linalg.eigsh(
+            matrix, 1, which="LA", v0=guess, return_eigenvectors=False
+        )[0]
     return float(2 * (1 + _checks.real("momentum", momentum, 0, 1)) * count / largest)
 
 

@@ -44,7 +44,14 @@ class Model(eqx.Module):
             )
 
     def raw(self, trained: Any, x: Any) -> Array:
-        return self.apply(eqx.combine(trained, self.rest), x)
+        try:
+            return self.apply(eqx.combine(trained, self.rest), x)
+        except (TypeError, ValueError) as error:
+            shapes = jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), x)
+            raise InputError(
+                f"`apply(params, x)` fails on inputs like {shapes}: {error} Check that `params` "
+                "and the inputs fit it, and that JAX can trace it."
+            ) from error
 
     def __call__(self, trained: Any, x: Any) -> Array:
         """The outputs, shape (P, outputs)."""
@@ -119,7 +126,7 @@ def empirical(
     With `blocks` the shape is (P1, P2, outputs, outputs), without the average. The other options
     are those of `nnft.kernel`.
     """
-    kinds, dtype = kinds_of(kind), _checks.float_type(dtype)
+    kinds, dtype, blocks = kinds_of(kind), _checks.float_type(dtype), _checks.flag("blocks", blocks)
     sets = [_data("x1", x1, dtype)] * 2
     sets[0] = sets[0] if x2 is None else _data("x2", x2, dtype)
     columns, rows = (len(jax.tree.leaves(x)[0]) for x in sets)
@@ -153,6 +160,7 @@ def empirical(
 def _data(name: str, x: Any, dtype: np.dtype) -> Any:
     """Floats in `dtype`. Whole numbers, which may be tokens, stay as they are."""
     if isinstance(x, list) or hasattr(x, "__array__"):
+        _checks.array(name, x)
         x = np.asarray(x)
     leaves, tree = jax.tree.flatten(x)
     arrays = [np.asarray(leaf) for leaf in leaves]

@@ -19,9 +19,14 @@ from nnft.kernels._empirical import Model
 from nnft.kernels._gradients import gram
 
 
-def draw_kernels(
-    net: nn.Sequential, key: PRNGKeyArray, x: Array, kinds: tuple[str, ...] = ("nngp", "ntk")
-) -> Array:
+def tangent_kernel(net: nn.Sequential, model: Model, x: nn.Inputs) -> Array:
+    """The NTK of `model`, which runs `net`, with two last axes over its outputs."""
+    pointwise = all(layer.pointwise for layer in net.layers)
+    _, gradients = model.features(x) if pointwise else model.coupled_features(x, jnp.arange(len(x)))
+    return gram(gradients, gradients, blocks=True)
+
+
+def _draw_kernels(net: nn.Sequential, key: PRNGKeyArray, x: Array, kinds: tuple[str, ...]) -> Array:
     """The kernels of one random network, shape (kinds, P, P, positions…, positions…), in JAX.
 
     `net` and `x` are as `net.accept` gives them. The NTK is that of the first output. The NNGP is
@@ -44,11 +49,7 @@ def draw_kernels(
 
     def ntk() -> Array:
         model = Model(lambda params, inputs: net.forward(params, inputs).x[..., 0], params)
-        if all(layer.pointwise for layer in net.layers):
-            _, gradients = model.features(inputs)
-        else:
-            _, gradients = model.coupled_features(inputs, jnp.arange(len(x)))
-        return gram(gradients, gradients, blocks=True)
+        return tangent_kernel(net, model, inputs)
 
     found = [{"nngp": nngp, "ntk": ntk}[kind]() for kind in kinds]
     return jnp.stack(found).reshape(len(kinds), len(x), len(x), *positions, *positions)
@@ -60,7 +61,7 @@ class _Draw(eqx.Module):
     first_column: int = eqx.field(static=True)
 
     def __call__(self, key: PRNGKeyArray, x: Array) -> Array:
-        kernels = draw_kernels(self.net, key, x, self.kinds)
+        kernels = _draw_kernels(self.net, key, x, self.kinds)
         return kernels[:, : self.first_column or None, self.first_column :]
 
 

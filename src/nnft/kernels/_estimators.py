@@ -10,7 +10,7 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from nnft import nn
+from nnft import _checks, nn
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft.errors import InputError
 from nnft.kernels._predictor import Prediction, Predictor, Source
@@ -51,7 +51,8 @@ class _KernelEstimator(BaseEstimator):
         net = nn.mlp([1024] * 3, "relu", 2**0.5, 0.1) if self.net is None else self.net
         options = {name: getattr(self, name) for name in ("ridge", "noise", "dtype", "memory")}
         self.predictor_ = Predictor(net, x, targets, **options)
-        self.predictor_.solver(self.kind).solve(self.predictor_.y, self.steps)  # factor it now
+        steps = _checks.real("steps", self.steps, 0, math.inf)
+        self.predictor_.solver(self.kind).solve(self.predictor_.y, steps)  # factor it now
         return self
 
     def _predict(self, x: Any, spread: str | None = None) -> Prediction:

@@ -12,8 +12,7 @@ from jaxtyping import PRNGKeyArray
 from nnft import nn
 from nnft.kernels._backprop import Draw
 from nnft.kernels._empirical import Model
-from nnft.kernels._estimated import draw_cost
-from nnft.kernels._gradients import gram
+from nnft.kernels._estimated import draw_cost, tangent_kernel
 from nnft.sampling import Cost
 
 
@@ -38,11 +37,10 @@ def differentiate(net: nn.Sequential, params: list[Any], x: nn.Inputs, count: in
     first = jnp.eye(1, count, dtype=outputs.dtype)
     model = Model(lambda params, h: run(params, {}, h)[0], params)
     if all(layer.pointwise for layer in net.layers):
-        (by_values,), (_, gradients) = pull(jnp.tile(first, (len(x), 1))), model.features(x)
+        (by_values,) = pull(jnp.tile(first, (len(x), 1)))
     else:
         (by_values,) = jax.vmap(pull)(jnp.eye(len(x), dtype=outputs.dtype)[..., None] * first)
-        _, gradients = model.coupled_features(x, jnp.arange(len(x)))
-    ntk = gram(gradients, gradients, blocks=True).reshape(len(x), len(x), count, count)
+    ntk = tangent_kernel(net, model, x).reshape(len(x), len(x), count, count)
     nngp = [
         layer.covariance(h)
         for layer, h in zip(net.layers, values, strict=False)

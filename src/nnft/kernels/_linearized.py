@@ -41,6 +41,8 @@ def ntk_vector_product(apply: Apply, params: Any, x1: Any, x2: Any, vector: Arra
     """
     model = Model(apply, params)
     output, pull = jax.vjp(lambda p: model.raw(p, x1 if x2 is None else x2), model.trained)
+    if not _checks.is_traced(vector):
+        vector = _checks.array("vector", vector)
     if jnp.shape(vector) != output.shape:
         raise InputError(f"`vector` must have shape {output.shape}, not {jnp.shape(vector)}.")
     direction = pull(jnp.asarray(vector, output.dtype))

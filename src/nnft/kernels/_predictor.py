@@ -1,7 +1,7 @@
 """Predictions of infinitely wide networks: Bayesian, or trained by gradient descent."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import _checks, nn
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._terminal import Brief
 from nnft.errors import InputError, NumericalError
 from nnft.kernels._assembly import kinds_of
-from nnft.kernels._solver import Solver
+from nnft.kernels._solver import Pace, Solver
 from nnft.kernels._tiled import diagonal, kernel
 
 Source = nn.Layer | Callable[[Any, Any], Any] | str
@@ -20,8 +21,8 @@ Source = nn.Layer | Callable[[Any, Any], Any] | str
 _DIAGONAL_ROWS = 64
 
 
-@dataclass(frozen=True)
-class Prediction:
+@dataclass(frozen=True, repr=False)
+class Prediction(Brief):
     """A Gaussian over the outputs at test inputs. With several times, they are the first axis."""
 
     mean: np.ndarray
@@ -67,13 +68,14 @@ class Predictor:
         dtype: DTypeLike = "float64",
         memory: Memory = DEFAULT_MEMORY,
     ) -> None:
-        if not (isinstance(net, nn.Layer) or callable(net) or net == "precomputed"):
+        if not (isinstance(net, nn.Layer) or callable(net) or str(net) == "precomputed"):
             raise InputError("`net` must be a network, a function k(x1, x2) or 'precomputed'.")
         self.net, self.x, self.dtype, self.memory = net, x, _checks.float_type(dtype), memory
-        self._flat, self.y = np.ndim(y) == 1, targets(y)
+        self.y, self._flat = targets(y), np.ndim(y) == 1
         self.ridge, self.noise = _checks.real("ridge", ridge, 0), _noise(noise, len(self.y))
         self._grams: dict[str, np.ndarray] = {}
         self._solvers: dict[str, Solver] = {}
+        _checks.instance("x", x, Sized, "an array with a row for each input")
         count = len(x) if not isinstance(x, nn.Kernel) else max(len(k) for k in x if k is not None)
         if count != len(self.y):
             raise InputError(f"`x` has {count} rows, but `y` has {len(self.y)}.")
@@ -86,7 +88,7 @@ class Predictor:
         `spread` is "variance", "covariance" or None. With precomputed kernels it needs `prior`: the
         kernel among the test inputs, or its diagonal.
         """
-        return self._predict(x, _kind(kind), kind, np.asarray(math.inf), spread, prior)
+        return self._predict(x, _kind(kind), kind, np.asarray(math.inf), spread, prior, Pace())
 
     def gradient_descent(
         self,
@@ -96,6 +98,7 @@ class Predictor:
         *,
         kind: str = "ntk",
         discrete: bool = False,
+        momentum: float = 0.0,
         spread: str | None = "variance",
         prior: Any = None,
     ) -> Prediction:
@@ -103,19 +106,18 @@ class Predictor:
 
         The loss is half the mean squared error over all targets. Unless `discrete`, the rate is
         taken to be small, so that only learning_rate·steps matters. `kind="nngp"` trains the last
-        layer alone.
+        layer alone. `momentum` is that of `optax.sgd`.
         """
-        steps = np.asarray(steps)
-        if (
-            steps.ndim > 1
-            or steps.dtype.kind not in "iuf"
-            or not (steps.size and (steps >= 0).all())
-        ):
-            raise InputError("`steps` must be a number of at least 0, or a list of them.")
+        steps, discrete = checked_steps(steps), _checks.flag("discrete", discrete)
+        momentum = _checks.real("momentum", momentum, 0, 1 - 1e-9)
+        if momentum and not discrete:
+            raise InputError("`momentum` acts on finite steps, so it needs discrete=True.")
         if discrete and (np.floor(steps) != steps).any():
             raise InputError("With discrete=True, `steps` must be whole numbers.")
         rate = _checks.real("learning_rate", learning_rate, 1e-300) / self.y.size
-        return self._predict(x, _kind(kind), "nngp", steps, spread, prior, rate, discrete)
+        return self._predict(
+            x, _kind(kind), "nngp", steps, spread, prior, Pace(rate, discrete, momentum)
+        )
 
     def log_marginal_likelihood(self, kind: str = "nngp") -> float:
         """ln p(y) under the Gaussian process, with independent outputs."""
@@ -143,10 +145,11 @@ class Predictor:
         times: np.ndarray,
         spread: str | None,
         prior: Any,
-        *pace: Any,
+        pace: Pace,
     ) -> Prediction:
         """Functions drawn from the `start` kernel, then moved to the data by that of `kind`."""
-        spread = spread and _checks.choice("spread", spread, ("variance", "covariance"))
+        if spread is not None:
+            _checks.choice("spread", spread, ("variance", "covariance"))
         needed = "both" if spread and kind != start else kind
         grams, cross = self._train(needed), self._kernels(x, self.x, needed)
         solver, full = self.solver(kind), spread == "covariance"
@@ -156,13 +159,13 @@ class Predictor:
             return left.T @ right if full else np.einsum("ti,ti->i", left, right)
 
         def change(time: float) -> np.ndarray:
-            if kind == start:
-                return -product(cross[kind].T, solver.solve(cross[kind].T, 2 * time, *pace))
-            weights = solver.solve(cross[kind].T, time, *pace)
+            if kind == start and not pace.momentum:
+                return -product(cross[kind].T, solver.solve(cross[kind].T, 2 * time, pace))
+            weights = solver.solve(cross[kind].T, time, pace)
             mixed = product(weights, cross[start].T)
             return product(weights, grams[start] @ weights) - mixed - mixed.T
 
-        mean = np.array([cross[kind] @ solver.solve(self.y, time, *pace) for time in times.flat])
+        mean = np.array([cross[kind] @ solver.solve(self.y, time, pace) for time in times.flat])
         mean = mean.reshape(*times.shape, -1, *self.y.shape[1 + self._flat :])
         if before is None:
             return Prediction(mean)
@@ -204,7 +207,7 @@ class Predictor:
 
     def _prior(self, x: Any, kind: str, full: bool, given: Any, count: int) -> np.ndarray:
         if given is not None:
-            matrix = np.asarray(getattr(given, kind, given), float)
+            matrix = _checks.array("prior", getattr(given, kind, given))
             if matrix.shape not in ((count, count), *[(count,)] * (not full)):
                 raise InputError(f"`prior` must have shape {(count, count)}, not {matrix.shape}.")
             return matrix if full or matrix.ndim == 1 else np.diagonal(matrix)
@@ -224,10 +227,18 @@ class Predictor:
 
 def targets(y: ArrayLike) -> np.ndarray:
     """`y` as a finite array (P, outputs)."""
-    y = np.asarray(y)
+    y = _checks.array("y", y)
     if y.ndim not in (1, 2):
         raise InputError(f"`y` must have shape (inputs,) or (inputs, outputs), not {y.shape}.")
     return _checks.inputs("y", y[:, None] if y.ndim == 1 else y)
+
+
+def checked_steps(steps: Any) -> np.ndarray:
+    """One or several training times, which may be infinite."""
+    listed = steps.tolist() if hasattr(steps, "tolist") else steps
+    several = isinstance(listed, list | tuple | range) and len(listed) > 0
+    times = [_checks.real("steps", n, 0, math.inf) for n in (listed if several else [listed])]
+    return np.array(times if several else times[0])
 
 
 def _kind(kind: str) -> str:
@@ -242,8 +253,7 @@ def _matrix(found: Any, kind: str) -> np.ndarray:
 
 
 def _noise(noise: ArrayLike, count: int) -> np.ndarray:
-    given = np.asarray(noise)
-    fits = given.shape in ((), (count,)) and given.dtype.kind in "iuf"
-    if not (fits and np.isfinite(given).all() and (given >= 0).all()):
+    given = _checks.array("noise", noise, 0)
+    if given.shape not in ((), (count,)):
         raise InputError(f"`noise` must be a variance of at least 0, or {count} of them.")
-    return np.broadcast_to(given.astype(float), count)
+    return np.broadcast_to(given, count)

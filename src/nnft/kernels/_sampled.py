@@ -12,15 +12,16 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnft import nn, sampling
+from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.kernels._backprop import Draw, as_backprop
 from nnft.kernels._explicit import ByAutodiff
 
 
-@dataclass(frozen=True)
-class KernelDraws:
+@dataclass(frozen=True, repr=False)
+class KernelDraws(Brief):
     """The first output of each sampled network. `sampling.mean` averages a field, with errors.
 
     The fields belong to the same networks. With `ntk=False`, all but `nngp` are None.
@@ -78,7 +79,8 @@ def sample(
     """
     net, x = sampling.with_method(nn.as_network(net), method).accept(x, dtype)
     options: dict[str, Any] = {"samples": samples, "seed": seed, "memory": memory}
-    points = len(x)
+    points, ntk, blocks = len(x), _checks.flag("ntk", ntk), _checks.flag("blocks", blocks)
+    every_layer = _checks.flag("every_layer", every_layer)
     dense = sum(isinstance(layer, nn.Dense) for layer in net.layers) if every_layer else 1
     if not ntk:
         ensemble, prepared = net.prepared(x)

@@ -88,7 +88,7 @@ def kernel(
         checkpoint: A file from which the same call continues. The blocks lie in a file beside it,
             or beside `out`.
     """
-    kinds = kinds_of(kind)
+    kinds, blocks = kinds_of(kind), _checks.flag("blocks", blocks)
     job = _job(net, x1, x2, dtype, memory)
     (columns, rows), tile, size = job.inputs, job.tile, job.blocks.size
 

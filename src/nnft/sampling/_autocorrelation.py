@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnft import _checks
 from nnft.errors import InputError
 from nnft.sampling._estimate import BLOCKS, Estimate, from_deviations
 
@@ -24,7 +25,7 @@ def chain_mean(history: ArrayLike, *, method: str = "given", seed: int | None = 
     The jackknife blocks are 64 unbroken stretches. Their scatter is scaled up by what neighbouring
     stretches share. An entry is reliable if R̂ ≤ 1.05 and it has 256 effective samples.
     """
-    history = np.asarray(history, float)
+    history = _checks.array("history", history)
     if history.ndim < 2 or history.shape[1] < MIN_STEPS or history[..., :1].size == 0:
         raise InputError(
             f"`history` must have shape (chains, steps, …), with at least {MIN_STEPS} steps, but "
@@ -32,8 +33,8 @@ def chain_mean(history: ArrayLike, *, method: str = "given", seed: int | None = 
         )
     chains, steps, *shape = history.shape
     count = chains * steps
-    if count < BLOCKS or not np.isfinite(history).all():
-        raise InputError(f"`history` must hold at least {BLOCKS} records, all of them finite.")
+    if count < BLOCKS:
+        raise InputError(f"`history` must hold at least {BLOCKS} records.")
     value = history.mean((0, 1))
     centred = (history - value).reshape(chains, steps, -1)
     size = np.abs(centred).max((0, 1))

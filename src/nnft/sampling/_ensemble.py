@@ -90,6 +90,5 @@ def with_method(ensemble: E, method: str) -> E:
             f"Expected a network or another Ensemble, but got {type(ensemble).__name__}. "
             "Build one with nn.mlp or nn.Sequential, or subclass sampling.Ensemble."
         )
-    if method not in ("auto", "weights"):
-        raise InputError(f"`method` must be 'auto' or 'weights', but got {method!r}.")
-    return ensemble.explicit() if method == "weights" else ensemble
+    explicit = _checks.choice("method", method, ("auto", "weights")) == "weights"
+    return ensemble.explicit() if explicit else ensemble

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft.errors import InputError
 
 BLOCKS = 64
 """Draw i belongs to jackknife block i mod BLOCKS, in every estimate."""
 
+_MOST_SHOWN = 256
 _REPLICA_STEP = (BLOCKS - 1) ** -0.5
 
 
@@ -104,7 +107,13 @@ class Estimate:
     def __str__(self) -> str:
         value, error = np.ravel(self.value), np.ravel(self.error)
         places = np.arange(value.size).reshape(self.shape)
-        return np.array2string(places, formatter={"int": lambda i: _format(value[i], error[i])})
+        edge = 3 if places.ndim < 3 else 1
+        return np.array2string(
+            places,
+            threshold=_MOST_SHOWN,
+            edgeitems=edge,
+            formatter={"int": lambda i: _format(value[i], error[i])},
+        )
 
     def __repr__(self) -> str:
         doubt = "" if np.all(self.reliable) else ", heavy tails"
@@ -120,6 +129,14 @@ class Estimate:
 
 
 Operand = Estimate | ArrayLike
+
+
+def tolerances(rtol: float | None, atol: float | None) -> tuple[float, float]:
+    """A requested precision, with zero for a part that is left out."""
+    return (
+        0.0 if rtol is None else _checks.real("rtol", rtol, 0),
+        0.0 if atol is None else _checks.real("atol", atol, 0),
+    )
 
 
 def _pick(record: np.ndarray | None, index: Any) -> np.ndarray | None:
@@ -142,8 +159,10 @@ def derive(function: Callable[..., Any], *operands: Operand) -> Estimate:
     effective sample size and R̂ of any operand.
     """
     estimates = [operand for operand in operands if isinstance(operand, Estimate)]
-    values = [o.value if isinstance(o, Estimate) else np.asarray(o) for o in operands]
-    value = np.asarray(function(*values), float)
+    if not estimates:
+        raise InputError("At least one operand must be an Estimate, whose error is carried over.")
+    values = [o.value if isinstance(o, Estimate) else _exact(o) for o in operands]
+    value = np.asarray(_checks.function("function", function)(*values), float)
     with np.errstate(all="ignore"):
         moved = [
             v + _REPLICA_STEP * o.deviations if isinstance(o, Estimate) else [v] * BLOCKS
@@ -178,12 +197,22 @@ def derive(function: Callable[..., Any], *operands: Operand) -> Estimate:
     )
 
 
+def _exact(operand: Any) -> np.ndarray:
+    """An operand without an error. It may be an index, or an infinity."""
+    exact = np.asarray(operand)
+    if exact.dtype.kind not in "biuf":
+        raise InputError(
+            f"An Estimate combines with real numbers, not with {reprlib.repr(operand)}."
+        )
+    return exact
+
+
 def jackknife(draws: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) -> Estimate:
     """Any statistic of independent draws, with the error from leaving out one block at a time.
 
     Unlike `mean` and `cumulants`, this does not look for heavy tails.
     """
-    draws = np.asarray(draws)
+    draws, statistic = np.atleast_1d(_exact(draws)), _checks.function("statistic", statistic)
     count = min(_checks.integer("len(draws)", len(draws), 2), BLOCKS)
     blocks = np.arange(len(draws)) % count
     value = np.asarray(statistic(draws), float)
@@ -218,6 +247,9 @@ def from_deviations(
 
 def stack(estimates: Sequence[Estimate]) -> Estimate:
     """Join estimates of one shape along a new first axis."""
+    estimates = list(_checks.instance("estimates", estimates, Iterable, "a list of Estimates"))
+    if len({np.shape(getattr(estimate, "value", estimate)) for estimate in estimates}) != 1:
+        raise InputError("`estimates` must list one or more Estimates of the same shape.")
     return derive(lambda *values: np.stack(values), *estimates)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnft import _checks
 from nnft.errors import InputError
 from nnft.sampling._estimate import Estimate, derive
 
@@ -22,7 +23,8 @@ def fit_power_law(x: ArrayLike, y: Estimate) -> PowerLaw:
     The errors of the fit include the correlations between the points. Points with an infinite
     error are left out.
     """
-    x = np.asarray(x, float)
+    x = _checks.array("x", x)
+    _checks.instance("y", y, Estimate, "an Estimate, such as sampling.stack gives")
     if x.ndim != 1 or x.shape != y.shape or not np.all(x > 0):
         raise InputError(
             f"`x` must list one positive number for each entry of `y`, but the shapes are "

@@ -16,7 +16,7 @@ from nnft.sampling._accumulate import Accumulator
 from nnft.sampling._checkpoint import Section
 from nnft.sampling._draws import Drawer, collect
 from nnft.sampling._ensemble import Ensemble, with_method
-from nnft.sampling._estimate import BLOCKS, Estimate
+from nnft.sampling._estimate import BLOCKS, Estimate, tolerances
 from nnft.sampling._scope import Executor, long_job, section
 from nnft.sampling._tally import Tally
 
@@ -100,6 +100,7 @@ def measure(
         return arguments.pop("ensemble").measure(**arguments)
     ensemble, x = with_method(ensemble, method).accept(x, dtype)
     order = _checks.integer("order", order, 1, MAX_ORDER)
+    normalize = _checks.flag("normalize", normalize)
     estimator = _checks.choice("estimator", estimator, ("auto", "conditional", "plain"))
     if estimator == "conditional" and order % 2:
         raise InputError(
@@ -112,7 +113,7 @@ def measure(
     to_precision = rtol is not None or atol is not None
     if to_precision and samples is not None:
         raise InputError("Give `samples` or a precision, not both. `max_samples` caps the latter.")
-    rtol, atol = _checks.real("rtol", rtol or 0, 0), _checks.real("atol", atol or 0, 0)
+    rtol, atol = tolerances(rtol, atol)
     if to_precision and rtol + atol == 0:
         raise InputError("`rtol` or `atol` must be positive: no run reaches an error of zero.")
     max_samples = _checks.integer("max_samples", max_samples, MIN_SAMPLES)
@@ -173,7 +174,8 @@ def cumulants(
     """
     draws = _checks.inputs("draws", draws)
     order = _checks.integer("order", order, 1, MAX_ORDER)
-    points = draws.shape[1]
+    conditional = _checks.flag("conditional", conditional)
+    normalize, points = _checks.flag("normalize", normalize), draws.shape[1]
     if draws.shape[1:] != (points,) * (1 + conditional) or (conditional and order % 2):
         raise InputError(
             f"Got draws of shape {draws.shape} for order {order}. Pass shape (samples, P), or "
@@ -190,7 +192,8 @@ def cumulants(
 
 def mean(draws: ArrayLike) -> Estimate:
     """The mean over the first axis of independent draws, of any shape."""
-    draws = np.asarray(draws)
+    draws = np.atleast_1d(_checks.array("draws", draws))
+    _checks.integer("len(draws)", len(draws), MIN_SAMPLES)
     flat = cumulants(draws.reshape(len(draws), -1), 1)
     return replace(flat[np.arange(len(flat)).reshape(draws.shape[1:])], estimator="mean")
 

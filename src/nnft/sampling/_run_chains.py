@@ -19,7 +19,7 @@ from nnft.sampling._autocorrelation import (
 )
 from nnft.sampling._chain import GROUP_NUMBERS, Chain, Observables
 from nnft.sampling._chain_run import ChainRun
-from nnft.sampling._estimate import BLOCKS, Estimate
+from nnft.sampling._estimate import BLOCKS, Estimate, tolerances
 from nnft.sampling._scope import Executor, device_kind, long_job
 from nnft.sampling._walkers import Walkers, join
 
@@ -65,7 +65,8 @@ def run_chains(
         checkpoint: As for `measure`. More `steps` extend the run.
     """
     seed, keep = _checks.seed(seed), _checks.integer("keep", keep)
-    rtol, atol = _checks.real("rtol", rtol or 0, 0), _checks.real("atol", atol or 0, 0)
+    rtol, atol = tolerances(rtol, atol)
+    _checks.instance("chain", chain, Chain, "a sampling.Chain")
     if chains is None:
         fitting = GROUP_NUMBERS[device_kind()] // (2 * chain.size)
         chains = 2 ** int(np.log2(np.clip(fitting, 8, BLOCKS)))
@@ -80,12 +81,12 @@ def run_chains(
     elif keep > 1:
         raise InputError("`keep` spaces configurations evenly over the run, so it needs `steps`.")
     if warmup is not None:
-        warmup = _checks.integer("warmup", warmup, MIN_STEPS)
+        warmup = _checks.integer("warmup", warmup, MIN_STEPS, 10**7)
     what = f"Running {chains} chains of {chain.size:,} numbers and keeping {keep:,} of each"
     size = 8 * chains * chain.size * (32 + 3 * keep)
     _checks.within_budget(what, size, memory, "Use a smaller system, fewer `chains` or less `keep`")
 
-    walkers = Walkers(chain, chains, seed, observables or {}, warmup)
+    walkers = Walkers(chain, chains, seed, {} if observables is None else observables, warmup)
     record_bytes = 4 * 8 * chains * walkers.numbers_per_record  # the diagnosis makes copies
     target = steps or min(_FIRST_STEPS, limit)
     what, remedy = f"Recording {target:,} steps", "Use fewer `steps` or smaller observables"
