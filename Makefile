@@ -1,8 +1,9 @@
 PYTHON ?= python3
+LATEST_PYTHON ?= python3.13
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: report test lint reproduce benchmark
+.PHONY: report test test-latest test-install lint docs reproduce benchmark benchmark-gpu
 
 report: $(INSTALLED)
 	mkdir -p out
@@ -10,6 +11,19 @@ report: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Python 3.12 or newer, with the newest release of JAX and of everything else.
+test-latest:
+	$(LATEST_PYTHON) -m venv .venv-latest
+	.venv-latest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	.venv-latest/bin/pytest -q -n 2 --dist worksteal
+
+# A wheel and the last commit, each in a clean environment outside the checkout.
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --quiet
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -24,8 +38,16 @@ reproduce: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/kernel_speed.py $(if $(PEER),--peer $(PEER))
-	for name in run finite_width fields learner_speed models_speed; do \
+	for name in run scale ceilings finite_width fields learner_speed models_speed; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
+
+# With a CUDA build of JAX, and neural-tangents' sources, in the environment of $(PYTHON).
+benchmark-gpu:
+	$(PYTHON) -c 'import jax; jax.devices("gpu")'
+	$(PYTHON) benchmarks/kernel_speed.py --peer $(PYTHON) relu-large myrtle cnn graph attention
+	$(PYTHON) benchmarks/run.py
+	$(PYTHON) benchmarks/ceilings.py
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m pytest -q -n 8 --dist worksteal
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

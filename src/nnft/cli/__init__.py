@@ -1,6 +1,7 @@
 """The command line. Commands import JAX only once they run, so that `--help` is instant."""
 
 import gc
+import os
 import sys
 
 import typer
@@ -47,6 +48,7 @@ def main() -> None:
     """Run the command line. A user's mistake gives one message and exit status 2."""
     gc.set_threshold(200_000)  # importing and tracing JAX make many objects, and little garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers may share the GPU
     reuse_compiled_code()
     try:
         app(prog_name="nnft")

@@ -1,6 +1,7 @@
 """The options that spread a command over workers and let it resume."""
 
 import logging
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -96,4 +97,11 @@ def _start(workers: int | None, stack: ExitStack) -> Any:
         memory_limit=0,  # `memory` is the budget, and Dask would pause workers at its own
         silence_logs=logging.CRITICAL,
     )
-    return stack.enter_context(Client(stack.enter_context(cluster)))
+    client = stack.enter_context(Client(stack.enter_context(cluster)))
+    client.run(_ignore_interrupts)
+    return client
+
+
+def _ignore_interrupts() -> None:
+    """Ctrl-C reaches the workers too, but it is for us to save and then close them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

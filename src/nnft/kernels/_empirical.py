@@ -141,11 +141,13 @@ def empirical(
     plan, at_once = _plan(max(rows, columns), kept, passing, math.prod(inner), dtype, memory)
 
     def summarise(of_rows: bool, start: int) -> Any:
-        x, wanted = sets[of_rows], "ntk" in kinds
-        chosen = padded_rows(np.arange(rows if of_rows else columns), start, plan.size)
+        x, wanted, count = sets[of_rows], "ntk" in kinds, rows if of_rows else columns
+        size = min(plan.size, _rounded_up(count))
+        chosen = padded_rows(np.arange(count), start, size)
+        batch = max(n for n in range(1, min(at_once, size) + 1) if size % n == 0)
         if coupled:
-            return _features(model, x, chosen, at_once, wanted)
-        return _features(model, jax.tree.map(lambda a: a[chosen], x), None, at_once, wanted)
+            return _features(model, x, chosen, batch, wanted)
+        return _features(model, jax.tree.map(lambda a: a[chosen], x), None, batch, wanted)
 
     def combine(left: Any, right: Any, extent: tuple[int, int], diagonal: bool) -> np.ndarray:
         block = np.asarray(_kernels(left, right, kinds, blocks))
@@ -190,6 +192,12 @@ def _rows_are_independent(model: Model, x: Any) -> bool:
     return bool(np.abs(np.asarray(together) - np.asarray(alone)).max() <= tolerance)
 
 
+def _rounded_up(count: int) -> int:
+    """To four significant bits, so that few sizes are compiled and all of them divide well."""
+    step = 2 ** max(count.bit_length() - 4, 0)
+    return -(-count // step) * step
+
+
 def _plan(
     points: int, kept: int, passing: int, entry: int, dtype: np.dtype, memory: Memory
 ) -> tuple[Blocks, int]:
@@ -202,12 +210,11 @@ def _plan(
         return 4 * size * kept + min(at_once, size) * (passing + kept) + 8 * size**2 * entry
 
     size = min(points, max(at_once, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-    while size > 1 and (working(size) > budget or size**2 * entry > _NUMBERS_AT_ONCE):
+    while size > 1 and (working(_rounded_up(size)) > budget or size**2 * entry > _NUMBERS_AT_ONCE):
         size = math.ceil(size / 2)
-    size = math.ceil(points / math.ceil(points / size))
+    size = _rounded_up(math.ceil(points / math.ceil(points / size)))
     remedy = "Use fewer outputs or dtype='float32'"
     _checks.within_budget("One input's gradients", working(size) * dtype.itemsize, memory, remedy)
-    at_once = max(n for n in range(1, min(at_once, size) + 1) if size % n == 0)
     # XLA spreads these large products over all cores by itself.
     return Blocks(size, 1, 2 + max(budget - working(size), 0) // (size * kept)), at_once
 
