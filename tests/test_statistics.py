@@ -123,3 +123,11 @@ def test_runner_keeps_order_and_passes_errors_on():
     assert list(sampling.run(lambda i: i * i, 50, "Squares")) == [i * i for i in range(50)]
     with pytest.raises(ZeroDivisionError):
         list(sampling.run(lambda i: 1 / (i - 7), 50, "Ratios"))
+
+
+def test_the_fused_generator_gives_jax_s_bits(x64):
+    key = jax.random.key(2**40 + 7)
+    expected = jax.random.bits(key, (3, 5), "uint64")
+    np.testing.assert_array_equal(
+        jax.jit(sampling._normal._words, static_argnums=1)(key, (3, 5)), expected
+    )

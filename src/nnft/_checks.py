@@ -90,9 +90,7 @@ def inputs(name: str, x: ArrayLike, dtype: DTypeLike = "float64") -> np.ndarray:
     dtype = float_type(dtype)
     try:
         given = np.asarray(x)
-        if given.size > 10**8:  # it may be a file, or a broadcast view
-            needed = given.size * (1 + dtype.itemsize * (given.dtype != dtype))
-            within_ram(f"Checking `{name}`, of shape {given.shape},", needed, "Use fewer inputs")
+        _can_be_checked(name, given, dtype)
         if given.dtype.kind not in "biufO":
             raise TypeError(f"its dtype is {given.dtype}")
         with np.errstate(over="ignore"):
@@ -108,6 +106,12 @@ def inputs(name: str, x: ArrayLike, dtype: DTypeLike = "float64") -> np.ndarray:
             "one feature."
         )
     return _finite(name, array, given)
+
+
+def _can_be_checked(name: str, given: np.ndarray, dtype: np.dtype) -> None:
+    if given.size > 10**8:  # it may be a file, or a broadcast view
+        needed = given.size * (1 + dtype.itemsize * (given.dtype != dtype))
+        within_ram(f"Checking `{name}`, of shape {given.shape},", needed, "Use less data")
 
 
 def _finite(name: str, array: np.ndarray, given: np.ndarray) -> np.ndarray:
@@ -217,6 +221,7 @@ def array(name: str, value: Any, low: float = -math.inf, high: float = math.inf)
         raise InputError(
             f"`{name}` must be a regular array of finite numbers, but got {reprlib.repr(value)}."
         )
+    _can_be_checked(name, given, np.dtype(float))
     _finite(name, given, given)
     if (low, high) != (-math.inf, math.inf) and (
         outside := given[(given < low) | (given > high)]

@@ -10,7 +10,7 @@ from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._estimate import Estimate, derive, jackknife, stack
 from nnft.sampling._fit import PowerLaw, fit_power_law
 from nnft.sampling._measure import MIN_SAMPLES, cumulants, mean, measure, sample
-from nnft.sampling._normal import next_key, normal
+from nnft.sampling._normal import next_key, normal, uniform_pairs
 from nnft.sampling._progress import progress_bar
 from nnft.sampling._run_chains import run_chains
 from nnft.sampling._runner import gather, run
@@ -51,6 +51,7 @@ __all__ = [
     "sample",
     "section",
     "stack",
+    "uniform_pairs",
     "using",
     "with_method",
     "workers",

@@ -21,6 +21,7 @@ from nnft.sampling._devices import on_cpu, workers
 _TASK_SECONDS = 0.5
 _TASK_BYTES = 2**24
 _TASKS_PER_SLOT = 3
+_IDLE_SECONDS = 60  # after which the processes that we started leave
 
 _stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -141,5 +142,7 @@ def _without_fork(pool: Any) -> Any:
         import loky
 
         start = {"initializer": pool._initializer, "initargs": pool._initargs}
-        _stand_ins[pool] = loky.ProcessPoolExecutor(pool._max_workers, **start)
+        _stand_ins[pool] = loky.ProcessPoolExecutor(
+            pool._max_workers, timeout=_IDLE_SECONDS, **start
+        )
     return _stand_ins[pool]

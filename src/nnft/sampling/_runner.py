@@ -24,7 +24,7 @@ def run(
     then: Job = lambda result: result,
     most_workers: int | None = None,
     local: bool = False,
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """Yield `then(job(item(i)))` for i from 0 to chunks − 1, in order, holding only a few.
 
     Jobs run at full precision, on all local devices or on the executor of the enclosing
