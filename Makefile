@@ -38,7 +38,7 @@ reproduce: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/kernel_speed.py $(if $(PEER),--peer $(PEER))
-	for name in run scale ceilings finite_width fields learner_speed models_speed; do \
+	for name in run calls scale ceilings finite_width fields learner_speed models_speed; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 
 # With a CUDA build of JAX, and neural-tangents' sources, in the environment of $(PYTHON).

@@ -60,6 +60,8 @@ def test_nonsense_gets_a_short_explanation(call):
 def test_inputs_beyond_memory_are_refused_unread():
     with pytest.raises(TooLargeError, match="Checking `x1`"):
         nnft.kernel(NET, np.broadcast_to(1.0, (10**13, 3)))
+    with pytest.raises(TooLargeError, match="Every layer"):
+        kernels.by_layer(NET, np.ones((10**6, 3)))
 
 
 def test_results_show_briefly():

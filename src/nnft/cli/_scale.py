@@ -91,7 +91,8 @@ def _start(workers: int | None, stack: ExitStack) -> Any:
         n_workers=workers,
         threads_per_worker=1,
         host="127.0.0.1",
-        dashboard_address=None,
+        dashboard_address="127.0.0.1:0",  # None would still serve, on port 8787
+        scheduler_kwargs={"dashboard": False},
         worker_dashboard_address=None,
         security=True,
         memory_limit=0,  # `memory` is the budget, and Dask would pause workers at its own

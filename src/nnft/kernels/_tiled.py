@@ -141,9 +141,11 @@ def by_layer(net: nn.Sequential, x: ArrayLike | Inputs) -> dict[int, np.ndarray]
 
 
 def _by_layer(net: nn.Sequential, inputs: Inputs, points: int) -> dict[int, np.ndarray]:
-    limit, _ = net.infinite(nn.law_of(inputs, points)._replace(full=False))
+    limit, law = net.infinite(nn.law_of(inputs, points)._replace(full=False))
     if net.deterministic:
         return {}
+    size = len(inputs) ** 2 * (_pair_bytes(law, 8) + 8 * len(net.layers))
+    _checks.within_ram(f"Every layer's kernel of {len(inputs):,} inputs", size, "Use fewer of them")
     with sampling.full_precision():
         kernels = np.asarray(_layer_kernels(limit, inputs))
     return dict(enumerate(kernels, len(net.layers) - len(kernels)))
@@ -167,7 +169,7 @@ def _sizes(
 ) -> tuple[int, Blocks]:
     """The side of a tile, and the blocks. Sides are powers of two, so few programs are compiled."""
     per_tile, per_block, longest = _SIZES[device := sampling.device_kind()]
-    pair_bytes = (_LIVE_ARRAYS * law.largest + 2 * law.held) * itemsize
+    pair_bytes = _pair_bytes(law, itemsize)
     entry_bytes = 4 * math.prod(law.shape[:-1]) ** 2 * itemsize
     tile = _side(per_tile / law.largest, _LARGEST_CPU_TILE if device == "cpu" else longest)
     size = max(tile, _side(per_block / law.work, longest))
@@ -190,6 +192,10 @@ def _sizes(
     workers = min(max(1, 3 * budget // (4 * working())), sampling.workers())
     kept = 2 * workers + (budget - workers * working()) // (2 * size * row_bytes)
     return min(tile, size), Blocks(size, workers, kept)
+
+
+def _pair_bytes(law: nn.Law, itemsize: int) -> int:
+    return (_LIVE_ARRAYS * law.largest + 2 * law.held) * itemsize
 
 
 def _side(area: float, longest: int) -> int:
