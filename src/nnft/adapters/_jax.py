@@ -14,7 +14,7 @@ import numpy as np
 from nnft.adapters._adapter import Adapter, LossGradient, Recording, Visit
 from nnft.adapters._batch import Batch, arguments, is_array, to_numpy
 from nnft.adapters._jax_recording import JaxRecording
-from nnft.adapters._jaxpr import Program
+from nnft.adapters._jaxpr import Unrolled
 from nnft.adapters._tape import Tape
 from nnft.errors import InputError
 
@@ -70,7 +70,7 @@ class JaxAdapter(Adapter):
 
         return batch.map(converted)
 
-    def _program(self, batch: Batch) -> tuple[Program, list[jax.Array]]:
+    def _program(self, batch: Batch) -> tuple[Unrolled, list[jax.Array]]:
         """The model's steps, and the arrays that fill their first slots."""
         arrays, rest = eqx.partition(self._data(batch), is_array)
 
@@ -81,11 +81,11 @@ class JaxAdapter(Adapter):
             return eqx.filter(result, eqx.is_array)
 
         with self.explaining_failure():
-            closed = jax.make_jaxpr(function)(self.parameters, arrays)
-        return Program(closed), jax.tree.leaves((self.parameters, arrays))
+            program = Unrolled.of(function, self.parameters, arrays)
+        return program, jax.tree.leaves((self.parameters, arrays))
 
     @cached_property
-    def _traced(self) -> tuple[Program, list[jax.Array], list[int], Tape]:
+    def _traced(self) -> tuple[Unrolled, list[jax.Array], list[int], Tape]:
         program, given = self._program(self.batch)
         ops, slots = program.describe(list(self._named))
         outputs = tuple(slots.index(slot) for slot in program.results if slot in slots)

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnft.adapters._adapter import Recording
 from nnft.adapters._batch import to_numpy
-from nnft.adapters._jaxpr import Primitive, Step
+from nnft.algebra import Step
 
 
 def _linearize(
@@ -52,7 +52,7 @@ class JaxRecording(Recording):
         values = [self._values[slot] for slot in step.inputs]
         moving = tuple(i for i, slot in enumerate(step.inputs) if slot in self.varying)
         floats = tuple(i for i, kind in enumerate(kinds) if _is_float(kind.dtype))
-        compiled = isinstance(step.function, Primitive)
+        compiled = not (step.nested or step.name == "row")  # these never equal another step
         if moving and floats:
             linearize = _compiled_linearize if compiled else _linearize
             results, pullback = linearize(step.function, moving, floats, values)

@@ -7,9 +7,11 @@ from nnft.algebra._cumulants import (
 )
 from nnft.algebra._elementary import arccos, arcsin, correlation, economised, polynomial, safe_sqrt
 from nnft.algebra._hermite import TERMS, hermite_rule, hermite_table, mehler_sums, power_table
+from nnft.algebra._joint import gaussian_moments, joint_cumulant
 from nnft.algebra._monomials import Monomials, monomials
 from nnft.algebra._orthants import wedge_products
 from nnft.algebra._partitions import pairings, set_partitions
+from nnft.algebra._program import Program, Step, scan_parts
 from nnft.algebra._quadrature import Landmarks, gaussian_product, line_rule
 from nnft.algebra._quartet_series import SLOPE_PATTERNS, Tabulated, pattern_index, quartet_series
 from nnft.algebra._roots import MOST_UNROLLED_ROWS, gram_root, pivoted_cholesky, row_basis
@@ -22,6 +24,7 @@ from nnft.algebra._symmetric import (
     unique_rows,
 )
 from nnft.algebra._taylor import SlowSeriesWarning, discontinuities, taylor
+from nnft.algebra._waves import cos_turns, fine_shape, waves_on_grid, window_width
 
 __all__ = [
     "MOST_UNROLLED_ROWS",
@@ -29,19 +32,25 @@ __all__ = [
     "TERMS",
     "Landmarks",
     "Monomials",
+    "Program",
     "SlowSeriesWarning",
+    "Step",
     "Tabulated",
     "arccos",
     "arcsin",
     "correlation",
+    "cos_turns",
     "cumulants_from_moments",
     "discontinuities",
     "economised",
     "fill_rows",
+    "fine_shape",
+    "gaussian_moments",
     "gaussian_product",
     "gram_root",
     "hermite_rule",
     "hermite_table",
+    "joint_cumulant",
     "k_statistic_weight",
     "line_rule",
     "map_rows",
@@ -60,8 +69,11 @@ __all__ = [
     "quartet_series",
     "row_basis",
     "safe_sqrt",
+    "scan_parts",
     "set_partitions",
     "taylor",
     "unique_rows",
+    "waves_on_grid",
     "wedge_products",
+    "window_width",
 ]

@@ -17,7 +17,9 @@ def total(parts: Any) -> Any:
     return reduce(operator.add, parts)
 
 
-def product(a: Terms, b: Terms, multiply: Callable[[Any, Any], Any] = operator.mul) -> Terms:
+def product(
+    a: Sequence[Any], b: Sequence[Any], multiply: Callable[..., Any] = operator.mul
+) -> Terms:
     """The Cauchy product, for any bilinear `multiply`."""
     return [_kept(total(multiply(a[j], b[k - j]) for j in range(k + 1)), k) for k in range(len(a))]
 
@@ -85,6 +87,11 @@ def exponential(a: Terms, value: Any) -> Terms:
 
 def tanh(a: Terms, value: Any) -> Terms:
     return solution(a, [value], lambda k, y: [(k == 0) - _square_term(y, k)])[0]
+
+
+def tanh_slope(y: Terms) -> Terms:
+    """1 − y², written as `tanh` writes it, so that XLA works it out once."""
+    return [_kept((k == 0) - _square_term(y, k), k) for k in range(len(y))]
 
 
 def logistic(a: Terms, value: Any) -> Terms:

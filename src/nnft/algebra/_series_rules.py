@@ -36,12 +36,31 @@ def value_of(operand: Any) -> Any:
     return operand[0] if isinstance(operand, list) else operand
 
 
+def stackable(term: Any, length: int) -> bool:
+    """Whether a series is so long and its terms so small that one array is faster than a list."""
+    return length > 3 and np.size(term) <= 4096
+
+
 def _bilinear(bind: Bind, _: Any, a: Any, b: Any) -> Terms:
     if not isinstance(b, list):
         return [bind(term, b) for term in a]
     if not isinstance(a, list):
         return [bind(a, term) for term in b]
     return series.product(a, b, bind)
+
+
+def _contraction(bind: Bind, params: Any, a: Any, b: Any) -> Terms:
+    """Small matrix products cost more to start than to do, so all orders go in one."""
+    length = max(len(side) for side in (a, b) if isinstance(side, list))
+    outer = not params["dimension_numbers"][0][0]  # it becomes a plain product, and fuses
+    if outer or not (stackable(value_of(a), length) and stackable(value_of(b), length)):
+        return _bilinear(bind, params, a, b)
+    if not isinstance(a, list):
+        return list(jax.vmap(bind, (None, 0))(a, jnp.stack(b)))
+    if not isinstance(b, list):
+        return list(jax.vmap(bind, (0, None))(jnp.stack(a), b))
+    pairs = jax.vmap(jax.vmap(bind, (None, 0)), (0, None))(jnp.stack(a), jnp.stack(b))
+    return series.product(range(length), range(length), lambda j, k: pairs[j, k])
 
 
 def _multiply(bind: Bind, params: Any, a: Any, b: Any) -> Terms:
@@ -75,13 +94,19 @@ def _exponential_less_one(bind: Bind, _: Any, a: Terms) -> Terms:
     return [bind(a[0]), *series.exponential(a, jnp.exp(a[0]))[1:]]
 
 
+def _tanh_slope(bind: Bind, params: Any, g: Any, t: Any) -> Terms:
+    if not isinstance(t, list):
+        return _bilinear(bind, params, g, t)
+    return _bilinear(jnp.multiply, params, g, series.tanh_slope(t))
+
+
 def _recurrence(function: Callable[[Terms, Any], Terms]) -> Rule:
     return lambda bind, _, a: function(a, bind(a[0]))
 
 
 RULES: dict[str, Rule] = {
     "mul": _multiply,
-    "dot_general": _bilinear,
+    "dot_general": _contraction,
     "conv_general_dilated": _bilinear,
     "div": _divide,
     "square": lambda bind, _, a: series.square(a),
@@ -92,6 +117,7 @@ RULES: dict[str, Rule] = {
     "exp": _recurrence(series.exponential),
     "expm1": _exponential_less_one,
     "tanh": _recurrence(series.tanh),
+    "tanh_slope": _tanh_slope,
     "logistic": _recurrence(series.logistic),
     "sin": lambda bind, _, a: series.sine_and_cosine(a)[0],
     "cos": lambda bind, _, a: series.sine_and_cosine(a)[1],

@@ -13,15 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 
 from nnft import _checks
 from nnft.algebra import _series as series
+from nnft.algebra._program import Program, Step, scan_parts
 from nnft.algebra._series import Terms
-from nnft.algebra._series_rules import BY_DERIVATIVE, PIECEWISE_LINEAR, RULES, STEPS, value_of
+from nnft.algebra._series_rules import (
+    BY_DERIVATIVE,
+    PIECEWISE_LINEAR,
+    RULES,
+    STEPS,
+    stackable,
+    value_of,
+)
+from nnft.algebra._tanh_slopes import shorten_tanh_slopes
 from nnft.errors import InputError, NnftWarning
 
-_CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"})
 _HARMLESS_TESTS = frozenset({"ne", "is_finite"})
 
 
@@ -46,14 +53,9 @@ def _is_real(value: Any) -> bool:
     return jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
 
-def _needed(jaxpr: Any) -> list[Any]:
-    """The equations that the outputs depend on."""
-    live, kept = {id(variable) for variable in jaxpr.outvars}, []
-    for equation in reversed(jaxpr.eqns):
-        if any(id(variable) in live for variable in equation.outvars):
-            live.update(map(id, equation.invars))
-            kept.append(equation)
-    return kept[::-1]
+def _is_infinity(value: Any) -> bool:
+    """A comparison with infinity guards against overflow, and is no jump."""
+    return not _checks.is_traced(value) and np.ndim(value) == 0 and not np.isfinite(value)
 
 
 class _Expansion:
@@ -71,39 +73,32 @@ class _Expansion:
             return [[out] for out in function(*map(value_of, operands))]
         return self.evaluate(jax.make_jaxpr(function)(*map(value_of, operands)), operands)
 
-    def evaluate(self, closed: Any, operands: Sequence[Any]) -> list[Any]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        known = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
-        known.update(zip(jaxpr.invars, operands, strict=True))
+    def evaluate(self, traced: Any, operands: Sequence[Any]) -> list[Any]:
+        program = Program(traced)
+        known = program.constants | dict(enumerate(operands))
+        shorten_tanh_slopes(program)
+        for step in program.needed():
+            results = self._apply(program, step, [known[n] for n in step.inputs])
+            known.update(zip(step.outputs, results, strict=True))
+        return [known[n] for n in program.results]
 
-        def read(variable: Any) -> Any:
-            return variable.val if isinstance(variable, Literal) else known[variable]
-
-        for equation in _needed(jaxpr):
-            results = self._apply(equation, [read(variable) for variable in equation.invars])
-            known.update(zip(equation.outvars, results, strict=True))
-        return [read(variable) for variable in jaxpr.outvars]
-
-    def _apply(self, equation: Any, operands: list[Any]) -> list[Any]:
-        primitive, params = equation.primitive, equation.params
-        name, values = primitive.name, [value_of(operand) for operand in operands]
+    def _apply(self, program: Program, step: Step, operands: list[Any]) -> list[Any]:
+        name, outputs, params = step.name, step.function, step.settings
+        values, types = list(map(value_of, operands)), [program.types[n] for n in step.outputs]
 
         def bind(*arrays: Any) -> Any:
-            return primitive.bind(*arrays, **primitive.get_bind_params(params))
-
-        def outputs(*arrays: Any) -> list[Any]:
-            return list(bind(*arrays)) if primitive.multiple_results else [bind(*arrays)]
+            return outputs(*arrays)[0]
 
         if name == "stop_gradient" or not any(isinstance(operand, list) for operand in operands):
             return outputs(*values)
-        if name in _CALLS:
-            return self.evaluate(params.get("jaxpr") or params["call_jaxpr"], operands)
-        if name in ("scan", "while", "cond"):
-            return getattr(self, f"_{name}")(equation, operands)
-        real = [jnp.issubdtype(out.aval.dtype, jnp.inexact) for out in equation.outvars]
+        if name == "scan":
+            parts = scan_parts(params["jaxpr"], [program.types[n] for n in step.inputs], types)
+            return self._scan(params, *(operands[part] for part in parts))
+        if name in ("while", "cond"):
+            return getattr(self, f"_{name}")(params, operands)
+        real = [jnp.issubdtype(kind.dtype, jnp.inexact) for kind in types]
         if name in STEPS or not all(real):
-            literals = [v.val for v in equation.invars if isinstance(v, Literal)]
-            if name not in _HARMLESS_TESTS and all(np.isfinite(v).all() for v in literals):
+            if name not in _HARMLESS_TESTS and not any(map(_is_infinity, values)):
                 self.jumps.add(name)
             if name in STEPS or not any(real):
                 return outputs(*values)
@@ -151,46 +146,45 @@ class _Expansion:
     def _all_filled(self, values: Sequence[Any]) -> list[Any]:
         return [self.filled(value) for value in values]
 
-    def _scan(self, equation: Any, operands: list[Any]) -> list[Any]:
-        params = equation.params
-        body = params["jaxpr"]
+    def _packed(self, state: Sequence[Any]) -> list[Any]:
+        """A loop's state, with each small series as a tuple of one array, which is updated at once."""
+        return [
+            (jnp.stack(v),) if isinstance(v, list) and stackable(v[0], len(v)) else v
+            for v in self._all_filled(state)
+        ]
 
-        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(v.aval.ndim == aval.ndim for v, aval in zip(outer, inner, strict=True))
+    def _scan(self, params: Any, fixed: list[Any], start: list[Any], items: list[Any]) -> list[Any]:
+        def step(state: list[Any], item: list[Any]) -> tuple[list[Any], list[Any]]:
+            found = self.evaluate(params["jaxpr"], [*fixed, *_unpacked(state), *item])
+            return self._packed(found[: len(state)]), found[len(state) :]
 
-        carried = unstacked(equation.outvars, body.out_avals)
-        sliced = unstacked(equation.invars, body.in_avals)
-        fixed = operands[: sliced - carried]
-
-        def step(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
-            found = self.evaluate(body, [*fixed, *state, *items])
-            return self._all_filled(found[:carried]), found[carried:]
-
-        start = self._all_filled(operands[sliced - carried : sliced])
         state, stacked = lax.scan(
-            step, start, operands[sliced:], params["length"], params["reverse"]
+            step, self._packed(start), items, params["length"], params["reverse"]
         )
-        return [*state, *stacked]
+        return [*_unpacked(state), *stacked]
 
-    def _while(self, equation: Any, operands: list[Any]) -> list[Any]:
-        params = equation.params
+    def _while(self, params: Any, operands: list[Any]) -> list[Any]:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
         def running(state: list[Any]) -> Any:
-            return self.evaluate(params["cond_jaxpr"], [*operands[:first], *state])[0]
+            return self.evaluate(params["cond_jaxpr"], [*operands[:first], *_unpacked(state)])[0]
 
         def step(state: list[Any]) -> list[Any]:
-            found = self.evaluate(params["body_jaxpr"], [*operands[first:second], *state])
-            return self._all_filled(found)
+            given = [*operands[first:second], *_unpacked(state)]
+            return self._packed(self.evaluate(params["body_jaxpr"], given))
 
-        return lax.while_loop(running, step, self._all_filled(operands[second:]))
+        return _unpacked(lax.while_loop(running, step, self._packed(operands[second:])))
 
-    def _cond(self, equation: Any, operands: list[Any]) -> list[Any]:
+    def _cond(self, params: Any, operands: list[Any]) -> list[Any]:
         branches = [
             lambda branch=branch: self._all_filled(self.evaluate(branch, operands[1:]))
-            for branch in equation.params["branches"]
+            for branch in params["branches"]
         ]
         return lax.switch(operands[0], branches)
+
+
+def _unpacked(state: Sequence[Any]) -> list[Any]:
+    return [list(value[0]) if isinstance(value, tuple) else value for value in state]
 
 
 def _linear(function: Callable[..., list[Any]], moving: list[Terms]) -> list[Terms]:

@@ -14,10 +14,10 @@ from numpy.typing import DTypeLike
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
+from nnft.algebra import Program
 from nnft.errors import InputError, NumericalError
 from nnft.kernels._assembly import Blocks, Matrix, as_kernel, assemble, kinds_of, padded_rows
 from nnft.kernels._gradients import Factors, Features, features, gram, passing_numbers
-from nnft.kernels._program import Program
 
 Apply = Callable[[Any, Any], Array]
 
@@ -74,7 +74,7 @@ class Model(eqx.Module):
                 jax.tree.unflatten(data_tree, arrays[len(leaves) :]),
             )
 
-        return Program(flat, [*leaves, *(array[:1] for array in data)])
+        return Program.of(flat, *leaves, *(array[:1] for array in data))
 
     def features(self, x: Any, at_once: int | None = None) -> Features:
         """For a function that treats each row of `x` alone, in batches of `at_once` rows."""

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnft.kernels._program import Program, Step
+from nnft.algebra import Program, Step
 from nnft.nn import convolution_patches
 
 _REARRANGEMENTS = {"transpose", "reshape", "squeeze", "copy"}
@@ -43,14 +43,16 @@ class _Use(NamedTuple):
 
 def features(program: Program, leaves: Sequence[Array], data: Sequence[Array]) -> Features:
     """The outputs, and the gradient of each with respect to `leaves`, the first arguments."""
-    uses, outputs = _find_uses(program, len(leaves)), program.types[program.output].size
+    uses, outputs = _find_uses(program, len(leaves)), program.types[program.results[0]].size
     whole = dict(enumerate(leaves))
     for use in uses.values():
         del whole[use.leaf]
 
     def run(whole: dict[int, Array], nudges: dict[int, Array]) -> tuple[Array, dict[int, Array]]:
-        values = program.run([whole.get(n, a) for n, a in enumerate([*leaves, *data])], nudges)
-        return values[program.output].ravel(), {n: _seen(values, use) for n, use in uses.items()}
+        values = program.run(dict(enumerate([*leaves, *data])) | whole, nudges)
+        return values[program.results[0]].ravel(), {
+            n: _seen(values, use) for n, use in uses.items()
+        }
 
     nudges = {n: jnp.zeros(program.types[n].shape, program.types[n].dtype) for n in uses}
     output, pull, seen = jax.vjp(run, whole, nudges, has_aux=True)
@@ -73,7 +75,7 @@ def passing_numbers(program: Program, leaves: int) -> int:
         if all(n in shared or not program.types[n].shape for n in step.inputs):
             shared.update(step.outputs)
     own = sum(program.types[n].size for s in program.steps for n in s.outputs if n not in shared)
-    return 1 + (1 + program.types[program.output].size) * own
+    return 1 + (1 + program.types[program.results[0]].size) * own
 
 
 def _worth_factoring(places: int, fan_in: int, units: int) -> bool:
@@ -82,14 +84,14 @@ def _worth_factoring(places: int, fan_in: int, units: int) -> bool:
 
 def _find_uses(program: Program, leaves: int) -> dict[int, _Use]:
     """The uses, by the number of their result."""
-    readers = Counter([program.output, *(n for step in program.steps for n in step.inputs)])
+    readers = Counter([*program.results, *(n for step in program.steps for n in step.inputs)])
     reader = {n: step for step in program.steps for n in step.inputs}
     uses = {}
     for leaf in range(leaves):
         value = leaf
         scalings: list[tuple[int, int]] = []
         while readers[value] == 1 and (step := reader.get(value)):
-            side, name = step.inputs.index(value), step.primitive.name
+            side, name = step.inputs.index(value), step.name
             if _is_plain_product(step, side):
                 uses[step.outputs[0]] = _Use(leaf, step, side, scalings)
                 break
@@ -105,17 +107,17 @@ def _find_uses(program: Program, leaves: int) -> dict[int, _Use]:
 
 def _is_plain_product(step: Step, side: int) -> bool:
     settings = step.settings
-    if step.primitive.name == "conv_general_dilated":
+    if step.name == "conv_general_dilated":
         ungrouped = settings["feature_group_count"] == settings["batch_group_count"] == 1
         either = zip(settings["window_strides"], settings["lhs_dilation"], strict=True)
         return side == 1 and ungrouped and all(1 in both for both in either)
-    return step.primitive.name == "dot_general" and not settings["dimension_numbers"][1][0]
+    return step.name == "dot_general" and not settings["dimension_numbers"][1][0]
 
 
 def _seen(values: dict[int, Any], use: _Use) -> Array:
     """What the weights multiply, as (places, fan-in), times their scalar factors."""
     seen, layout = values[use.step.inputs[1 - use.side]], use.step.settings["dimension_numbers"]
-    if use.step.primitive.name == "dot_general":
+    if use.step.name == "dot_general":
         axes = layout[0][1 - use.side]
         fan_in = math.prod(seen.shape[axis] for axis in axes)
         seen = jnp.moveaxis(seen, axes, range(-len(axes), 0))
@@ -130,7 +132,7 @@ def _seen(values: dict[int, Any], use: _Use) -> Array:
 
 def _back(gradient: Array, use: _Use, places: int) -> Array:
     """The gradients with respect to a use's result, as (outputs, places, units)."""
-    if use.step.primitive.name != "dot_general":
+    if use.step.name != "dot_general":
         batch, channel, *positions = use.step.settings["dimension_numbers"].out_spec
         gradient = gradient.transpose(0, *(axis + 1 for axis in (batch, *positions, channel)))
     elif use.side == 0:  # a product's result has its left operand's axes first

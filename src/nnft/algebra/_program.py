@@ -1,0 +1,146 @@
+"""A JAX function as one flat list of steps, which can be inspected and run with changes.
+
+This is the only reader of jaxprs. Taylor mode, empirical kernels and model checks build on it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax.extend import core
+
+_CALLS = frozenset({"jit", "closed_call", "core_call", "checkpoint", "remat2"})
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A primitive with its settings, as a function. Equal operations compute the same."""
+
+    primitive: core.Primitive
+    settings: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        found = self.primitive.bind(
+            *operands, **self.primitive.get_bind_params(dict(self.settings))
+        )
+        return list(found) if self.primitive.multiple_results else [found]
+
+
+class Step(NamedTuple):
+    """One operation of a `Program`, from numbered values to numbered values."""
+
+    name: str
+    function: Callable[..., list[Any]]
+    settings: Mapping[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def nested(self) -> bool:
+        """Whether it holds programs of its own: a loop, a branch or a custom derivative."""
+        return any(True for _ in core.jaxprs_in_params(self.settings))
+
+
+class Program:
+    """The steps of a jaxpr, with its calls inlined. Values are numbered, the arguments first.
+
+    Attributes:
+        steps: In the order in which they run.
+        types: The shape and dtype of each value.
+        constants: The values that the function closes over, and its literal numbers.
+        arguments: The numbers of the arguments.
+        results: The numbers of the results.
+    """
+
+    def __init__(self, traced: Any) -> None:
+        self.steps: list[Step] = []
+        self.types: list[Any] = []
+        self.constants: dict[int, Any] = {}
+        self.arguments = [self._new(v.aval) for v in getattr(traced, "jaxpr", traced).invars]
+        self.results = self.inline(traced, self.arguments)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *arguments: Any) -> Self:
+        """Trace a function. Its arguments and results are flattened as pytrees."""
+        return cls(jax.make_jaxpr(function)(*arguments))
+
+    def inline(self, traced: Any, arguments: Sequence[int]) -> list[int]:
+        """Append the steps of a jaxpr, and return the numbers of its results."""
+        jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+        numbers = dict(zip(jaxpr.invars, arguments, strict=True))
+        for variable, value in zip(jaxpr.constvars, constants, strict=True):
+            numbers[variable] = self._constant(value, variable.aval)
+
+        def number(atom: Any) -> int:
+            literal = isinstance(atom, core.Literal)
+            return self._constant(atom.val, atom.aval) if literal else numbers[atom]
+
+        for equation in jaxpr.eqns:
+            name, settings = equation.primitive.name, equation.params
+            inputs = [number(atom) for atom in equation.invars]
+            if name in _CALLS:
+                outputs = self.inline(settings.get("jaxpr") or settings["call_jaxpr"], inputs)
+            else:
+                operation = Operation(equation.primitive, tuple(settings.items()))
+                types = [variable.aval for variable in equation.outvars]
+                outputs = self.append(name, operation, settings, inputs, types)
+            numbers.update(zip(equation.outvars, outputs, strict=True))
+        return [number(atom) for atom in jaxpr.outvars]
+
+    def append(
+        self,
+        name: str,
+        function: Callable[..., list[Any]],
+        settings: Mapping[str, Any],
+        inputs: Sequence[int],
+        types: Sequence[Any],
+    ) -> list[int]:
+        """Add a step, and return the numbers of its outputs."""
+        outputs = [self._new(kind) for kind in types]
+        self.steps.append(Step(name, function, settings, tuple(inputs), tuple(outputs)))
+        return outputs
+
+    def needed(self) -> list[Step]:
+        """The steps that the results depend on."""
+        live, kept = set(self.results), []
+        for step in reversed(self.steps):
+            if not live.isdisjoint(step.outputs):
+                live.update(step.inputs)
+                kept.append(step)
+        return kept[::-1]
+
+    def run(
+        self, given: Mapping[int, Any], nudges: Mapping[int, Any] | None = None
+    ) -> dict[int, Any]:
+        """All values, from the arguments and any constants to replace, by their numbers.
+
+        Each of the `nudges` is added to the value of its number as that arises.
+        """
+        values = {**self.constants, **given}
+        for step in self.steps:
+            found = step.function(*(values[n] for n in step.inputs))
+            for n, value in zip(step.outputs, found, strict=True):
+                values[n] = value + nudges[n] if nudges and n in nudges else value
+        return values
+
+    def _new(self, kind: Any) -> int:
+        self.types.append(kind)
+        return len(self.types) - 1
+
+    def _constant(self, value: Any, kind: Any) -> int:
+        self.constants[number := self._new(kind)] = value
+        return number
+
+
+def scan_parts(body: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[slice, ...]:
+    """Which operands of a scan are fixed, carried and scanned over, from the types outside it.
+
+    The names of the settings that say so differ between JAX's versions.
+    """
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried, whole = unstacked(outputs, body.out_avals), unstacked(inputs, body.in_avals)
+    return slice(whole - carried), slice(whole - carried, whole), slice(whole, None)
