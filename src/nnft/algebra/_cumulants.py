@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any
 
-from scipy.special import stirling2
+import scipy
 
 
 def moments_from_cumulants(cumulants: Sequence[Any]) -> list[Any]:
@@ -54,7 +54,7 @@ def k_statistic_weight(block_sizes: tuple[int, ...], samples: int) -> float:
 
 @cache
 def _splittings(size: int, parts: int) -> int:
-    return int(stirling2(size, parts, exact=True))
+    return int(scipy.special.stirling2(size, parts, exact=True))
 
 
 def _moebius(blocks: int) -> int:

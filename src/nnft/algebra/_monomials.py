@@ -4,7 +4,7 @@ import math
 from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy import sparse, special
+import scipy
 
 from nnft.algebra._symmetric import packed_entries, packed_position
 
@@ -36,11 +36,12 @@ class Monomials:
         return math.comb(variables + order, order) * (variables + 16 * order) + 64 * pairs
 
     def of_degree(self, n: int) -> slice:
+        """Where the monomials of degree n stand."""
         return slice(self.starts[n], self.starts[n + 1])
 
     def multiplicities(self, n: int) -> np.ndarray:
         """n!/α!: how often each packed entry stands in the whole tensor."""
-        return special.factorial(n) / self.factorials[self.of_degree(n)]
+        return scipy.special.factorial(n) / self.factorials[self.of_degree(n)]
 
     @cached_property
     def raised(self) -> np.ndarray:
@@ -66,10 +67,10 @@ class Monomials:
             found.append(np.reshape(np.broadcast_arrays(left[:, None], right, sums), (3, -1)))
         return np.concatenate(found, axis=1)
 
-    def times(self, series: np.ndarray) -> sparse.csr_array:
+    def times(self, series: np.ndarray) -> "scipy.sparse.csr_array":
         """The matrix that multiplies a series by this scalar one."""
         left, right, sums = self.pairs
-        return sparse.csr_array((series[left], (sums, right)), shape=(self.size, self.size))
+        return scipy.sparse.csr_array((series[left], (sums, right)), shape=(self.size, self.size))
 
     def values(self, y: np.ndarray) -> np.ndarray:
         """y^α, shape (monomials, …), for y of shape (variables, …)."""
@@ -81,7 +82,7 @@ class Monomials:
 
     def exp(self, series: np.ndarray) -> np.ndarray:
         """The exponential of a series with no constant term."""
-        return self.substituted(1 / special.factorial(np.arange(self.order + 1)), series)
+        return self.substituted(1 / scipy.special.factorial(np.arange(self.order + 1)), series)
 
     def substituted(self, outer: np.ndarray, series: np.ndarray) -> np.ndarray:
         """Σ outer[k]·seriesᵏ."""
@@ -106,4 +107,5 @@ class Monomials:
 
 @lru_cache(maxsize=8)
 def monomials(variables: int, order: int) -> Monomials:
+    """The shared, cached `Monomials` of this size."""
     return Monomials(variables, order)

@@ -3,7 +3,7 @@
 This is the only reader of jaxprs. Taylor mode, empirical kernels and model checks build on it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -67,7 +67,8 @@ class Program:
 
     def inline(self, traced: Any, arguments: Sequence[int]) -> list[int]:
         """Append the steps of a jaxpr, and return the numbers of its results."""
-        jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+        jaxpr = getattr(traced, "jaxpr", traced)
+        constants = getattr(traced, "consts", [None] * len(jaxpr.constvars))
         numbers = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, value in zip(jaxpr.constvars, constants, strict=True):
             numbers[variable] = self._constant(value, variable.aval)
@@ -109,6 +110,13 @@ class Program:
                 live.update(step.inputs)
                 kept.append(step)
         return kept[::-1]
+
+    def with_nested(self) -> Iterator["Program"]:
+        """This program, and those within its loops, branches and custom derivatives."""
+        yield self
+        for step in self.steps:
+            for jaxpr in core.jaxprs_in_params(step.settings):
+                yield from Program(jaxpr).with_nested()
 
     def run(
         self, given: Mapping[int, Any], nudges: Mapping[int, Any] | None = None

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
+import scipy
 
 from nnft.algebra._hermite import TERMS, power_table
 from nnft.algebra._symmetric import unique_rows
@@ -234,5 +234,6 @@ def _angular_basis(degree: int) -> np.ndarray:
 
 @cache
 def _root_binomials() -> np.ndarray:
+    gammaln = scipy.special.gammaln
     j, k = np.ogrid[:TERMS, : _DEGREES[-1]]
     return np.exp((gammaln(j + k + 1) - gammaln(j + 1) - gammaln(k + 1)) / 2)

@@ -30,6 +30,8 @@ BY_DERIVATIVE = frozenset(
     erf_inv erfc exp2 lgamma log log1p polygamma pow reduce_prod tan""".split()  # noqa: SIM905
 )
 STEPS = frozenset({"ceil", "floor", "round", "sign"})
+# They jump with no comparison to show it. The last two are the derivatives of max pooling.
+JUMPING = frozenset({"rem", "select_and_gather_add", "select_and_scatter_add"})
 
 
 def value_of(operand: Any) -> Any:

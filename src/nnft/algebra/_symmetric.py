@@ -6,6 +6,7 @@ import numpy as np
 
 
 def packed_size(points: int, order: int) -> int:
+    """The number of distinct entries of a symmetric tensor of shape (points,)*order."""
     return math.comb(points + order - 1, order)
 
 

@@ -20,6 +20,7 @@ from nnft.algebra._program import Program, Step, scan_parts
 from nnft.algebra._series import Terms
 from nnft.algebra._series_rules import (
     BY_DERIVATIVE,
+    JUMPING,
     PIECEWISE_LINEAR,
     RULES,
     STEPS,
@@ -56,6 +57,11 @@ def _is_real(value: Any) -> bool:
 def _is_infinity(value: Any) -> bool:
     """A comparison with infinity guards against overflow, and is no jump."""
     return not _checks.is_traced(value) and np.ndim(value) == 0 and not np.isfinite(value)
+
+
+def _rounds(traced: Any) -> bool:
+    """Whether it is a staircase, whatever its custom derivative says."""
+    return any(step.name in STEPS for step in Program(traced).steps)
 
 
 class _Expansion:
@@ -97,6 +103,8 @@ class _Expansion:
         if name in ("while", "cond"):
             return getattr(self, f"_{name}")(params, operands)
         real = [jnp.issubdtype(kind.dtype, jnp.inexact) for kind in types]
+        if name in JUMPING or (name == "custom_jvp_call" and _rounds(params["call_jaxpr"])):
+            self.jumps.add(name)
         if name in STEPS or not all(real):
             if name not in _HARMLESS_TESTS and not any(map(_is_infinity, values)):
                 self.jumps.add(name)
@@ -116,9 +124,9 @@ class _Expansion:
             found = outputs(*(next(given) if isinstance(o, list) else o for o in operands))
             return [out for out, kept in zip(found, real, strict=True) if kept]
 
-        if name in PIECEWISE_LINEAR:
+        if name in PIECEWISE_LINEAR and not (name == "abs" and jnp.iscomplexobj(values[0])):
             expanded = _linear(smooth_part, moving)
-        elif name in BY_DERIVATIVE or self.length == 2:
+        elif name in BY_DERIVATIVE or name == "abs" or self.length == 2:
             expanded = self._integrated(smooth_part, moving)
         else:
             _checks.warn(
@@ -147,7 +155,7 @@ class _Expansion:
         return [self.filled(value) for value in values]
 
     def _packed(self, state: Sequence[Any]) -> list[Any]:
-        """A loop's state, with each small series as a tuple of one array, which is updated at once."""
+        """A loop's state. A small series becomes a tuple of one array, to be updated at once."""
         return [
             (jnp.stack(v),) if isinstance(v, list) and stackable(v[0], len(v)) else v
             for v in self._all_filled(state)

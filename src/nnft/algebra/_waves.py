@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array, lax
 from jaxtyping import Complex, Float
-from scipy.fft import next_fast_len
 
 from nnft.algebra._elementary import economised, polynomial
 
@@ -28,7 +28,7 @@ def window_width(tolerance: float) -> int:
 
 def fine_shape(shape: Sequence[int], width: int) -> tuple[int, ...]:
     """The grid of frequencies on which `waves_on_grid` works."""
-    return tuple(next_fast_len(max(2 * size, width)) for size in shape)
+    return tuple(scipy.fft.next_fast_len(max(2 * size, width)) for size in shape)
 
 
 def waves_on_grid(
