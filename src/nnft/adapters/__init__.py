@@ -4,7 +4,7 @@ An adapter runs a model and lists what it did as a tape of operations. Everythin
 about a model's structure is read from that tape, in the same way for each framework.
 """
 
-from nnft.adapters._adapter import Adapter, Call, Recording, Settings
+from nnft.adapters._adapter import Adapter, Call, Recording, Settings, explaining
 from nnft.adapters._batch import Batch, to_numpy
 from nnft.adapters._graph import Graph, Join, Layer, members
 from nnft.adapters._open import OPTIONAL, adapt, adapter_type, built, need, randomness
@@ -27,6 +27,7 @@ __all__ = [
     "adapt",
     "adapter_type",
     "built",
+    "explaining",
     "members",
     "need",
     "randomness",

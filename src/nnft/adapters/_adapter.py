@@ -3,11 +3,12 @@
 import abc
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from nnft import _checks
 from nnft.adapters._batch import Batch
 from nnft.adapters._tape import Tape
 from nnft.errors import InputError, NnftError
@@ -17,10 +18,20 @@ Call = Callable[[Any, Any], Any]
 
 
 class Settings(NamedTuple):
+    """How a model is run."""
+
     training: bool = True
     seed: Any = 0
     """Of dropout masks, and of a Flax module without variables. JAX models also take a key."""
     call: Call | None = None
+
+    @classmethod
+    def of(cls, mode: str, call: Call | None, seed: int) -> "Settings":
+        """From a user's arguments."""
+        _checks.instance("call", call, Callable | None, "a function call(model, batch)")
+        return cls(
+            _checks.choice("mode", mode, ("train", "eval")) == "train", _checks.seed(seed), call
+        )
 
 
 class Recording(abc.ABC):
@@ -101,7 +112,12 @@ class Adapter(abc.ABC):
         """The model after training on the batch. This alone may change the model in place."""
 
     def with_model(self, model: Any) -> "Adapter":
+        """For a result of `written` or `after_steps`: the same model, with other parameters."""
         return type(self)(model, self.batch, self.settings)
+
+    def on(self, batch: Batch) -> "Adapter":
+        """The same model on another batch."""
+        return type(self)(self.model, batch, self.settings)
 
     def axes_of_batch_size(self, number: int) -> list[int]:
         """The axes as long as the batch or, failing that, a first axis that is a multiple."""
@@ -109,18 +125,25 @@ class Adapter(abc.ABC):
         exact = [axis for axis, length in enumerate(shape) if length == size]
         return exact or ([0] if shape and shape[0] % size == 0 else [])
 
-    @contextmanager
-    def explaining_failure(self) -> Iterator[None]:
+    def explaining_failure(self) -> AbstractContextManager[None]:
         """Turn an error in the user's model into one that says how it was called."""
-        try:
-            yield
-        except NnftError:
-            raise
-        except Exception as error:
-            shapes = self.batch.map(lambda array: tuple(array.shape))
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"The model failed on a batch of shape {shapes} ({type(error).__name__}: {cause}). "
-                "A tuple is passed as arguments and a dict as keywords, so leave the labels out. "
-                "For anything else, give call=lambda model, batch: …"
-            ) from error
+        return explaining(
+            "The model",
+            lambda: f" on a batch of shape {self.batch.map(lambda array: tuple(array.shape))}",
+            " A tuple is passed as arguments and a dict as keywords, so leave the labels out. For "
+            "anything else, give call=lambda model, batch: …",
+        )
+
+
+@contextmanager
+def explaining(what: str, how: Callable[[], str] = str, remedy: str = "") -> Iterator[None]:
+    """Turn an error in the user's code into an `InputError`, which keeps it as its cause."""
+    try:
+        yield
+    except (NnftError, Warning):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{what} failed{how()} ({type(error).__name__}: {cause}).{remedy}"
+        ) from error

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from nnft import _checks
 from nnft.errors import InputError
 
 # The usual names of padding masks, and whether a true entry marks a real token.
@@ -20,32 +21,37 @@ _MASKS = {
 
 @dataclass(frozen=True)
 class Batch:
+    """A model's inputs, checked by `Batch.of`."""
+
     data: Any
     size: int
     mask: np.ndarray | None
     """Shape (size, tokens); true at real tokens."""
 
     @classmethod
-    def of(cls, data: Any, mask: Any = None, least: int = 2) -> Self:
+    def of(cls, data: Any, mask: Any = None, least: int = 2, name: str = "batch") -> Self:
+        """From a user's arguments. `name` is what errors call the data."""
         if isinstance(data, Mapping):
             data = dict(data)
         elif isinstance(data, list):
-            data = tuple(data) if any(map(is_array, data)) else _table(data)
+            data = tuple(data) if any(map(is_array, data)) else _table(name, data)
         elif hasattr(data, "to_numpy"):
-            data = _table(data)
+            data = _table(name, data)
         arrays = [leaf for leaf in jax.tree.leaves(_in_order(data)) if is_array(leaf)]
         if not arrays:
             raise InputError(
-                f"`batch` must be an array, or a tuple or dict of arrays, but got "
+                f"`{name}` must be an array, or a tuple or dict of arrays, but got "
                 f"{type(data).__name__}. From a data loader, take next(iter(loader))."
             )
         size = len(arrays[0])
         if size < least:
             raise InputError(
-                f"`batch` has shape {tuple(arrays[0].shape)}, but at least {least} inputs are "
+                f"`{name}` has shape {tuple(arrays[0].shape)}, but at least {least} inputs are "
                 "needed, along the first axis."
             )
-        _check_numbers(to_numpy(arrays[0]))
+        if 0 in arrays[0].shape:
+            raise InputError(f"`{name}` has shape {tuple(arrays[0].shape)}: its inputs are empty.")
+        _check_numbers(name, to_numpy(arrays[0]))
         return cls(data, size, _padding(data, size) if mask is None else _mask(mask, size, True))
 
     @property
@@ -89,19 +95,21 @@ def _in_order(data: Any) -> Any:
     return list(data.values()) if isinstance(data, dict) else data
 
 
-def _table(rows: Any) -> np.ndarray:
+def _table(name: str, rows: Any) -> np.ndarray:
     try:
         return np.asarray(rows)
     except ValueError:
-        raise InputError("The rows of `batch` differ in length. Pad them to one.") from None
+        raise InputError(f"The rows of `{name}` differ in length. Pad them to one.") from None
 
 
-def _check_numbers(array: np.ndarray) -> None:
+def _check_numbers(name: str, array: np.ndarray) -> None:
     if array.dtype.kind not in "biuf":
-        raise InputError(f"`batch` must hold real numbers, not {array.dtype}. Tokenise text first.")
+        raise InputError(
+            f"`{name}` must hold real numbers, not {array.dtype}. Tokenise text first."
+        )
     if not np.isfinite(array).all():
         row = np.argwhere(~np.isfinite(array))[0, 0]
-        raise InputError(f"Input {row} of `batch` holds NaN or infinity. Remove or replace it.")
+        raise InputError(f"Input {row} of `{name}` holds NaN or infinity. Remove or replace it.")
 
 
 def _padding(data: Any, size: int) -> np.ndarray | None:
@@ -112,9 +120,10 @@ def _padding(data: Any, size: int) -> np.ndarray | None:
 
 
 def _mask(given: Any, size: int, marks_real: bool) -> np.ndarray:
-    mask = (to_numpy(given) != 0) == marks_real
+    given = _checks.array("mask", to_numpy(given) if is_array(given) else given)
+    mask = (given != 0) == marks_real
     if mask.ndim != 2 or len(mask) != size:
-        raise InputError(f"The mask must have shape ({size}, tokens), but has shape {mask.shape}.")
+        raise InputError(f"`mask` must have shape ({size}, tokens), but has shape {mask.shape}.")
     if not mask.any(1).all():
-        raise InputError(f"Input {mask.any(1).argmin()} of `batch` is all padding. Remove it.")
+        raise InputError(f"Input {mask.any(1).argmin()} of the batch is all padding. Remove it.")
     return mask

@@ -44,6 +44,8 @@ def members(values: int) -> Iterator[int]:
 
 
 class Graph:
+    """The weight layers, residual sums and normalisations on a tape, and what feeds what."""
+
     def __init__(self, tape: Tape) -> None:
         self.ops = ops = tape.ops
         self.ancestors = self.reach({})

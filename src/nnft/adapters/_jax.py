@@ -16,6 +16,7 @@ from nnft.adapters._batch import Batch, arguments, is_array, to_numpy
 from nnft.adapters._jax_recording import JaxRecording
 from nnft.adapters._jaxpr import Unrolled
 from nnft.adapters._tape import Tape
+from nnft.algebra import Traced
 from nnft.errors import InputError
 
 
@@ -70,8 +71,7 @@ class JaxAdapter(Adapter):
 
         return batch.map(converted)
 
-    def _program(self, batch: Batch) -> tuple[Unrolled, list[jax.Array]]:
-        """The model's steps, and the arrays that fill their first slots."""
+    def _program(self, batch: Batch) -> Unrolled:
         arrays, rest = eqx.partition(self._data(batch), is_array)
 
         key = self.key  # made outside the trace, because it is kept
@@ -81,24 +81,36 @@ class JaxAdapter(Adapter):
             return eqx.filter(result, eqx.is_array)
 
         with self.explaining_failure():
-            program = Unrolled.of(function, self.parameters, arrays)
-        return program, jax.tree.leaves((self.parameters, arrays))
+            return Unrolled.of(function, self.parameters, arrays)
 
     @cached_property
-    def _traced(self) -> tuple[Unrolled, list[jax.Array], list[int], Tape]:
-        program, given = self._program(self.batch)
+    def _traced(self) -> tuple[Unrolled, list[int], Tape]:
+        program = self._program(self.batch)
         ops, slots = program.describe(list(self._named))
-        outputs = tuple(slots.index(slot) for slot in program.results if slot in slots)
+        numbers = {slot: number for number, slot in enumerate(slots)}
+        outputs = tuple(numbers[slot] for slot in program.results if slot in numbers)
         dropout = any(step.name == "random_bits" for step in program.steps)
         batch_norm = self.settings.training and self.has_batch_norm
-        return program, given, slots, Tape(ops, outputs, batch_norm, dropout)
+        return program, slots, Tape(ops, outputs, batch_norm, dropout)
 
     @property
     def tape(self) -> Tape:
-        return self._traced[3]
+        return self._traced[2]
+
+    def with_model(self, model: Any) -> Adapter:
+        other = super().with_model(model)
+        # A trace does not depend on the parameters' values, and takes longer than a run.
+        vars(other).update(
+            {n: v for n, v in vars(self).items() if n in ("_traced", "_shorter_shapes")}
+        )
+        return other
+
+    def on(self, batch: Batch) -> Adapter:
+        return type(self)(self.rebuilt(self.parameters), batch, self.settings)
 
     def run(self, keep: Collection[int], visit: Visit | None = None) -> Recording:
-        program, given, slots, _ = self._traced
+        program, slots, _ = self._traced
+        given = jax.tree.leaves((self.parameters, eqx.filter(self._data(self.batch), is_array)))
         recording = JaxRecording(slots, program.constants | dict(enumerate(given)))
         kept = {slots[number]: number for number in keep}
 
@@ -110,12 +122,12 @@ class JaxAdapter(Adapter):
 
         reached(program.arguments)
         last = max(kept)
-        for step in program.steps:
-            if step.outputs and step.outputs[0] > last:
-                break
-            with self.explaining_failure():
+        with self.explaining_failure():
+            for step in program.steps:
+                if step.outputs and step.outputs[0] > last:
+                    break
                 recording.take(step, [program.types[slot] for slot in step.outputs])
-            reached(step.outputs)
+                reached(step.outputs)
         return recording
 
     def first_output(self, parameters: Any, key: jax.Array) -> jax.Array:
@@ -144,7 +156,7 @@ class JaxAdapter(Adapter):
     @cached_property
     def _shorter_shapes(self) -> list[tuple[int, ...]]:
         try:
-            program, _ = self._program(self.batch[: self.batch.size - 1 or None])
+            program = self._program(self.batch[: self.batch.size - 1 or None])
         except InputError:  # the model insists on one batch size
             return []
         return [op.shape for op in program.describe(list(self._named))[0]]
@@ -178,13 +190,27 @@ class JaxAdapter(Adapter):
         return {"adam": optax.adam, "sgd": optax.sgd}[name](rate)
 
     def after_steps(self, optimizer: Any, loss_gradient: LossGradient, steps: int) -> Any:
-        parameters, state = self.parameters, optimizer.init(self.parameters)
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise InputError("For a JAX model, `optimizer` must return an optax transformation.")
+        parameters = self.parameters
+        state = _called(Traced(optimizer.init, parameters), parameters)
+        step = Traced(partial(_stepped, optimizer), parameters, state, parameters)
         for _ in range(steps):
             output, pullback = jax.vjp(partial(self.first_output, key=self.key), parameters)
             (gradients,) = pullback(jnp.asarray(loss_gradient(to_numpy(output)), output.dtype))
-            updates, state = optimizer.update(gradients, state, parameters)
-            parameters = jax.tree.map(lambda p, u: (p + u).astype(p.dtype), parameters, updates)
+            parameters, state = _called(step, parameters, state, gradients)
         return self.rebuilt(parameters)
+
+
+@jax.jit
+def _called(function: Traced, *arguments: Any) -> Any:
+    """One program for all models of a shape, though each brings an optimiser of its own."""
+    return function(*arguments)
+
+
+def _stepped(optimizer: Any, parameters: Any, state: Any, gradients: Any) -> tuple[Any, Any]:
+    updates, state = optimizer.update(gradients, state, parameters)
+    return jax.tree.map(lambda p, u: (p + u).astype(p.dtype), parameters, updates), state
 
 
 def _split_rows(name: str) -> tuple[str, tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """The tape of a JAX function: its jaxpr, with calls inlined and scans unrolled."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -25,6 +25,8 @@ class Unrolled(Program):
         inputs: Sequence[int],
         types: Sequence[Any],
     ) -> list[int]:
+        if name == "custom_jvp_call" and _source(settings) == _relu_source():
+            return super().append(name, _relu, {"name": "relu"}, inputs, types)
         if name != "scan" or not settings["length"]:
             return super().append(name, function, settings, inputs, types)
         body, order = settings["jaxpr"], -1 if settings["reverse"] else 1
@@ -67,6 +69,23 @@ class Unrolled(Program):
                 elif used:
                     origins[slot] = _derived(step, used)
         return ops, list(numbers)
+
+
+def _source(settings: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """The name, file and line of a function that has a custom derivative, and its steps."""
+    body = settings["call_jaxpr"]
+    place = getattr(body, "jaxpr", body).debug_info.func_src_info
+    return place, [step.name for step in Program(body).steps]
+
+
+@cache
+def _relu_source() -> tuple[str, list[str]]:
+    return _source(Program.of(jax.nn.relu, jax.ShapeDtypeStruct((1,), jnp.float32)).steps[0].settings)
+
+
+def _relu(x: jax.Array) -> list[jax.Array]:
+    """No two custom derivatives compare equal, so the commonest gets a function that does."""
+    return [jax.nn.relu(x)]
 
 
 def _row(index: int, array: jax.Array) -> list[jax.Array]:

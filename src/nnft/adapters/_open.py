@@ -31,6 +31,7 @@ def need(package: str) -> ModuleType:
 
 
 def adapter_type(model: Any) -> type[Adapter]:
+    """The adapter class for this model's framework."""
     module = model[0] if isinstance(model, tuple) and len(model) == 2 else model
     if _is_module_of("torch.nn", model):
         return import_module("nnft.adapters._torch").TorchAdapter
@@ -42,8 +43,8 @@ def adapter_type(model: Any) -> type[Adapter]:
         return import_module("nnft.adapters._equinox").EquinoxAdapter
     given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
     raise InputError(
-        f"Expected a PyTorch, Flax or Equinox model, but got {given}. Pass a built model; for Flax "
-        "linen, (module, variables); for Equinox with state, (model, state)."
+        f"`model` must be a PyTorch, Flax or Equinox model, but got {given}. Pass a built model; "
+        "for Flax linen, (module, variables); for Equinox with state, (model, state)."
     )
 
 
@@ -70,7 +71,7 @@ def randomness(make: Callable[..., Any], given: int = 0) -> str | None:
     """What a factory takes after its first `given` arguments: "key", "rngs", "seed" or nothing."""
     if not callable(make) or _is_module_of("torch.nn", make) or isinstance(make, eqx.Module):
         raise InputError(
-            f"Expected a function that builds a new model, but got {type(make).__name__}."
+            f"`make` must be a function that builds a new model, but got {type(make).__name__}."
         )
     parameters = list(inspect.signature(make).parameters.values())
     required = [
@@ -90,6 +91,7 @@ def randomness(make: Callable[..., Any], given: int = 0) -> str | None:
 
 
 def adapt(model: Any, batch: Batch, settings: Settings) -> Adapter:
+    """The model and the batch, behind the interface that all frameworks share."""
     return adapter_type(model)(model, batch, settings)
 
 

@@ -61,6 +61,8 @@ class Origin(NamedTuple):
 
 
 class Convolution(NamedTuple):
+    """The geometry of a convolution, for each spatial axis."""
+
     strides: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     plain: bool
@@ -88,6 +90,8 @@ class Op(NamedTuple):
 
 
 class Tape(NamedTuple):
+    """The operations that a model ran on a batch, and which of their values it returned."""
+
     ops: Sequence[Op]
     outputs: tuple[int, ...]
     batch_norm: bool

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.autograd.graph import disable_saved_tensors_hooks, get_gradient_edge
 
+from nnft import _checks
 from nnft.adapters._adapter import Adapter, LossGradient, Recording, Settings, Visit
 from nnft.adapters._batch import Batch, arguments, to_numpy
 from nnft.adapters._tape import Tape
@@ -140,6 +141,7 @@ class TorchAdapter(Adapter):
         return kind(self._parameters.values(), lr=rate)
 
     def after_steps(self, optimizer: Any, loss_gradient: LossGradient, steps: int) -> Any:
+        _checks.instance("optimizer(…)", optimizer, torch.optim.Optimizer, "a PyTorch optimiser")
         with torch.enable_grad():
             for _ in range(steps):
                 optimizer.zero_grad()

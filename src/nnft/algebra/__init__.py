@@ -24,6 +24,7 @@ from nnft.algebra._symmetric import (
     unique_rows,
 )
 from nnft.algebra._taylor import SlowSeriesWarning, discontinuities, taylor
+from nnft.algebra._traced import Traced
 from nnft.algebra._waves import cos_turns, fine_shape, waves_on_grid, window_width
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "SlowSeriesWarning",
     "Step",
     "Tabulated",
+    "Traced",
     "arccos",
     "arcsin",
     "correlation",

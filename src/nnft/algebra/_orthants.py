@@ -5,17 +5,16 @@ averages to angles between the four variables, and to ⟨sign⁴⟩, which is on
 """
 
 import math
-from functools import cache
 from itertools import combinations
 
 import numpy as np
 
+from nnft.algebra._quadrature import legendre_rule
 from nnft.algebra._quartet_series import SLOPE_PATTERNS
 
 _JITTER = 4e-15
 _QUARTETS_AT_ONCE = 4096
 _PAIRS = [(pair, tuple(sorted({0, 1, 2, 3} - set(pair)))) for pair in combinations(range(4), 2)]
-_legendre = cache(np.polynomial.legendre.leggauss)
 
 
 def wedge_products(
@@ -41,7 +40,7 @@ def _in_a_plane(alpha: float, beta: float, correlation: np.ndarray, rows: np.nda
     edges = np.array(
         [0 * apart, apart, math.pi + 0 * apart, math.pi + apart, 2 * math.pi + 0 * apart]
     )
-    x, w = _legendre(16)
+    x, w = legendre_rule(16)
     half = np.diff(edges, axis=0)[..., None] / 2
     z = np.sin(edges[:-1, :, None] + half * (1 + x) - (apart * (rows != rows[0]))[:, None, :, None])
     weighted = (alpha + beta * np.sign(z)).prod(0) * half * w / (2 * math.pi)
@@ -126,7 +125,7 @@ def _four_signs(v: np.ndarray) -> np.ndarray:
     nodes = 4 * np.ceil(1.5 + 0.65 * length).astype(int)
     for count in np.unique(nodes):
         own = np.flatnonzero(nodes == count)
-        x, w = _legendre(count)
+        x, w = legendre_rule(count)
         t = (1 + x[:, None, None]) / 2 * length[own]
         sine, cosine_squared = 1 / np.cosh(t), np.tanh(t) ** 2
         root = np.sqrt(sine**2 + cosine_squared * across[:, own])

@@ -6,6 +6,7 @@ Gauss–Legendre panels that end at the kinks and crowd towards the features.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 _TABLE_SIZE = 384
+legendre_rule = cache(np.polynomial.legendre.leggauss)
 
 
 class Landmarks(NamedTuple):
@@ -31,7 +33,7 @@ class Landmarks(NamedTuple):
 
 def legendre_panels(edges: Array, nodes: int) -> tuple[Array, Array]:
     """Gauss–Legendre nodes and weights, shape (…, nodes), between edges of shape (…, 2)."""
-    x, w = (jnp.asarray(a, edges.dtype) for a in np.polynomial.legendre.leggauss(nodes))
+    x, w = (jnp.asarray(a, edges.dtype) for a in legendre_rule(nodes))
     half = (edges[..., 1:] - edges[..., :1]) / 2
     return edges[..., :1] + half * (1 + x), half * w
 

@@ -1,20 +1,16 @@
 """The model of `nnft check`: a name in a Python file, or a Hugging Face model."""
 
-import importlib.util
 import inspect
 import os
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnft import adapters
+from nnft.cli import _user_code
 from nnft.cli._data import Inputs
-from nnft.errors import InputError, NnftError
+from nnft.errors import InputError
 
 _USUAL_TOKENS = 64
 
@@ -27,7 +23,7 @@ class Source(NamedTuple):
     def build(self, seed: int, *width: int) -> Any:
         if not width and (_is_model(self.make) or not callable(self.make)):
             return self.make
-        with _reporting(self.name):
+        with _user_code.reporting(self.name):
             return adapters.built(self.make, seed, *width)
 
 
@@ -40,22 +36,7 @@ def load(text: str, fresh: bool) -> Source:
             f"MODEL must be FILE.py:NAME or hf:NAME, but got {text!r}. Checkpoint files are never "
             "unpickled; write a function that builds the model and loads its weights."
         )
-    path = Path(file)
-    if not path.is_file():
-        raise InputError(f"{path} does not exist.")
-    spec: Any = importlib.util.spec_from_file_location("nnft_user_model", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))  # for the file's own imports
-    arguments, sys.argv = sys.argv, [file]  # it may parse its own command line
-    try:
-        with _reporting(file):
-            spec.loader.exec_module(module)
-    finally:
-        sys.argv = arguments
-    if not hasattr(module, name):
-        own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == spec.name]
-        raise InputError(f"{file} defines no {name!r}. It has: {', '.join(own) or 'no functions'}.")
-    return Source(text, getattr(module, name))
+    return Source(text, _user_code.load(file, name))
 
 
 def _is_model(candidate: Any) -> bool:
@@ -63,22 +44,6 @@ def _is_model(candidate: Any) -> bool:
         return bool(adapters.adapter_type(candidate))
     except InputError:
         return False
-
-
-@contextmanager
-def _reporting(what: str) -> Iterator[None]:
-    """A failure in the user's code is a mistake (status 2), and not a failed check (status 1)."""
-    try:
-        yield
-    except NnftError:
-        raise
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name in adapters.OPTIONAL:
-            adapters.need(error.name)
-        frames = traceback.walk_tb(error.__traceback__)
-        lines = [n for frame, n in frames if frame.f_globals.get("__name__") == "nnft_user_model"]
-        place = f" at line {lines[-1]}" if lines else ""
-        raise InputError(f"{what} failed{place}: {type(error).__name__}: {error}") from error
 
 
 def _hub_factory(name: str, fresh: bool) -> Callable[[], Any]:

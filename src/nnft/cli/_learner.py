@@ -1,11 +1,14 @@
 """`nnft learner`."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nnft.cli import _options as options
+from nnft.cli import _scale as scale
 from nnft.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,7 +37,7 @@ def learner(
     depth: Annotated[int | None, typer.Option(min=1, max=100, help="[default: 1]")] = None,
     width: Annotated[int | None, typer.Option(min=1, max=10**4, help="[default: 32]")] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="Of gradient descent.  [default: 1000]")
+        int | None, typer.Option(min=1, max=10**8, help="Of gradient descent.  [default: 1000]")
     ] = None,
     rate: Annotated[
         float | None, typer.Option(help="The learning rate.  [default: from the curvature]")
@@ -45,12 +48,15 @@ def learner(
     key: options.Key = None,
     standardize: options.Standardize = False,
     seed: options.Seed = 0,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure a learner's capacity, when to stop it, and which labels matter.
 
-    Without --data it uses scikit-learn's diabetes set.
+    Without --data it uses scikit-learn's diabetes set. --model FILE.py:make RUNS that file.
     """
     if model not in _MODELS and ".py:" not in model:
         raise InputError(f"--model must be {', '.join(_MODELS)} or FILE.py:make, not {model!r}.")
@@ -60,6 +66,7 @@ def learner(
         raise InputError("Name the column of labels with --target, such as --target -1.")
     if out:
         options.check_output(out, data)
+    scale.check(scheduler, workers, checkpoint, out, data, Path(model.rpartition(":")[0]))
 
     from nnft import learners, nn
     from nnft.report.learners import LearnerReport
@@ -78,21 +85,23 @@ def learner(
     if sigma is None:
         sigma = learners.noise_level(x, y)
         notes.append("σ is from least squares, too high if the signal is not linear. See --sigma.")
-    if model == "mlp":
-        net = nn.mlp([width or 32] * (depth or 1), activation or "tanh", 1.5, 0.5)
-        trained = learners.network_learner(net, x, steps or 1000, rate, seed)
-        chosen = learners.in_units(trained, y.mean(), y.std())
-        notes.append("The network trains on standardised labels; results are in their own units.")
-    elif model in _MODELS:
-        paths: dict[str, Any] = {
-            "ridge": lambda: learners.ridge_path(x),
-            "lasso": lambda: learners.lasso_path(x, y),
-            "forest": lambda: learners.forest_path(x, seed),
-        }
-        chosen = paths[model]()
-    else:
-        chosen = _own(model, x, y, seed)
-    found = learners.study(chosen, y, sigma, seed, probes=probes)
+    with redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
+        if model == "mlp":
+            net = nn.mlp([width or 32] * (depth or 1), activation or "tanh", 1.5, 0.5)
+            trained = learners.network_learner(net, x, steps or 1000, rate, seed)
+            chosen = learners.in_units(trained, y.mean(), y.std())
+            notes.append(
+                "The network trains on standardised labels; results are in their own units."
+            )
+        else:
+            paths = {
+                "ridge": lambda: learners.ridge_path(x),
+                "lasso": lambda: learners.lasso_path(x, y),
+                "forest": lambda: learners.forest_path(x, seed),
+            }
+            chosen = paths[model]() if model in paths else _own(model, x, y, seed)
+        with scale.placed(scheduler, workers, checkpoint) as where:
+            found = learners.study(chosen, y, sigma, seed, probes=probes, **where)
     options.deliver(LearnerReport(found, model, inputs.name, len(y), notes), out, as_json)
 
 
@@ -116,10 +125,11 @@ def _labelled(data: Path | None, **reading: Any) -> "Inputs":
 
 def _own(model: str, x: Any, y: Any, seed: int) -> "Learner":
     from nnft import learners
-    from nnft.cli._check_model import _reporting, load
+    from nnft.cli import _user_code
 
-    make = load(model, False).make
-    with _reporting(model):
+    file, _, name = model.rpartition(":")
+    make = _user_code.load(file, name)
+    with _user_code.reporting(model):
         made = make if hasattr(make, "fit") and not callable(make) else make(x)
         if hasattr(made, "fit"):
             made = learners.from_sklearn(made, x, seed=seed % 2**32)

@@ -1,5 +1,7 @@
-"""Checks of labels, matrices and noise levels, and the mean of seeded draws."""
+"""Checks of labels, matrices and noise levels, and seeded draws with their mean."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,21 +12,21 @@ from nnft import _checks, sampling
 from nnft.errors import InputError
 
 HIGHEST_ORDER = 32
+MOST_SAMPLES = 10**6
+MOST_STEPS = 10**8
+_LARGEST = 1e50  # so that fourth powers, as in the error of a variance, stay finite
 
 
-def finite(name: str, value: ArrayLike) -> np.ndarray:
-    try:
-        array = np.asarray(value, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"`{name}` must hold real numbers ({error}).") from None
-    if not array.size or not np.isfinite(array).all():
-        raise InputError(f"`{name}` is empty or has an entry that is not finite. Replace it.")
+def finite(name: str, value: ArrayLike, largest: float = math.inf) -> np.ndarray:
+    array = _checks.array(name, value, -largest, largest)
+    if not array.size:
+        raise InputError(f"`{name}` is empty. Give at least one number.")
     return array
 
 
 def vector(name: str, value: ArrayLike, size: int | None = None) -> np.ndarray:
     """One number for each label. Several labels for each input are read row by row."""
-    array = finite(name, value)
+    array = finite(name, value, _LARGEST)
     if size is not None and array.ndim == 0:
         return np.full(size, array)
     if size not in (None, array.size):
@@ -33,29 +35,64 @@ def vector(name: str, value: ArrayLike, size: int | None = None) -> np.ndarray:
 
 
 def square(name: str, value: ArrayLike, size: int | None = None) -> np.ndarray:
-    array = finite(name, value)
+    array = finite(name, value, _LARGEST)
     if array.ndim != 2 or array.shape != (size or len(array),) * 2:
         wanted = f"{size} × {size}" if size else "square"
         raise InputError(f"`{name}` must be a {wanted} matrix, but has shape {array.shape}.")
     return array
 
 
+def features(name: str, value: ArrayLike) -> np.ndarray:
+    return finite(name, _checks.inputs(name, value), _LARGEST)
+
+
 def indices(name: str, value: ArrayLike, size: int) -> np.ndarray:
-    array = np.atleast_1d(value)
-    if array.dtype.kind not in "iu" or not array.size or array.min() < 0 or array.max() >= size:
+    array = np.atleast_1d(finite(name, value))
+    mask = np.asarray(value).dtype == bool
+    if mask or (array % 1).any() or array.min() < 0 or array.max() >= size:
         raise InputError(f"`{name}` must list whole numbers from 0 to {size - 1:,}.")
-    return array
+    return array.astype(np.intp)
+
+
+def listed(name: str, value: Any) -> Sequence[Any]:
+    """A list, tuple or array with something in it."""
+    sized = isinstance(value, Sequence) or getattr(value, "shape", ())
+    if isinstance(value, str) or not sized or not len(value):
+        raise InputError(f"`{name}` must be a list with at least one entry.")
+    return list(value)
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise InputError(f"`{name}` must be a function, but got {type(value).__name__}.")
+    return value
 
 
 def positive(name: str, value: Any) -> float:
-    return _checks.real(name, value, 1e-100)
+    return _checks.real(name, value, 1 / _LARGEST, _LARGEST)
+
+
+def order(value: Any, low: int = 1) -> int:
+    return _checks.integer("order", value, low, HIGHEST_ORDER)
+
+
+def count(value: Any, numbers_each: int = 1, name: str = "samples", low: int = 2) -> int:
+    """A number of draws, if they and their results fit in memory."""
+    found = _checks.integer(name, value, low, MOST_SAMPLES)
+    size = 32 * found * numbers_each
+    _checks.within_ram(f"A run with {found:,} {name}", size, f"Use fewer `{name}`")
+    return found
 
 
 def generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(_checks.seed(seed))
 
 
+def normals(samples: Any, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Shape (samples, *shape). More samples begin with the same ones, so a run can be extended."""
+    return generator(seed).normal(size=(count(samples, math.prod(shape)), *shape))
+
+
 def average(draws: ArrayLike, method: str, seed: int) -> sampling.Estimate:
     """The mean of independent draws, which may be as few as two."""
-    found = sampling.jackknife(draws, lambda kept: kept.mean(0))
-    return replace(found, estimator="mean", method=method, seed=seed)
+    return replace(sampling.of_means(draws), estimator="mean", method=method, seed=seed)

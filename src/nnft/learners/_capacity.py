@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
+from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
+from nnft.learners._display import summary
 from nnft.learners._hats import leverage
-from nnft.learners._learner import Learner, Stages, stages_of
-from nnft.sampling import Estimate
+from nnft.learners._learner import Learner, Stages, accept, stages_of
+from nnft.sampling import Estimate, Executor
 
 _METHODS = "auto", "exact", "probes", "black_box"
 _MOST_EXACT_LABELS = 32
@@ -33,7 +35,8 @@ def _traces(
         smooth = "exact" if len(y) <= _MOST_EXACT_LABELS and probes is None else "probes"
         method = "black_box" if learner.may_jump(y) else smooth
     random = arguments.generator(seed)
-    count = _checks.integer("probes", probes or _DEFAULT_PROBES.get(method, 2), 2)
+    count = len(y) if method == "exact" else _DEFAULT_PROBES[method] if probes is None else probes
+    count = arguments.count(count, len(y) * (stages + 1), "probes", 1 + (method != "exact"))
     if method == "black_box":
         if step is None and sigma is None:
             raise InputError(
@@ -45,11 +48,7 @@ def _traces(
         fitted, moved = learner(y), learner.half_differences(y, step * z) / step
     else:
         z = np.eye(len(y)) if method == "exact" else random.choice([-1.0, 1], (count, len(y)))
-        if learner.black_box:
-            fitted, moved = learner(y), learner.push(y, z, step)
-        else:
-            terms = learner.expand(y, z, 1)
-            fitted, moved = terms[0, 0], terms[:, 1]
+        fitted, moved = learner.linearised(y, z, step)
     learner.check_in_sample(len(y), len(fitted) // stages)
     draws = np.einsum("pi,psi->ps", z, moved.reshape(len(z), stages, -1))
     found = _exact(draws.sum(0)) if method == "exact" else arguments.average(draws, method, seed)
@@ -60,6 +59,7 @@ def _exact(value: np.ndarray) -> Estimate:
     return replace(arguments.average([value, value], "exact", 0), samples=0, seed=None)
 
 
+@sampling.long_job("probes")
 def degrees_of_freedom(
     learner: Learner,
     y: ArrayLike,
@@ -69,24 +69,47 @@ def degrees_of_freedom(
     method: str = "auto",
     probes: int | None = None,
     step: float | None = None,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Estimate:
-    """Stein's estimate of Σ Cov(f_i, y_i)/σ² from the observed labels `y`, whose noise is σ.
+    """Stein's estimate of the capacity Σ Cov(f_i, y_i)/σ², from one set of noisy labels.
 
-    "exact" and "probes" give tr J, which misses jumps. "black_box" refits at y ± step·z, with
-    step = σ/2, which counts them; it is the default for any learner that may jump. The error is
-    that of the probes, at these labels.
+    Args:
+        learner: It must predict at its training inputs.
+        y: The observed labels.
+        sigma: The standard deviation of their noise. Only a learner that may jump needs it.
+        seed: Of the probes.
+        method: "exact" and "probes" give tr J, which misses jumps. "black_box" refits at
+            y ± step·z, which counts them. "auto" takes it for any learner that may jump.
+        probes: By default 8, or 32 pairs of refits.
+        step: For refits, σ/2 by default. For a trace, use central differences of this size.
+        executor: Where the trainings run: a `concurrent.futures` executor or a Dask client.
+        checkpoint: A file that keeps them, so that a rerun continues.
+
+    Returns:
+        The estimate. Its error is that of the probes, at these labels.
     """
-    y = learner.accept("y", y)
+    y = accept(learner, "y", y)
     sigma = None if sigma is None else arguments.positive("sigma", sigma)
-    if method == "exact":
+    if _checks.choice("method", method, _METHODS) == "exact":
         return _exact(leverage(learner, y, step=step).sum())
     return _traces(learner, y, sigma, method, probes, step, seed)[1][0]
 
 
+@sampling.long_job()
 def capacity(
-    learner: Learner, mean: ArrayLike, sigma: float, *, samples: int = 256, seed: int = 0
+    learner: Learner,
+    mean: ArrayLike,
+    sigma: float,
+    *,
+    samples: int = 256,
+    seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Estimate:
     """Σ Cov(f_i, y_i)/σ² for labels ~ N(mean, σ²), by refitting: for a known noiseless `mean`."""
+    mean = accept(learner, "mean", mean)
+    samples, sigma = arguments.count(samples, len(mean)), arguments.positive("sigma", sigma)
     found = degrees_of_freedom(
         learner, mean, sigma, seed, method="black_box", probes=samples, step=sigma
     )
@@ -95,7 +118,7 @@ def capacity(
 
 def noise_level(X: ArrayLike, y: ArrayLike) -> float:
     """σ from the residuals of least squares. It is too high where the signal is not linear."""
-    X = _checks.inputs("X", X)
+    X = arguments.features("X", X)
     y, X = arguments.vector("y", y, len(X)), X.reshape(len(X), -1)
     design = np.column_stack([np.ones(len(X)), (X - X.mean(0)) / (X.std(0) + 1e-300)])
     weights, _, rank, _ = np.linalg.lstsq(design, y)
@@ -116,8 +139,14 @@ class Sure(NamedTuple):
     degrees_of_freedom: Estimate
     training_error: np.ndarray
 
+    def __repr__(self) -> str:
+        at_best = {name: getattr(self, name)[self.best_index] for name in self._fields[1:]}
+        parts = {f"{name}[{self.best_index}]": value for name, value in at_best.items()}
+        return summary(self, {"stages": self.stages, "best": self.best, **parts})
+
     @property
     def best_index(self) -> int:
+        """The number of the stage with the lowest risk."""
         return int(np.argmin(self.risk.value))
 
     @property
@@ -131,6 +160,7 @@ class Sure(NamedTuple):
         return self.stages.member(self.best_index)
 
 
+@sampling.long_job("probes")
 def sure(
     learner: Learner,
     y: ArrayLike,
@@ -140,12 +170,14 @@ def sure(
     method: str = "auto",
     probes: int | None = None,
     step: float | None = None,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Sure:
     """The SURE curve of a training run or a `family`. The noise must be independent and Gaussian.
 
-    Every probe serves all stages. The keywords are those of `degrees_of_freedom`.
+    Every probe serves all stages. The arguments are those of `degrees_of_freedom`.
     """
-    stages, y = stages_of(learner), learner.accept("y", y)
+    stages, y = stages_of(learner), accept(learner, "y", y)
     sigma = arguments.positive("sigma", sigma)
     fitted, df = _traces(stages.together, y, sigma, method, probes, step, seed, len(stages.values))
     error = np.mean((fitted - y) ** 2, axis=1)

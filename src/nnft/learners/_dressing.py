@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 
-from nnft import _checks, algebra
+from nnft import _checks, algebra, sampling
+from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
-from nnft.learners._learner import Learner
-from nnft.learners._volterra import Volterra, basis_for
+from nnft.learners._display import summary
+from nnft.learners._learner import Learner, accept
+from nnft.learners._volterra import Volterra, basis_for, checked_series
+from nnft.sampling import Executor
 
 Cumulants = Sequence[ArrayLike]
 """κ_1, κ_2, …: numbers or vectors for independent labels, or whole tensors. The rest are zero."""
@@ -53,8 +55,12 @@ class Dressed:
     """The D_n, in place of the K_n."""
     cumulants: Cumulants
 
+    def __repr__(self) -> str:
+        return summary(self, {"kernels": self.kernels, "mean": self.mean})
+
     @property
     def mean(self) -> np.ndarray:
+        """E f, the mean prediction."""
         return self.kernels.tensor(0)
 
     @property
@@ -82,6 +88,7 @@ class Dressed:
 
     def beta(self, degree: int) -> Volterra:
         """The discrete beta function p·(P_{p+1} f − P_p f)."""
+        degree = _checks.integer("degree", degree, 0, self.kernels.order - 1)
         orders = np.arange(self.kernels.order + 1)
         top = replace(self, kernels=self.kernels.scaled(degree * (orders == degree + 1)))
         return top.projection(degree + 1)
@@ -111,19 +118,26 @@ class Dressed:
 
 
 def _about(cumulants: Cumulants, base: np.ndarray) -> Cumulants:
-    if not len(cumulants):
-        raise InputError("`cumulants` must hold the labels' mean at least.")
     return [arguments.vector("cumulants[0]", cumulants[0], len(base)) - base, *cumulants[1:]]
 
 
 def dress(series: Volterra, cumulants: Cumulants) -> Dressed:
-    """The dressed kernels of the series as a polynomial. For the learner itself, see `dressed`."""
-    return Dressed(_averaged(series, _about(cumulants, series.base)), list(cumulants))
+    """The dressed kernels of a series as a polynomial. For the learner itself, see `dressed`.
+
+    Args:
+        series: The polynomial.
+        cumulants: The labels' mean, variance and so on; the rest are zero. Each is a number or a
+            vector for independent labels, or a whole tensor.
+    """
+    given = [
+        arguments.finite("cumulants", k, 1e50) for k in arguments.listed("cumulants", cumulants)
+    ]
+    return Dressed(_averaged(series, _about(given, checked_series(series).base)), given)
 
 
 def heat_flow(series: Volterra, time: float) -> Volterra:
     """E f(y + √time·z) of the polynomial: dK_n/ds is half the trace of K_{n+2}."""
-    return _averaged(series, [0.0, _checks.real("time", time, 0)])
+    return _averaged(checked_series(series), [0.0, _checks.real("time", time, 0, 1e18)])
 
 
 def gaussian_rule(
@@ -133,7 +147,9 @@ def gaussian_rule(
 
     Gauss–Hermite, or Gauss–Legendre on panels that end at `breaks`.
     """
-    nodes = _checks.integer("nodes", nodes or _DEFAULT_NODES.get(labels, 10), 2, 300)
+    nodes = _checks.integer(
+        "nodes", _DEFAULT_NODES.get(labels, 10) if nodes is None else nodes, 2, 300
+    )
     if breaks is None:
         z, weights = np.polynomial.hermite_e.hermegauss(nodes)
         z, weights = z[np.abs(z) < _REACH], weights[np.abs(z) < _REACH]
@@ -152,6 +168,7 @@ def gaussian_rule(
     return z[grid], (weights / weights.sum())[grid].prod(1)
 
 
+@sampling.long_job()
 def dressed(
     learner: Learner,
     mean: ArrayLike,
@@ -160,12 +177,14 @@ def dressed(
     *,
     nodes: int | None = None,
     breaks: ArrayLike | None = None,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Dressed:
     """D_0 … D_order of a learner with a few labels ~ N(mean, σ²), by quadrature of its values.
 
     Kinks and jumps count in full. List their label values in `breaks` to keep the accuracy.
     """
-    mean, sigma = learner.accept("mean", mean), arguments.positive("sigma", sigma)
+    mean, sigma = accept(learner, "mean", mean), arguments.positive("sigma", sigma)
     if breaks is not None:
         breaks = np.subtract.outer(arguments.finite("breaks", breaks), mean) / sigma
     z, weights = gaussian_rule(len(mean), nodes, breaks)
@@ -173,6 +192,6 @@ def dressed(
     _checks.within_ram("The table of polynomials", 24 * basis.size * len(z), "Use fewer `nodes`")
     # Σ w f(z) z^α/α! is the series of E f e^(t·z), and Hermite polynomials divide it by e^(t²/2).
     raw = basis.values(z.T) * weights @ learner.predict(mean + sigma * z)
-    unwick: sparse.csr_array = basis.times(basis.exp(-_generator(basis, [0.0, 1.0])))
+    unwick = basis.times(basis.exp(-_generator(basis, [0.0, 1.0])))
     coefficients = unwick @ (raw / basis.factorials[:, None]) / sigma ** basis.degrees[:, None]
-    return Dressed(Volterra(coefficients, mean, order), [mean, sigma**2])
+    return Dressed(Volterra(coefficients, mean, basis.order), [mean, sigma**2])

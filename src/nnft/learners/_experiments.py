@@ -1,6 +1,7 @@
 """Experiments on trained networks: coordinates, width, memory, feature learning and SGD."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,16 +10,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn, sampling
-from nnft.errors import InputError
+from nnft._files import PathLike
+from nnft.errors import InputError, NumericalError
 from nnft.learners import _arguments as arguments
+from nnft.learners._compiled import explaining
+from nnft.learners._display import summary
 from nnft.learners._hats import jacobian
-from nnft.learners._learner import Learner
+from nnft.learners._learner import Learner, accept
 from nnft.learners._rays import series
 from nnft.learners._training import from_training
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
+
+_WIDEST = 10**6
 
 
 class Coordinates(NamedTuple):
+    """The result of `optimal_coordinates`."""
+
     basis: np.ndarray
     """Orthonormal columns, by falling energy: `restrict` takes the first few."""
     energies: np.ndarray
@@ -26,27 +34,60 @@ class Coordinates(NamedTuple):
     retained: Estimate
     """The share of the energy within each rank, measured on draws that did not choose the basis."""
 
+    def __repr__(self) -> str:
+        return summary(self)
 
+
+@sampling.long_job()
 def optimal_coordinates(
-    learner: Learner, mean: ArrayLike, sigma: float, *, samples: int = 16, seed: int = 0
+    learner: Learner,
+    mean: ArrayLike,
+    sigma: float,
+    *,
+    samples: int = 16,
+    seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Coordinates:
     """The directions of the labels that carry the most response, over all orders at once."""
-    mean, sigma = learner.accept("mean", mean), arguments.positive("sigma", sigma)
-    shape = 2, _checks.integer("samples", samples, 4) // 2, len(mean)
+    mean, sigma = accept(learner, "mean", mean), arguments.positive("sigma", sigma)
+    shape = 2, arguments.count(samples, len(mean) ** 2, low=4) // 2, len(mean)
     choosing, testing = mean + sigma * arguments.generator(seed).normal(size=shape)
-    gram = sum(j.T @ j for j in (jacobian(learner, y) for y in choosing))
-    energies, basis = np.linalg.eigh(sigma**2 * np.asarray(gram) / len(choosing))
+
+    def gram(y: np.ndarray) -> np.ndarray:
+        found = jacobian(learner, y)
+        return found.T @ found
+
+    energies, basis = np.linalg.eigh(sigma**2 * learner.for_each(gram, choosing).mean(0))
     if energies[-1] <= 0:
         raise InputError("The learner's Jacobian vanishes, so no direction is preferred.")
     basis = basis[:, ::-1]
-    kept = [((jacobian(learner, y) @ basis) ** 2).sum(0).cumsum() for y in testing]
+    kept = learner.for_each(
+        lambda y: ((jacobian(learner, y) @ basis) ** 2).sum(0).cumsum(), testing
+    )
     retained = sampling.derive(lambda e: e / e[-1], arguments.average(kept, "jacobians", seed))
     return Coordinates(basis, np.maximum(energies[::-1], 0), retained)
 
 
 def initialised(net: nn.Sequential, x: np.ndarray, *seeds: int) -> Any:
-    with jax.enable_x64():
+    """The network's parameters for these inputs."""
+    with sampling.full_precision():
         return _init(net, np.random.SeedSequence(seeds).generate_state(1)[0], x.shape[1:])
+
+
+def _sizes(name: str, values: Sequence[int], high: int) -> list[int]:
+    return [_checks.integer(name, value, 1, high) for value in arguments.listed(name, values)]
+
+
+def _made(make: Callable[..., Any], *sizes: int) -> nn.Sequential:
+    with explaining("`make`"):
+        return _checks.instance("make(…)", make(*sizes), nn.Sequential, "a network, such as nn.mlp")
+
+
+def _each(job: Callable[[Any], Any], items: Sequence[Any]) -> np.ndarray:
+    """Each job trains a model of its own, whose size is not known here: so one at a time."""
+    found = sampling.gather(job, len(items), "Networks", item=items.__getitem__, most_workers=1)
+    return np.array(found)
 
 
 @eqx.filter_jit
@@ -55,6 +96,8 @@ def _init(net: nn.Sequential, seed: Any, shape: tuple[int, ...]) -> Any:
 
 
 class OrderScaling(NamedTuple):
+    """The result of `order_scaling`."""
+
     widths: np.ndarray
     depths: np.ndarray
     sizes: Estimate
@@ -62,7 +105,11 @@ class OrderScaling(NamedTuple):
     exponents: Estimate
     """Of the width, shape (depths, orders)."""
 
+    def __repr__(self) -> str:
+        return summary(self)
 
+
+@sampling.long_job()
 def order_scaling(
     make: Callable[[int, int], nn.Sequential],
     X: ArrayLike,
@@ -75,19 +122,40 @@ def order_scaling(
     order: int = 5,
     samples: int = 8,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> OrderScaling:
-    """How each order falls with width, for `make(width, depth)` less its initial output."""
-    x, samples = _checks.inputs("X", X), _checks.integer("samples", samples, 2)
+    """How the size of each order along `y` falls with the width.
 
-    def squares(width: int, depth: int) -> list[np.ndarray]:
-        net, found = make(width, depth), []
-        for draw in range(samples):
-            params = initialised(net, x, _checks.seed(seed), width, depth, draw)
-            learner = from_training(net.apply, params, x, optimizer, steps, centre=True)
-            found.append((series(learner, y, order)[1:] ** 2).sum(1))
-        return found
+    Args:
+        make: `make(width, depth)` gives a network, which is trained less its initial output.
+        X: The training inputs.
+        y: The labels.
+        optimizer: An optax optimiser.
+        steps: How many steps to train for.
+        widths: At least two.
+        depths: Each gets a fit of its own.
+        order: The highest order.
+        samples: Initialisations of each network.
+        seed: Of those.
+        executor: Where the trainings run: a `concurrent.futures` executor or a Dask client.
+        checkpoint: A file that keeps them, so that a rerun continues.
+    """
+    x, y, seed = arguments.features("X", X), arguments.vector("y", y), _checks.seed(seed)
+    widths, depths = _sizes("widths", widths, _WIDEST), _sizes("depths", depths, 1000)
+    samples, order = arguments.count(samples), arguments.order(order)
+    if len(set(widths)) < 2:
+        raise InputError("`widths` must hold at least two different widths.")
 
-    draws = np.array([[squares(w, d) for w in widths] for d in depths]).transpose(2, 0, 1, 3)
+    def squares(case: tuple[int, int, int]) -> np.ndarray:
+        draw, depth, width = case
+        net = _made(make, width, depth)
+        params = initialised(net, x, seed, width, depth, draw)
+        learner = from_training(net.apply, params, x, optimizer, steps, centre=True)
+        return (series(learner, accept(learner, "y", y), order)[1:] ** 2).sum(1)
+
+    draws = _each(squares, list(product(range(samples), depths, widths)))
+    draws = draws.reshape(samples, len(depths), len(widths), order)
     sizes = sampling.derive(np.sqrt, arguments.average(draws, "initialisations", seed))
     fits = [
         sampling.stack([sampling.fit_power_law(widths, row[:, n]).exponent for n in range(order)])
@@ -97,11 +165,13 @@ def order_scaling(
 
 
 @eqx.filter_jit
-def _trained_parameters(training: Any, y: Any) -> Any:
-    return training.run(y)[0]
+def _trained(training: Any, y: Any) -> Any:
+    return training.run(y)
 
 
 class FeatureLearning(NamedTuple):
+    """The result of `feature_learning`."""
+
     widths: np.ndarray
     second_order: Estimate
     """‖c_2‖/‖c_1‖ along the labels, at each width."""
@@ -109,7 +179,11 @@ class FeatureLearning(NamedTuple):
     ntk_change: Estimate
     """‖Θ_trained − Θ_0‖/‖Θ_0‖."""
 
+    def __repr__(self) -> str:
+        return summary(self)
 
+
+@sampling.long_job()
 def feature_learning(
     make: Callable[[int], nn.Sequential],
     X: ArrayLike,
@@ -120,24 +194,37 @@ def feature_learning(
     widths: Sequence[int] = (32, 128, 512),
     samples: int = 8,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> FeatureLearning:
-    """K₂ and K₃ beside the change of the NTK in training, for `make(width)`, centred."""
-    x, draws = _checks.inputs("X", X), []
-    for width in widths:
-        net = make(width)
-        for draw in range(_checks.integer("samples", samples, 2)):
-            params = initialised(net, x, _checks.seed(seed), width, draw)
-            learner = from_training(net.apply, params, x, optimizer, steps, centre=True)
-            norms = np.linalg.norm(series(learner, y, 3), axis=1)
-            learner(y)  # reports divergence at the real labels
-            with jax.enable_x64():
-                trained = _trained_parameters(learner.f, learner.accept("y", y))
-            before, after = (
-                np.asarray(kernels.empirical(net.apply, p, x).ntk) for p in (params, trained)
+    """K₂ and K₃ beside the change of the NTK in training, for the networks `make(width)`.
+
+    The other arguments are those of `order_scaling`.
+    """
+    x, y, seed = arguments.features("X", X), arguments.vector("y", y), _checks.seed(seed)
+    widths, samples = _sizes("widths", widths, _WIDEST), arguments.count(samples)
+
+    def sizes(case: tuple[int, int]) -> np.ndarray:
+        draw, width = case
+        net = _made(make, width)
+        params = initialised(net, x, seed, width, draw)
+        learner = from_training(net.apply, params, x, optimizer, steps, centre=True)
+        norms = np.linalg.norm(series(learner, accept(learner, "y", y), 3), axis=1)
+        if not norms[1]:
+            raise InputError(
+                "The predictions do not respond to `y`. Give labels that are not zero."
             )
-            change = np.linalg.norm(after - before) / np.linalg.norm(before)
-            draws.append([norms[2] / norms[1], norms[3] / norms[1], change])
-    by_draw = np.reshape(draws, (len(widths), samples, 3)).transpose(1, 2, 0)
+        trained, predictions = _trained(learner.f, y)
+        if not np.isfinite(predictions).all():
+            raise NumericalError(learner.explain(y))
+        before, after = (
+            np.asarray(kernels.empirical(net.apply, p, x).ntk) for p in (params, trained)
+        )
+        change = np.linalg.norm(after - before) / np.linalg.norm(before)
+        return np.append(norms[2:] / norms[1], change)
+
+    draws = _each(sizes, list(product(range(samples), widths)))
+    by_draw = draws.reshape(samples, len(widths), 3).mT
     return FeatureLearning(np.array(widths), *arguments.average(by_draw, "initialisations", seed))
 
 
@@ -146,7 +233,7 @@ class Memory:
 
     def __init__(self, matrix: ArrayLike, kept: ArrayLike) -> None:
         matrix = arguments.square("matrix", matrix)
-        self.kept = arguments.indices("kept", kept, len(matrix))
+        self.kept = arguments.indices("kept", kept, len(matrix)).ravel()
         if len(set(self.kept)) < len(self.kept):
             raise InputError("`kept` names a coordinate twice.")
         self.dropped = np.setdiff1d(np.arange(len(matrix)), self.kept)
@@ -155,9 +242,12 @@ class Memory:
             matrix[np.ix_(a, b)] for a in parts for b in parts
         )
 
+    def __repr__(self) -> str:
+        return f"Memory(kept={len(self.kept)}, dropped={len(self.dropped)})"
+
     def _returning(self, hidden: np.ndarray, steps: int) -> np.ndarray:
         found = []
-        for _ in range(_checks.integer("steps", steps)):
+        for _ in range(arguments.count(steps, len(self.kept) ** 2, "steps", 1)):
             found.append(self._out @ hidden)
             hidden = self._hidden @ hidden
         return np.array(found)
@@ -170,6 +260,7 @@ class Memory:
         """The kept coordinates at steps 0 … steps: exact, unless `memory` cuts the kernel short."""
         start = arguments.vector("start", start, len(self.kept) + len(self.dropped))
         kernel, noise = self.kernel(steps), self._returning(start[self.dropped], steps)
+        steps = len(kernel)
         reach = steps if memory is None else _checks.integer("memory", memory, 0)
         path = np.zeros((steps + 1, len(self.kept)))
         path[0] = start[self.kept]
@@ -189,12 +280,18 @@ def linearised_step(
 
 
 class BatchNoise(NamedTuple):
+    """The result of `sgd_against_gd`."""
+
     full_batch: np.ndarray
     """c_0 … c_order for gradient descent, shape (order + 1, outputs)."""
     difference: Estimate
     """The mean for SGD over the order of batches, less that."""
 
+    def __repr__(self) -> str:
+        return summary(self)
 
+
+@sampling.long_job()
 def sgd_against_gd(
     apply: Callable[[Any, Any], Any],
     params: Any,
@@ -209,14 +306,22 @@ def sgd_against_gd(
     order: int = 3,
     samples: int = 64,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> BatchNoise:
-    """At which orders SGD differs from gradient descent on average."""
+    """At which orders along `direction` SGD differs from gradient descent on average.
+
+    The mean is over `samples` orders of the batches. The other arguments are those of
+    `from_training`.
+    """
+
+    direction, samples = arguments.vector("direction", direction), arguments.count(samples)
+    _checks.integer("batch_size", batch_size)
 
     def expanded(**settings: Any) -> np.ndarray:
         learner = from_training(apply, params, X, optimizer, steps, centre=centre, **settings)
         return series(learner, direction, order)
 
-    seeds = arguments.generator(seed).integers(2**62, size=_checks.integer("samples", samples, 2))
-    full = expanded()
-    draws = [expanded(batch_size=batch_size, shuffle=shuffle, seed=s) - full for s in seeds]
-    return BatchNoise(full, arguments.average(draws, "batches", seed))
+    seeds, full = arguments.generator(seed).integers(2**62, size=samples).tolist(), expanded()
+    draws = _each(lambda s: expanded(batch_size=batch_size, shuffle=shuffle, seed=s), seeds)
+    return BatchNoise(full, arguments.average(draws - full, "batches", seed))

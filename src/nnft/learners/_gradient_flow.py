@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from nnft import _checks
-from nnft.kernels._empirical import Apply
+from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
+from nnft.learners._compiled import Count
 from nnft.learners._learner import Learner, Stages
-from nnft.learners._training import Loss, Problem, half_squared_error
+from nnft.learners._problem import Apply, Loss, Problem, half_squared_error
 
 _CHECKPOINTS = 64
 _FEWEST_STEPS = 256
@@ -28,55 +28,35 @@ _TABLEAU = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])
 class Flow(eqx.Module):
     problem: Problem
     time: np.ndarray
-    steps: int
+    steps: Count
     """Between checkpoints; even."""
-    checkpoints: int
-    whole_path: bool = False
+    checkpoints: int = 1
 
     def __call__(self, y: Array) -> Array:
-        fine = self._path(y, self.steps)
-        fixed, coarse = lax.stop_gradient(fine), self._path(lax.stop_gradient(y), self.steps // 2)
+        steps = self.steps.value
+        fine = self._path(y, steps)
+        fixed, coarse = lax.stop_gradient(fine), self._path(lax.stop_gradient(y), steps // 2)
         # The method is of fourth order, so the error is a fifteenth of the difference.
         scale = jnp.abs(fixed).max() + jnp.abs(lax.stop_gradient(y)).max()
         resolved = jnp.abs(fixed - coarse).max(1) / 15 <= _TOLERANCE * scale
-        checked = fine * jnp.where(resolved, 1, jnp.nan)[:, None]
-        return checked if self.whole_path else checked[-1]
+        return fine * jnp.where(resolved, 1, jnp.nan)[:, None]
 
-    def _path(self, y: Array, steps: int) -> Array:
-        start, unravel = ravel_pytree(self.problem.model.trained)
-        targets, h = self.problem.targets(y), self.time / (steps * self.checkpoints)
-        gradient = jax.grad(lambda theta: self.problem.objective(unravel(theta), targets))
+    def _path(self, y: Array, steps: Any) -> Array:
+        start, unravel, gradient = self.problem.flat_gradient(y)
+        h = self.time / (steps * self.checkpoints)
 
-        def step(theta: Array, _: None) -> tuple[Array, None]:
+        def step(_: Array, theta: Array) -> Array:
             def stage(state: tuple[Array, Array], row: Any) -> tuple[tuple[Array, Array], None]:
                 slope = gradient(theta - h * row[0] * state[0])
                 return (slope, state[1] - h * row[1] * slope), None
 
-            return lax.scan(stage, (jnp.zeros_like(theta), theta), _TABLEAU)[0][1], None
+            return lax.scan(stage, (jnp.zeros_like(theta), theta), _TABLEAU)[0][1]
 
         def stretch(theta: Array, _: None) -> tuple[Array, Array]:
-            theta = lax.scan(jax.checkpoint(step, prevent_cse=False), theta, length=steps)[0]
+            theta = lax.fori_loop(0, steps, jax.checkpoint(step, prevent_cse=False), theta)
             return theta, self.problem.predictions(unravel(theta))
 
         return lax.scan(stretch, start, length=self.checkpoints)[1]
-
-
-@eqx.filter_jit
-def _sharpness(problem: Problem) -> Array:
-    start, unravel = ravel_pytree(problem.model.trained)
-    targets = problem.targets(jnp.zeros(problem.shape))
-    gradient = jax.grad(lambda theta: problem.objective(unravel(theta), targets))
-
-    def iterate(_: Any, v: Array) -> Array:
-        return jax.jvp(gradient, (start,), (v / (jnp.linalg.norm(v) + 1e-300),))[1]
-
-    return jnp.linalg.norm(lax.fori_loop(0, 32, iterate, jnp.cos(jnp.arange(len(start)) ** 2.0)))
-
-
-def sharpness(problem: Problem) -> float:
-    """The largest curvature of the loss at the start, for zero labels, by power iteration."""
-    with jax.enable_x64():
-        return float(_sharpness(problem))
 
 
 def from_flow(
@@ -90,25 +70,38 @@ def from_flow(
     loss: Loss = half_squared_error,
     centre: bool = False,
 ) -> Learner:
-    """dθ/dt = −∇ loss until `time`, with 64 checkpoints. Other arguments as in `from_training`.
+    """Gradient flow, dθ/dt = −∇ loss, with 64 checkpoints.
 
-    The number of steps follows from the initial curvature, and is rounded up to a multiple of 128.
-    Every run is checked against one with half as many.
+    Every run is checked against one with half as many steps.
+
+    Args:
+        time: How long it flows. Gradient descent covers rate × steps.
+        steps: Of the Runge–Kutta method, rounded up to a multiple of 128. By default they follow
+            from the initial curvature.
+
+    The other arguments are those of `from_training`.
     """
     problem, time = Problem(apply, params, X, at, loss, centre), arguments.positive("time", time)
     if steps is None:
-        steps = max(_FEWEST_STEPS, math.ceil(_STEPS_PER_DECAY_TIME * time * sharpness(problem)))
-    each = 2 * math.ceil(_checks.integer("steps", steps, 1, 10**8) / (2 * _CHECKPOINTS))
+        needed = _STEPS_PER_DECAY_TIME * time * problem.sharpness()
+        if not needed <= arguments.MOST_STEPS:
+            raise InputError(
+                f"Flowing for this `time` takes {needed:.2g} steps, and the limit is "
+                f"{arguments.MOST_STEPS:,}. Shorten it, or scale the inputs down."
+            )
+        steps = max(_FEWEST_STEPS, math.ceil(needed))
+    steps = _checks.integer("steps", steps, 1, arguments.MOST_STEPS)
+    each = 2 * math.ceil(steps / (2 * _CHECKPOINTS))
     times = np.arange(1, _CHECKPOINTS + 1) * time / _CHECKPOINTS
     learner = problem.learner(
-        Flow(problem, np.asarray(time), each, _CHECKPOINTS),
+        Flow(problem, np.asarray(time), Count(each * _CHECKPOINTS)),
         f"The gradient flow diverged, or {each * _CHECKPOINTS:,} steps do not resolve it at these "
         "labels. Raise `steps`.",
     )
-    together = replace(learner, f=Flow(problem, np.asarray(time), each, _CHECKPOINTS, True))
+    together = replace(learner, f=Flow(problem, np.asarray(time), Count(each), _CHECKPOINTS))
 
     def member(index: int) -> Learner:
         count = range(1, _CHECKPOINTS + 1)[index]
-        return replace(learner, f=Flow(problem, np.asarray(times[index]), each, count))
+        return replace(learner, f=Flow(problem, np.asarray(times[index]), Count(each * count)))
 
     return replace(learner, stages=Stages("time", times, together, member))

@@ -1,33 +1,49 @@
 """Hat matrices, and what they say of single labels: leverage and influence."""
 
 import heapq
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks
+from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.errors import NumericalError
 from nnft.learners import _arguments as arguments
-from nnft.learners._learner import Learner, pulled_back
-from nnft.sampling import Estimate
+from nnft.learners._compiled import jacobian_rows
+from nnft.learners._display import summary
+from nnft.learners._learner import Learner, accept
+from nnft.sampling import Estimate, Executor
 
 _MATRIX_REMEDY = "Use `degrees_of_freedom`, `leading_response` or `restrict`, which need no matrix"
 
 
+@sampling.long_job()
 def jacobian(
-    learner: Learner, y: ArrayLike, *, step: float | None = None, memory: Memory = DEFAULT_MEMORY
+    learner: Learner,
+    y: ArrayLike,
+    *,
+    step: float | None = None,
+    memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> np.ndarray:
     """∂f/∂y, shape (outputs, labels). With `step`, and for black boxes, by central differences."""
-    y = learner.accept("y", y)
-    what = f"The Jacobian in {len(y):,} labels ({_checks.format_bytes(8 * len(y) ** 2)})"
-    _checks.within_budget(f"{what}, with its workings,", 64 * len(y) ** 2, memory, _MATRIX_REMEDY)
-    return learner.push(y, np.eye(len(y)), step).T
+    y = accept(learner, "y", y)
+    return learner.push(y, _unit_vectors(len(y), memory), step).T
+
+
+def _unit_vectors(labels: int, memory: Memory) -> np.ndarray:
+    what = f"The Jacobian in {labels:,} labels ({_checks.format_bytes(8 * labels**2)})"
+    _checks.within_budget(f"{what}, with its workings,", 64 * labels**2, memory, _MATRIX_REMEDY)
+    return np.eye(labels)
 
 
 class HatMatrices(NamedTuple):
+    """The result of `hat_matrices`. The matrices have shape (outputs, labels)."""
+
     jacobian: np.ndarray
     """J(y)."""
     horner: np.ndarray
@@ -35,12 +51,16 @@ class HatMatrices(NamedTuple):
     residual: np.ndarray
     """H·(y − base) − f(y) + f(base): the error of the quadrature, and any jumps on the way."""
 
+    def __repr__(self) -> str:
+        return summary(self)
+
     @property
     def nonlinearity(self) -> np.ndarray:
         """Δ = J − H. It can vanish for a nonlinear learner, such as ReLU."""
         return self.jacobian - self.horner
 
 
+@sampling.long_job()
 def hat_matrices(
     learner: Learner,
     y: ArrayLike,
@@ -51,67 +71,110 @@ def hat_matrices(
     panels: int = 8,
     rtol: float = 1e-9,
     memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> HatMatrices:
-    """H comes from Gauss–Legendre quadrature on the segment, split at the fractions `breaks`.
+    """The Jacobian J(y), and the Horner matrix H, for which H·(y − base) = f(y) − f(base).
 
-    The worst stretch is halved until the residual is within `rtol`, or there are `panels` of them.
+    H comes from Gauss–Legendre quadrature of J on the segment. The worst stretch is halved until
+    the residual is small enough.
+
+    Args:
+        learner: Any learner. A black box is differentiated by central differences.
+        y: The labels.
+        base: The labels at which the segment starts.
+        nodes: Jacobians in each stretch.
+        breaks: Fractions of the segment at which the learner has a kink or a jump.
+        panels: The most stretches.
+        rtol: The residual to reach, relative to ‖f(y) − f(base)‖.
+        memory: The budget for the matrices.
+        executor: Where the trainings run: a `concurrent.futures` executor or a Dask client.
+        checkpoint: A file that keeps them, so that a rerun continues.
     """
-    y = learner.accept("y", y)
+    y = accept(learner, "y", y)
     base = arguments.vector("base", base, len(y))
-    at_y, move = jacobian(learner, y, memory=memory), y - base
     u, weights = np.polynomial.legendre.leggauss(_checks.integer("nodes", nodes, 1, 1000))
+    panels, rtol = _checks.integer("panels", panels, 1, 1000), _checks.real("rtol", rtol, 0)
+    edges = np.union1d([0.0, 1.0], _checks.array("breaks", breaks, 0, 1))
+    units, move = _unit_vectors(len(y), memory), y - base
+    fitted, at_y = learner.linearised(y, units)
+
+    @cache
+    def value(t: float) -> np.ndarray:
+        return fitted if t == 1 else learner(base + t * move)
 
     def panel(low: float, high: float) -> tuple[float, float, float, np.ndarray]:
         places = base + np.outer(low + (high - low) * (u + 1) / 2, move)
-        each = zip((high - low) * weights / 2, places, strict=True)
-        part = np.asarray(sum(w * jacobian(learner, place, memory=memory) for w, place in each))
-        missed = part @ move - learner(base + high * move) + learner(base + low * move)
-        return -float(np.linalg.norm(missed)), low, high, part
+        job = partial(_summed_push, learner, places, (high - low) * weights / 2)
+        part = learner.in_chunks(job, units).T
+        return -float(np.linalg.norm(part @ move - value(high) + value(low))), low, high, part
 
-    edges = np.union1d([0.0, 1.0], [_checks.real("breaks", t, 0, 1) for t in np.ravel(breaks)])
-    parts, change = sorted(map(panel, edges[:-1], edges[1:])), learner(y) - learner(base)
-    allowed = _checks.real("rtol", rtol, 0) * np.linalg.norm(change)
-    while len(parts) < _checks.integer("panels", panels) and -parts[0][0] > allowed:
+    parts, change = sorted(map(panel, edges[:-1], edges[1:])), fitted - value(0.0)
+    allowed = rtol * np.linalg.norm(change)
+    while len(parts) < panels and -parts[0][0] > allowed:
         _, low, high, _ = heapq.heappop(parts)
         for ends in (low, (low + high) / 2), ((low + high) / 2, high):
             heapq.heappush(parts, panel(*ends))
     horner = np.sum([part[3] for part in parts], 0)
-    return HatMatrices(at_y, horner, horner @ move - change)
+    return HatMatrices(at_y.T, horner, horner @ move - change)
 
 
+def _summed_push(
+    learner: Learner, places: np.ndarray, weights: np.ndarray, directions: np.ndarray
+) -> Any:
+    return sum(w * learner.push(y, directions) for w, y in zip(weights, places, strict=True))
+
+
+@sampling.long_job()
 def mean_nonlinearity(
-    learner: Learner, mean: ArrayLike, sigma: float, *, samples: int = 16, seed: int = 0
+    learner: Learner,
+    mean: ArrayLike,
+    sigma: float,
+    *,
+    samples: int = 16,
+    seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Estimate:
     """E‖Δ‖_F over labels ~ N(mean, σ²), with H taken from zero labels."""
-    mean, sigma = learner.accept("mean", mean), arguments.positive("sigma", sigma)
-    z = arguments.generator(seed).normal(size=(_checks.integer("samples", samples, 2), len(mean)))
-    norms = [np.linalg.norm(hat_matrices(learner, y).nonlinearity) for y in mean + sigma * z]
+    mean, sigma = accept(learner, "mean", mean), arguments.positive("sigma", sigma)
+    labels = mean + sigma * arguments.normals(samples, mean.shape, seed)
+    norms = learner.for_each(
+        lambda y: np.linalg.norm(hat_matrices(learner, y).nonlinearity), labels
+    )
     return arguments.average(norms, "jacobians", seed)
 
 
+@sampling.long_job()
 def label_influence(
-    learner: Learner, y: ArrayLike, outputs: ArrayLike | None = None, *, step: float | None = None
+    learner: Learner,
+    y: ArrayLike,
+    outputs: ArrayLike | None = None,
+    *,
+    step: float | None = None,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> np.ndarray:
     """∂f(x)/∂y_j for the chosen outputs, shape (outputs, labels).
 
     Each chosen output costs one reverse pass, which keeps the state of every training step.
     """
-    y = learner.accept("y", y)
+    y = accept(learner, "y", y)
     if outputs is None:
         return jacobian(learner, y, step=step)
-    outputs = arguments.indices("outputs", outputs, len(learner(y)))
+    outputs = arguments.indices("outputs", outputs, len(learner(y))).ravel()
     if not learner.black_box and step is None:
-        with jax.enable_x64():
-            rows = np.asarray(pulled_back(learner.f, y, outputs))
-        if np.isfinite(rows).all():  # reverse mode fails on a weight that Adam never moves
-            return rows
+        with sampling.full_precision():
+            if (rows := jacobian_rows(learner.f, y, outputs)) is not None:
+                return rows
     return jacobian(learner, y, step=step)[outputs]
 
 
 def label_interaction(learner: Learner, y: ArrayLike, first: int, second: int) -> np.ndarray:
     """∂²f/∂y_i∂y_j for every output: how one label changes the influence of another."""
-    y = learner.accept("y", y)
-    a, b = 1.0 * (arguments.indices("labels", [first, second], len(y))[:, None] == range(len(y)))
+    y = accept(learner, "y", y)
+    given = {"first": first, "second": second}.items()
+    a, b = (1.0 * (np.arange(len(y)) == _checks.integer(*each, 0, len(y) - 1)) for each in given)
     together, opposed = learner.expand(y, np.array([a + b, a - b]), 2)[:, 2]
     return (together - opposed) / 2
 
@@ -122,19 +185,37 @@ def _columns(learner: Learner, y: np.ndarray, rows: np.ndarray, step: float | No
     return found
 
 
+@sampling.long_job()
 def leverage(
-    learner: Learner, y: ArrayLike, rows: ArrayLike | None = None, *, step: float | None = None
+    learner: Learner,
+    y: ArrayLike,
+    rows: ArrayLike | None = None,
+    *,
+    step: float | None = None,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> np.ndarray:
     """J_ii for all rows or the chosen ones, without holding J."""
-    y = learner.accept("y", y)
-    rows = np.arange(len(y)) if rows is None else arguments.indices("rows", rows, len(y))
-    groups = np.split(rows, range(64, len(rows), 64))
-    return np.concatenate([_columns(learner, y, g, step)[np.arange(len(g)), g] for g in groups])
+    y = accept(learner, "y", y)
+    rows = np.arange(len(y)) if rows is None else arguments.indices("rows", rows, len(y)).ravel()
+
+    def own_entries(group: np.ndarray) -> np.ndarray:
+        return _columns(learner, y, group, step)[np.arange(len(group)), group]
+
+    return learner.in_chunks(own_entries, rows, len(y))
 
 
-def leave_one_out(learner: Learner, y: ArrayLike, *, step: float | None = None) -> np.ndarray:
+@sampling.long_job()
+def leave_one_out(
+    learner: Learner,
+    y: ArrayLike,
+    *,
+    step: float | None = None,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
+) -> np.ndarray:
     """Each row's residual had it been left out, (y − f)/(1 − J_ii). It is exact for ridge."""
-    y = learner.accept("y", y)
+    y = accept(learner, "y", y)
     slack = 1 - leverage(learner, y, step=step)
     if slack.min() < 1e-8:
         raise NumericalError(
@@ -155,22 +236,35 @@ class Response(NamedTuple):
     influence: np.ndarray
     """How far all predictions move, to first order, if the row's label is set to its prediction."""
 
+    def __repr__(self) -> str:
+        return summary(self)
 
+
+@sampling.long_job()
 def leading_response(
-    learner: Learner, y: ArrayLike, rank: int = 32, *, step: float | None = None, seed: int = 0
+    learner: Learner,
+    y: ArrayLike,
+    rank: int = 32,
+    *,
+    step: float | None = None,
+    seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Response:
     """From 3·rank products with J. A sketch picks `rank` rows, whose columns are then measured."""
-    y = learner.accept("y", y)
-    rank = min(_checks.integer("rank", rank), len(y))
+    y = accept(learner, "y", y)
+    rank, random = min(_checks.integer("rank", rank), len(y)), arguments.generator(seed)
+    _checks.within_ram(f"A sketch of rank {rank:,}", 64 * rank * len(y), "Lower `rank`")
     if rank == len(y):
         basis = np.eye(rank)
     else:
-        sketch = learner.push(y, arguments.generator(seed).choice([-1.0, 1], (rank, len(y))), step)
+        sketch = learner.push(y, random.choice([-1.0, 1], (rank, len(y))), step)
         learner.check_in_sample(len(y), sketch.shape[1])
         basis = np.linalg.qr(sketch.T)[0]
-    image = learner.push(y, basis.T, step).T
+    fitted, moved = learner.linearised(y, basis.T, step)
+    image = moved.T
     learner.check_in_sample(len(y), len(image))
-    eigenvalues, residual = np.linalg.eigvals(basis.T @ image), y - learner(y)
+    eigenvalues, residual = np.linalg.eigvals(basis.T @ image), y - fitted
     reach = np.sqrt(np.abs((basis @ (image.T @ image) * basis).sum(1)))
     rows = np.argsort(-reach * np.abs(residual), kind="stable")[:rank]
     columns = image.T[rows] if rank == len(y) else _columns(learner, y, rows, step)

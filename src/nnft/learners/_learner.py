@@ -2,20 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, algebra, sampling
+from nnft import _checks, sampling
 from nnft.errors import InputError, NumericalError
 from nnft.learners import _arguments as arguments
+from nnft.learners import _compiled as compiled
 
-_AT_ONCE = 16
 _RELATIVE_STEP = 1e-4
 
 
@@ -25,44 +22,54 @@ def _not_finite(y: np.ndarray) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Learner:
-    """`f` maps a vector of labels to predictions, with all else fixed. It is written in JAX.
+    """A map from training labels to predictions, with the inputs and all randomness fixed.
 
-    For any other function, use `from_function`.
+    Call it on labels to get its predictions. For code that is not JAX, use `from_function`.
+
+    Args:
+        f: A JAX function from a vector of labels to an array of predictions. Arrays that it holds
+            as a pytree, as `jax.tree_util.Partial` does, can change without compiling again.
+        labels: How many labels it takes, where that is fixed.
+        black_box: Whether only its values can be had.
+        in_sample: Whether it predicts at the training inputs, as traces and spectra need.
+        stages: Its checkpoints or settings, for `sure` to choose between.
+        highest_order: The highest order to which its derivatives hold.
+        explain: Says why the predictions at some labels are not finite.
     """
 
     f: Callable[[Any], Any]
     labels: int | None = None
-    """How many labels it takes, where that is fixed."""
     _: KW_ONLY
     black_box: bool = False
     in_sample: bool = True
-    """Whether it predicts at the training inputs, as traces and spectra need."""
     stages: "Stages | None" = None
     highest_order: int = arguments.HIGHEST_ORDER
     explain: Callable[[np.ndarray], str] = _not_finite
-    """Says why the predictions at some labels are not finite."""
 
     def __post_init__(self) -> None:
-        if not callable(self.f):
-            raise InputError(f"A learner needs a function of the labels, but got {self.f!r}.")
+        arguments.function("f", self.f)
+        arguments.function("explain", self.explain)
+        _checks.flag("black_box", self.black_box)
+        _checks.flag("in_sample", self.in_sample)
+        _checks.instance("stages", self.stages, Stages | None, "a Stages or None")
+        _checks.integer("highest_order", self.highest_order, 0, arguments.HIGHEST_ORDER)
+        if self.labels is not None:
+            object.__setattr__(self, "labels", _checks.integer("labels", self.labels, 1, 10**9))
 
     def __repr__(self) -> str:
-        return f"Learner(labels={self.labels}, black_box={self.black_box})"
+        return f"Learner(labels={self.labels}, black_box={self.black_box}, stages={self.stages})"
 
     def __call__(self, y: ArrayLike) -> np.ndarray:
-        return self.predict(self.accept("y", y)[None])[0]
+        return self.predict(accept(self, "y", y)[None])[0]
 
-    def accept(self, name: str, y: ArrayLike) -> np.ndarray:
-        return arguments.vector(name, y, self.labels)
-
-    def predict(self, labels: np.ndarray) -> np.ndarray:
+    def predict(self, labels: ArrayLike) -> np.ndarray:
         """The predictions for each row of labels, shape (rows, outputs)."""
-        if self.black_box:
-            found = _in_chunks(lambda y: np.ravel(self.f(y[0].copy()))[None], labels, 1)
-        else:
-            found = _in_chunks(lambda chunk: _values(self.f, chunk), labels)
+        rows = _checks.inputs("labels", labels)
+        rows = rows.reshape(len(rows), accept(self, "labels[0]", np.zeros(rows[0].size)).size)
+        job = _black_box_values if self.black_box else _values
+        found = self.in_chunks(partial(job, self.f), rows)
         if not (fine := np.isfinite(found).all(1)).all():
-            raise NumericalError(self.explain(labels[fine.argmin()]))
+            raise NumericalError(self.explain(rows[fine.argmin()]))
         return found
 
     def expand(self, base: np.ndarray, directions: np.ndarray, order: int) -> np.ndarray:
@@ -73,7 +80,7 @@ class Learner:
                 "A black box has no Taylor series. Write the learner in JAX, or use `harmonics` "
                 "and `dressed`, which need only its predictions."
             )
-        found = _in_chunks(lambda chunk: _terms(self.f, base, chunk, order), directions)
+        found = self.in_chunks(partial(_terms, self.f, base, order), directions)
         if not np.isfinite(found[:, 0]).all():
             raise NumericalError(self.explain(base))
         if not (fine := np.isfinite(found).all((0, 2))).all():
@@ -96,25 +103,27 @@ class Learner:
         scale = arguments.positive("step", step) / np.where(largest > 0, largest, 1)
         return self.half_differences(y, scale * directions) / scale
 
+    def linearised(
+        self, y: np.ndarray, directions: np.ndarray, step: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The predictions at y and the result of `push`, from one program where it can be."""
+        if step is not None or self.black_box:
+            return self(y), self.push(y, directions, step)
+        found = self.expand(y, directions, 1)
+        return found[0, 0], found[:, 1]
+
     def half_differences(self, y: np.ndarray, moves: np.ndarray) -> np.ndarray:
         """(f(y + m) − f(y − m))/2 for each move m. `y` may have a row for each."""
-        above, below = np.split(self.predict(np.concatenate([y + moves, y - moves])), 2)
-        return (above - below) / 2
+        found = self.predict(np.stack([y + moves, y - moves], 1).reshape(2 * len(moves), -1))
+        return (found[::2] - found[1::2]) / 2
 
-    def may_jump(self, y: np.ndarray) -> bool:
+    def may_jump(self, y: ArrayLike) -> bool:
         """False if no comparison or rounding in the learner depends on the labels."""
-        if self.black_box:
-            return True
-        if len(y) not in self._jumps:
-            with jax.enable_x64():
-                self._jumps[len(y)] = bool(algebra.discontinuities(_flat(self.f), y))
-        return self._jumps[len(y)]
-
-    @cached_property
-    def _jumps(self) -> dict[int, bool]:
-        return {}
+        with sampling.full_precision():
+            return self.black_box or compiled.jumps(self.f, accept(self, "y", y))
 
     def check_in_sample(self, labels: int, outputs: int) -> None:
+        """Refuse predictions that are not one for each label."""
         if not self.in_sample or labels != outputs:
             raise InputError(
                 "Traces and spectra need one prediction for each label, at the training inputs. "
@@ -124,77 +133,94 @@ class Learner:
 
     def derived(self, f: Callable[[Any], Any], **changes: Any) -> "Learner":
         """A learner of the same kind, built upon this one."""
+        return replace(self, **{"f": f, "stages": None, "explain": _failed_within, **changes})
 
-        def explain(_: np.ndarray) -> str:
-            return "The underlying learner failed or diverged at some of these labels."
+    def in_chunks(
+        self, job: Callable[[np.ndarray], Any], rows: np.ndarray, labels: int | None = None
+    ) -> np.ndarray:
+        """`job` of the rows, a few at a time, on the runner.
 
-        return replace(self, **{"f": f, "stages": None, "explain": explain, **changes})
+        Chunks are filled up to one size, so that one program serves any number of rows. Each
+        row is a set of labels, unless their number is given as `labels`.
+        """
+        size, threaded = self._plan(labels or rows.shape[1]) if len(rows) > 1 else (1, False)
+        found = sampling.gather(
+            job,
+            -(-len(rows) // size),
+            "Training",
+            item=lambda chunk: rows[np.minimum(chunk * size + np.arange(size), len(rows) - 1)],
+            most_workers=None if threaded else 1,
+        )
+        if len({part.shape for part in found}) > 1:
+            raise InputError("The learner's number of predictions must not depend on the labels.")
+        return np.concatenate(found)[: len(rows)]
+
+    def for_each(self, job: Callable[[Any], Any], draws: np.ndarray) -> np.ndarray:
+        """`job` of each draw, on the runner. The draws' last axis runs over the labels."""
+        most = None if self._plan(draws.shape[-1]).threaded else 1
+        each = sampling.gather(job, len(draws), "Draws", item=draws.__getitem__, most_workers=most)
+        return np.array(each)
+
+    def _plan(self, labels: int) -> compiled.Plan:
+        if self.black_box:  # users' code need not be safe on threads
+            return compiled.Plan(1, False)
+        with sampling.full_precision():
+            return compiled.plan(self.f, np.zeros(labels))
 
 
 @dataclass(frozen=True, eq=False)
 class Stages:
-    """The checkpoints of a training run, or the members of a family of learners."""
+    """The checkpoints of a training run, or the members of a `family`.
+
+    Attributes:
+        name: What varies, such as "step" or "penalty".
+        values: Its value at each stage.
+        together: Predicts for all stages in one run, stage after stage.
+        member: Gives the learner that stops at the stage with this index.
+    """
 
     name: str
     values: np.ndarray
     together: Learner
-    """Predicts for all stages in one run, stage after stage."""
     member: Callable[[int], Learner]
-    """The learner that stops at the stage with this index."""
+
+    def __repr__(self) -> str:
+        return f"<{len(self.values)}, {self.name} {self.values[0]:g} to {self.values[-1]:g}>"
+
+
+def checked(learner: Any, name: str = "learner") -> Learner:
+    what = "a Learner, as from Learner(f), from_training, from_sklearn or from_function"
+    return _checks.instance(name, learner, Learner, what)
+
+
+def accept(learner: Any, name: str, y: ArrayLike) -> np.ndarray:
+    """`y` as a vector of this learner's labels."""
+    return arguments.vector(name, y, checked(learner).labels)
 
 
 def stages_of(learner: Learner) -> Stages:
-    if learner.stages is None:
+    if (stages := checked(learner).stages) is None:
         raise InputError(
-            "This learner has no stages. Build it with `from_training`, `from_flow` or `family`."
+            "`learner` has no stages. Build it with `from_training`, `from_flow` or `family`."
         )
-    return learner.stages
+    return stages
 
 
-def _in_chunks(job: Callable[[Any], Any], rows: np.ndarray, size: int = _AT_ONCE) -> np.ndarray:
-    """Chunks of one size, so that one program serves them. Users' code runs on one thread."""
-    chunks = -(-len(rows) // size)
-    size = min(size, len(rows))
-    padded = np.concatenate([rows, rows[: chunks * size - len(rows)]]).reshape(chunks, size, -1)
-    found = sampling.run(
-        lambda chunk: np.asarray(job(padded[chunk]), float), chunks, "Training", most_workers=1
-    )
-    return np.concatenate(list(found))[: len(rows)]
+def _failed_within(y: np.ndarray) -> str:
+    return "The underlying learner failed or diverged at some of these labels."
 
 
-def _flat(f: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def predictions(y: Any) -> Any:
-        try:
-            return jnp.ravel(jnp.asarray(f(y), float))
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-            raise InputError(
-                "JAX cannot trace this learner. Use `learners.from_function` for NumPy or PyTorch "
-                "code, and for Python branches on the labels."
-            ) from error
-
-    return predictions
+def _values(f: Callable[[Any], Any], rows: np.ndarray) -> np.ndarray:
+    return np.asarray(compiled.values(f, rows))
 
 
-def _mapped(function: Callable[[Any], Any], rows: Any) -> Any:
-    return function(rows[0])[None] if len(rows) == 1 else jax.vmap(function)(rows)
+def _terms(f: Callable[[Any], Any], base: np.ndarray, order: int, rows: np.ndarray) -> np.ndarray:
+    return np.asarray(compiled.terms(f, base, rows, order))
 
 
-@eqx.filter_jit
-def _values(f: Callable[[Any], Any], labels: Any) -> Any:
-    return _mapped(_flat(f), labels)
-
-
-@eqx.filter_jit
-def _terms(f: Callable[[Any], Any], base: Any, directions: Any, order: int) -> Any:
-    def along(direction: Any) -> Any:
-        line = [base, direction, *[jnp.zeros_like(base)] * order][: order + 1]
-        return jnp.stack(algebra.taylor(_flat(f), line))
-
-    return _mapped(along, directions)
-
-
-@eqx.filter_jit
-def pulled_back(f: Callable[[Any], Any], y: Any, outputs: Any) -> Any:
-    """The chosen rows of the Jacobian, in reverse mode."""
-    value, pull = jax.vjp(_flat(f), y)
-    return jax.lax.map(lambda row: pull(jnp.zeros_like(value).at[row].set(1))[0], outputs)
+def _black_box_values(f: Callable[[np.ndarray], Any], rows: np.ndarray) -> np.ndarray:
+    with compiled.explaining(f"the learner on {rows.size:,} labels"):
+        found = np.ravel(f(rows[0].copy()))
+    if found.dtype.kind not in "biuf" or not found.size:
+        raise InputError("A learner must return at least one prediction, and real ones.")
+    return found[None].astype(float)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import optimize
 
 from nnft import _checks, kernels, nn
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
+from nnft.learners._display import summary
 
 _MOST_INPUTS = 512
 _RESOLVED = 1e-10
@@ -18,14 +19,20 @@ _RESOLVED = 1e-10
 class Levels:
     """A_m = κ_m + a_m·h_{m+1} + r_m·A_{m+1} and h_m = A_m/(A_m + λ_m), in a shared eigenbasis.
 
-    Arguments broadcast to (depth, …modes), with the outermost level first.
+    The arguments broadcast to (depth, …modes), with the outermost level first.
+
+    Args:
+        kappa: κ, the eigenvalue of each level's own kernel.
+        bridge: a, the gain with which the next level's capacity feeds it.
+        ridge: λ, above zero.
+        skip: r, from 0 to below 1.
     """
 
     def __init__(
         self, kappa: ArrayLike, bridge: ArrayLike, ridge: ArrayLike, skip: ArrayLike = 0.0
     ) -> None:
         given = {"kappa": kappa, "bridge": bridge, "ridge": ridge, "skip": skip}
-        arrays = [np.atleast_1d(arguments.finite(*item)) for item in given.items()]
+        arrays = [np.atleast_1d(arguments.finite(*item, 1e50)) for item in given.items()]
         try:
             self.kappa, self.bridge, self.ridge, self.skip = np.broadcast_arrays(*arrays)
         except ValueError:
@@ -33,12 +40,15 @@ class Levels:
         if min(map(np.min, arrays)) < 0 or self.ridge.min() == 0 or self.skip.max() >= 1:
             raise InputError("Levels need kappa ≥ 0, bridge ≥ 0, ridge > 0 and 0 ≤ skip < 1.")
 
+    def __repr__(self) -> str:
+        return f"Levels(depth={len(self)}, modes={self.kappa.shape[1:]})"
+
     def __len__(self) -> int:
         return len(self.kappa)
 
     def _walk(self, h: Any) -> tuple[np.ndarray, np.ndarray]:
         """Each level's capacity, and the log of its derivative by the innermost input."""
-        h = arguments.finite("h", h)
+        h = self._per_mode("h", h)
         if h.min() < 0 or h.max() > 1:
             raise InputError("`h` is an eigenvalue of a hat matrix, from 0 to 1.")
         kernel, change, kernel_change, scale, found = 0.0, 1.0, 0.0, 0.0, []
@@ -102,10 +112,18 @@ class Levels:
 
     def depth_gain(self, signal: ArrayLike, sigma: float, h: ArrayLike = 1.0) -> np.ndarray:
         """How far the risk (1 − h)²s² + h²σ² is below that of the outermost level alone."""
-        signal, sigma = arguments.finite("signal", signal), _checks.real("sigma", sigma, 0)
+        signal, sigma = self._per_mode("signal", signal), _checks.real("sigma", sigma, 0)
         both = self.kappa[0] / (self.kappa[0] + self.ridge[0]), self.capacities(h)[0]
         shallow, deep = ((1 - kept) ** 2 * signal**2 + kept**2 * sigma**2 for kept in both)
         return shallow - deep
+
+    def _per_mode(self, name: str, value: ArrayLike) -> np.ndarray:
+        array, modes = arguments.finite(name, value, 1e50), self.kappa.shape[1:]
+        try:
+            np.broadcast_shapes(array.shape, modes)
+        except ValueError:
+            raise InputError(f"`{name}` must broadcast to the modes, of shape {modes}.") from None
+        return array
 
     def _without_skips(self) -> None:
         if self.skip.any():
@@ -127,17 +145,19 @@ def nested_hats(
 
     The innermost input is the identity unless given.
     """
-    if len(kernels) != len(bridges) or not len(kernels):
-        raise InputError("Give one bridge for each kernel, and at least one of each.")
-    settings = Levels(np.zeros(len(kernels)), coupling, ridge, skip)
-    last = np.shape(bridges[-1])[-1]
+    owns = [arguments.square("kernels", own) for own in arguments.listed("kernels", kernels)]
+    links = [arguments.finite("bridges", b, 1e50) for b in arguments.listed("bridges", bridges)]
+    if len(owns) != len(links) or any(link.ndim != 2 for link in links):
+        raise InputError("`bridges` must hold one matrix for each of the `kernels`.")
+    given = {"coupling": coupling, "ridge": ridge, "skip": skip}.items()
+    if wrong := [
+        name for name, v in given if arguments.finite(name, v).shape not in ((), (len(owns),))
+    ]:
+        raise InputError(f"`{wrong[0]}` must be one number, or one for each level.")
+    settings, last = Levels(np.zeros(len(owns)), coupling, ridge, skip), links[-1].shape[1]
     hat = np.eye(last) if innermost is None else arguments.square("innermost", innermost, last)
     previous, found = None, []
-    for m in reversed(range(len(kernels))):
-        own, bridge = (
-            arguments.square("kernels", kernels[m]),
-            arguments.finite("bridges", bridges[m]),
-        )
+    for m, (own, bridge) in reversed(list(enumerate(zip(owns, links, strict=True)))):
         skipping = previous is not None and settings.skip[m] > 0
         if bridge.shape != (len(own), len(hat)) or (skipping and len(own) != len(hat)):
             raise InputError(
@@ -153,11 +173,16 @@ def nested_hats(
 
 
 class FittedLevels(NamedTuple):
+    """The result of `fit_levels`."""
+
     levels: Levels
     spectra: np.ndarray
     """The kernels in their shared basis, shape (depth + 1, modes), the outermost first."""
     misfit: float
     """The root mean square relative error with which the levels give the next spectrum."""
+
+    def __repr__(self) -> str:
+        return summary(self)
 
     @property
     def growth(self) -> float:
@@ -174,7 +199,12 @@ def fit_levels(net: nn.Sequential, x: Any, ridge: float = 1e6) -> FittedLevels:
     is decided; a small λ cannot tell a·h from κ.
     """
     net, ridge = nn.as_network(net), arguments.positive("ridge", ridge)
-    _checks.integer("len(x)", len(x), 4, _MOST_INPUTS)
+    _checks.integer(
+        "len(x)",
+        len(x) if getattr(x, "shape", ()) else len(arguments.listed("x", x)),
+        4,
+        _MOST_INPUTS,
+    )
     after = kernels.by_layer(net, x)
     places = [i for i in after if not net.layers[i].deterministic and i < len(net.layers) - 1]
     if len(places) < 2:
@@ -194,7 +224,9 @@ def fit_levels(net: nn.Sequential, x: Any, ridge: float = 1e6) -> FittedLevels:
     for inner, outer, skip in zip(spectra, spectra[1:], skips, strict=False):
         weights = 1 / (outer + 1e-3 * outer.max())
         design = np.column_stack([np.ones_like(inner), ridge * inner / (inner + ridge)])
-        level, error = optimize.nnls(design * weights[:, None], (outer - skip * inner) * weights)
+        level, error = scipy.optimize.nnls(
+            design * weights[:, None], (outer - skip * inner) * weights
+        )
         found.append(level * [1, ridge])
         squares += error**2
     solved, misfit = np.array(found), (squares / spectra[1:].size) ** 0.5

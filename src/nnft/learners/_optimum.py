@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from nnft import _checks
+from nnft import _checks, sampling
+from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
 from nnft.learners._learner import Learner
-from nnft.learners._training import in_float64
+from nnft.learners._problem import in_float64
 
 _MOST_ITERATIONS = 500
 _SINGULAR = 1e-11
@@ -70,12 +71,14 @@ class Optimum(eqx.Module):
 
         start = self._flattened()[0]
         state = start, jnp.eye(len(start)), jnp.zeros(()), jnp.ones(()), jnp.zeros((), int)
-        return lax.while_loop(lambda s: (s[3] > 1e-13) & (s[4] < _MOST_ITERATIONS), iterate, state)[
-            :4
-        ]
+
+        def unfinished(state: tuple[Any, ...]) -> Array:
+            return (state[3] > 1e-13) & (state[4] < _MOST_ITERATIONS)
+
+        return lax.while_loop(unfinished, iterate, state)[:4]
 
     def explain(self, y: np.ndarray) -> str:
-        with jax.enable_x64():
+        with sampling.full_precision():
             conditioning, distance = map(float, eqx.filter_jit(Optimum.solve)(self, y)[2:])
         if conditioning <= _SINGULAR:
             return (
@@ -99,11 +102,19 @@ def from_optimum(
 ) -> Learner:
     """`readout(θ)` at the minimum of `loss(θ, y)` that Newton's method finds from `params`.
 
-    Derivatives use the full Hessian, and their cost is proportional to `highest_order`.
+    Args:
+        loss: `loss(θ, y)`, a smooth JAX function with a scalar value.
+        params: The pytree θ to start the search from.
+        readout: `readout(θ)` gives the predictions.
+        highest_order: The highest derivative that will be asked for. The cost is proportional.
+        memory: The budget for the full Hessian, which derivatives use.
     """
-    params = in_float64(jax.tree.map(lambda p: np.asarray(p) if type(p) is float else p, params))
+    loss, readout = arguments.function("loss", loss), arguments.function("readout", readout)
+    params = jax.tree.map(lambda p: np.asarray(p) if type(p) is float else p, params)
+    params = in_float64("params", params)
     count = sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array)))
-    _checks.integer("the number of floating-point parameters", count)
+    if not count:
+        raise InputError("`params` must hold floating-point arrays or numbers.")
     what = f"The Hessian of {count:,} parameters"
     _checks.within_budget(what, 40 * count**2, memory, "Use `from_training`")
     orders = _checks.integer("highest_order", highest_order, 1, arguments.HIGHEST_ORDER)

@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike
 from nnft import _checks
 from nnft.errors import InputError, NumericalError
 from nnft.learners import _arguments as arguments
-from nnft.learners._learner import Learner, stages_of
+from nnft.learners._display import summary
+from nnft.learners._learner import Learner, accept, stages_of
 
+_MOST_TERMS = 100
 _ROUNDING = 1e-13
 _CANCELLED = 1e-7
 
@@ -18,8 +20,18 @@ _CANCELLED = 1e-7
 def series(
     learner: Learner, direction: ArrayLike, order: int = 6, *, base: ArrayLike = 0.0
 ) -> np.ndarray:
-    """c_0 … c_order of f(base + t·direction) in t, shape (order + 1, outputs), by Taylor mode."""
-    direction = learner.accept("direction", direction)
+    """The Taylor coefficients of f(base + t·direction) in t, by Taylor mode.
+
+    Args:
+        learner: A learner written in JAX.
+        direction: One number for each label, such as the real labels.
+        order: The highest order, up to 32.
+        base: The labels to expand about.
+
+    Returns:
+        c_0 … c_order, shape (order + 1, outputs), where c_n = K_n·directionⁿ/n!.
+    """
+    direction = accept(learner, "direction", direction)
     return learner.expand(arguments.vector("base", base, len(direction)), direction[None], order)[0]
 
 
@@ -33,7 +45,12 @@ class Radius(NamedTuple):
 
 
 def _columns(coefficients: ArrayLike) -> np.ndarray:
-    found = arguments.finite("coefficients", np.atleast_1d(coefficients))
+    found = np.atleast_1d(arguments.finite("coefficients", coefficients, 1e150))
+    if len(found) > _MOST_TERMS:
+        raise InputError(
+            f"`coefficients` has {len(found):,} orders along its first axis, and the limit is "
+            f"{_MOST_TERMS}. Pass the result of `series`, of shape (order + 1, outputs)."
+        )
     return found.reshape(len(found), -1)
 
 
@@ -70,7 +87,7 @@ def _levelled(c: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def convergence_radius(coefficients: ArrayLike) -> Radius:
-    """From the result of `series`. It is infinite if the last two orders vanish."""
+    """How far the result of `series` converges. It is infinite if the last two orders vanish."""
     c = _columns(coefficients)
     order = len(c) - 1
     if order < 2:
@@ -88,7 +105,7 @@ def convergence_radius(coefficients: ArrayLike) -> Radius:
 
 def taylor_sum(coefficients: ArrayLike, t: float = 1.0) -> np.ndarray:
     """Σ c_n tⁿ, refused beyond the estimated radius of convergence."""
-    c, t = _columns(coefficients), _checks.real("t", t)
+    c, t = _columns(coefficients), _checks.real("t", t, -1e6, 1e6)
     if len(c) > 2 and abs(t) >= (radius := convergence_radius(c).pole):
         raise NumericalError(
             f"The series converges only to about t = {radius:.3g} along this direction, so its sum "
@@ -102,7 +119,7 @@ def pade(coefficients: ArrayLike, t: float = 1.0, *, poles: str = "raise") -> np
 
     A pole on the way from 0 to t is an error or, with poles="mask", a masked entry.
     """
-    c, t = _columns(coefficients), _checks.real("t", t)
+    c, t = _columns(coefficients), _checks.real("t", t, -1e6, 1e6)
     _checks.choice("poles", poles, ("raise", "mask"))
     values, blocked = np.zeros(c.shape[1]), np.zeros(c.shape[1], bool)
     for output in range(c.shape[1]):
@@ -124,20 +141,27 @@ def pade(coefficients: ArrayLike, t: float = 1.0, *, poles: str = "raise") -> np
 
 
 class Crossover(NamedTuple):
+    """The result of `crossover_times`."""
+
     stages: np.ndarray
+    """The step or time of each checkpoint."""
     norms: np.ndarray
     """‖c_n‖ at each stage, shape (stages, order + 1)."""
     times: dict[int, float]
     """The first stage at which ‖c_n‖ ≥ threshold·‖c_1‖, by order. Infinite means never."""
+
+    def __repr__(self) -> str:
+        return summary(self)
 
 
 def crossover_times(
     learner: Learner, y: ArrayLike, order: int = 4, threshold: float = 0.1, *, base: ArrayLike = 0.0
 ) -> Crossover:
     """When each order starts to matter in training, from one run."""
-    stages, order = stages_of(learner), _checks.integer("order", order, 2)
+    stages, order = stages_of(learner), arguments.order(order, 2)
+    y, threshold = accept(learner, "y", y), arguments.positive("threshold", threshold)
     c = series(stages.together, y, order, base=base).reshape(order + 1, len(stages.values), -1)
     norms = np.linalg.norm(c, axis=2)
-    reached = (norms >= arguments.positive("threshold", threshold) * norms[1]) & (norms > 0)
+    reached = (norms >= threshold * norms[1]) & (norms > 0)
     first = np.where(reached.any(1), stages.values[reached.argmax(1)], np.inf)
     return Crossover(stages.values, norms.T, {n: float(first[n]) for n in range(2, order + 1)})

@@ -1,25 +1,35 @@
 """The spectrum of J as a perturbation of K_1: Dyson's equation and the effective medium."""
 
-from typing import NamedTuple
+import numbers
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.sparse import csgraph
 
 from nnft import _checks, sampling
+from nnft._files import PathLike
 from nnft.errors import InputError, NumericalError
 from nnft.learners import _arguments as arguments
+from nnft.learners._display import summary
 from nnft.learners._hats import jacobian
-from nnft.learners._learner import Learner
-from nnft.sampling import Estimate
+from nnft.learners._learner import Learner, accept
+from nnft.sampling import Estimate, Executor
 
 _WORST_CONDITION = 1e12
+
+
+def _point(z: Any) -> Any:
+    if isinstance(z, bool) or not (isinstance(z, numbers.Complex) and abs(z) < 1e50):
+        raise InputError("`z` must be a real or complex number, below 1e50 in size.")
+    return z
 
 
 def green(matrix: ArrayLike, z: complex) -> np.ndarray:
     """The resolvent (z − matrix)⁻¹."""
     matrix = arguments.square("matrix", matrix)
-    shifted = z * np.eye(len(matrix)) - matrix
+    shifted = _point(z) * np.eye(len(matrix)) - matrix
     if not np.linalg.cond(shifted) < _WORST_CONDITION:
         raise NumericalError(f"z = {z} is an eigenvalue. Move it, or give it an imaginary part.")
     return np.linalg.inv(shifted)
@@ -33,7 +43,7 @@ def spectral_density(matrix: ArrayLike, x: ArrayLike, width: float = 0.01) -> np
             f"An eigenvalue lies {furthest:.3g} off the real axis, so there is no density at this "
             "`width`. Widen it, or look at the eigenvalues themselves."
         )
-    distances = np.subtract.outer(arguments.finite("x", x) + 1j * width, values)
+    distances = np.subtract.outer(arguments.finite("x", x, 1e50) + 1j * width, values)
     return -(1 / distances).imag.sum(-1) / np.pi
 
 
@@ -43,6 +53,9 @@ class Perturbation:
     def __init__(self, linear: ArrayLike, self_energy: ArrayLike) -> None:
         self.linear = arguments.square("linear", linear)
         self.self_energy = arguments.square("self_energy", self_energy, len(self.linear))
+
+    def __repr__(self) -> str:
+        return summary(self, vars(self))
 
     def eigenvalues(self) -> np.ndarray:
         """Those of J, by falling real part."""
@@ -68,7 +81,7 @@ class Perturbation:
                 "Use `green`, or move z away from the spectrum."
             )
         found = bare = green(self.linear, z)
-        for _ in range(_checks.integer("order", order, 0)):
+        for _ in range(_checks.integer("order", order, 0, 10_000)):
             found = bare + bare @ self.self_energy @ found
         return found
 
@@ -89,7 +102,7 @@ class Perturbation:
         s = np.linalg.solve(right, self.self_energy @ right) * (order > 0)
         gaps = np.subtract.outer(values, values)
         near = np.abs(gaps) <= np.maximum(_checks.real("cluster", cluster, 0), 2 * np.abs(s))
-        count, groups = csgraph.connected_components(near)
+        count, groups = scipy.sparse.csgraph.connected_components(near)
         found = []
         for inside in groups == np.arange(count)[:, None]:
             effective = np.diag(values[inside]) + s[inside][:, inside]
@@ -111,9 +124,17 @@ def _square_jacobian(learner: Learner, y: np.ndarray) -> np.ndarray:
     return found
 
 
-def perturbation(learner: Learner, y: ArrayLike, *, base: ArrayLike = 0.0) -> Perturbation:
+@sampling.long_job()
+def perturbation(
+    learner: Learner,
+    y: ArrayLike,
+    *,
+    base: ArrayLike = 0.0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
+) -> Perturbation:
     """K_1 = J(base) and Σ = J(y) − K_1."""
-    y = learner.accept("y", y)
+    y = accept(learner, "y", y)
     linear = _square_jacobian(learner, arguments.vector("base", base, len(y)))
     return Perturbation(linear, jacobian(learner, y) - linear)
 
@@ -130,8 +151,12 @@ class Medium(NamedTuple):
     second_order: Estimate
     """EΣ + E[δΣ G₀ δΣ], which approximates Σ̄."""
 
+    def __repr__(self) -> str:
+        return summary(self)
+
     def shift(self, other: "Medium") -> Estimate:
         """Ḡ·δΣ̄·Ḡ: the change of Ḡ, to first order, under the other distribution of labels."""
+        _checks.instance("other", other, Medium, "a Medium, as from effective_medium")
         if self.green.shape != other.green.shape:
             raise InputError("Both media must come from one learner, `base` and z.")
 
@@ -146,16 +171,27 @@ def _parts(matrix: np.ndarray, both: bool) -> np.ndarray:
     return np.stack([matrix.real, matrix.imag]) if both else matrix.real
 
 
+@sampling.long_job()
 def effective_medium(
-    learner: Learner, labels: ArrayLike, z: complex, *, base: ArrayLike = 0.0
+    learner: Learner,
+    labels: ArrayLike,
+    z: complex,
+    *,
+    base: ArrayLike = 0.0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Medium:
-    """From independent draws of the labels, shape (draws, labels), of any distribution."""
-    labels = _checks.inputs("labels", labels)
-    size = learner.accept("labels[0]", labels[0]).size
+    """The resolvent at z, averaged over labels of any distribution, and its self-energy.
+
+    `labels` holds independent draws, shape (draws, labels). K_1 is the Jacobian at `base`.
+    """
+    labels, z = arguments.features("labels", labels), _point(z)
+    _checks.integer("len(labels)", len(labels), 2)
+    size = accept(learner, "labels[0]", labels[0]).size
     _checks.within_ram("The medium", 64 * (len(labels) + 128) * size**2, "Use `restrict`")
     linear = _square_jacobian(learner, arguments.vector("base", base, size))
     bare, inverse = green(linear, z), z * np.eye(size) - linear
-    shifts = (jacobian(learner, y) - linear for y in labels.reshape(-1, size))
+    shifts = learner.for_each(partial(jacobian, learner), labels.reshape(-1, size)) - linear
     draws = np.array([[green(linear + s, z), s, s @ bare @ s] for s in shifts])
 
     def averages(kept: np.ndarray) -> np.ndarray:

@@ -7,18 +7,20 @@ import optax
 from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
-from nnft import _checks, nn
+from nnft import _checks, nn, sampling
+from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
 from nnft.learners._capacity import Sure, degrees_of_freedom, sure
+from nnft.learners._display import summary
 from nnft.learners._experiments import initialised
 from nnft.learners._flows import grade_profile, harmonics
-from nnft.learners._gradient_flow import sharpness
 from nnft.learners._hats import Response, leading_response
-from nnft.learners._learner import Learner
+from nnft.learners._learner import Learner, accept
+from nnft.learners._problem import Problem, half_squared_error
 from nnft.learners._sources import family, from_function, from_sklearn
-from nnft.learners._training import Problem, from_training, half_squared_error
-from nnft.sampling import Estimate
+from nnft.learners._training import from_training
+from nnft.sampling import Estimate, Executor
 
 _TREES = 20
 
@@ -30,11 +32,12 @@ def network_learner(
 
     The rate is a quarter of the largest stable one at the start, unless it is given.
     """
-    x = _checks.inputs("X", X)
+    x = arguments.features("X", X)
+    net = nn.as_network(net)
     params = initialised(net, x, _checks.seed(seed))
     if rate is None:
         problem = Problem(net.apply, params, x, None, half_squared_error, True)
-        rate = 0.5 / max(sharpness(problem), 1e-12)
+        rate = 0.5 / max(problem.sharpness(), 1e-12)
     optimizer = optax.sgd(arguments.positive("rate", rate))
     return from_training(net.apply, params, x, optimizer, steps, centre=True)
 
@@ -46,13 +49,14 @@ def ridge_path(X: ArrayLike) -> Learner:
     squares = values[values > 1e-10 * values[0]] ** 2
     penalties = np.geomspace(30 * squares[0], squares[-1] / 30, 40)
 
-    def predict(axes: Any, kept: Any, y: Any) -> Any:
-        return y.mean() + (kept * (y @ axes)) @ axes.T
-
     axes = axes[:, : len(squares)]
     shares = squares / (squares + penalties[:, None])
-    *members, together = (Learner(Partial(predict, axes, s), len(x)) for s in (*shares, shares))
+    *members, together = (Learner(Partial(_ridge, axes, s), len(x)) for s in (*shares, shares))
     return family(members, penalties, "penalty", together=together)
+
+
+def _ridge(axes: Any, kept: Any, y: Any) -> Any:
+    return y.mean() + (kept * (y @ axes)) @ axes.T
 
 
 def lasso_path(X: ArrayLike, y: ArrayLike) -> Learner:
@@ -76,22 +80,22 @@ def forest_path(X: ArrayLike, seed: int = 0) -> Learner:
     """Random forests of 20 trees, with ever smaller leaves."""
     from sklearn.ensemble import RandomForestRegressor
 
-    x = _checks.inputs("X", X)
+    x = arguments.features("X", X)
     sizes = np.unique(np.geomspace(1, max(len(x) / 6, 2), 6).round().astype(int))[::-1]
     forests = (RandomForestRegressor(_TREES, min_samples_leaf=n, max_features=0.5) for n in sizes)
-    members = [from_sklearn(forest, x, seed=seed % 2**32) for forest in forests]
+    members = [from_sklearn(forest, x, seed=_checks.seed(seed) % 2**32) for forest in forests]
     return family(members, sizes, "leaf size")
 
 
 def _centred(X: ArrayLike) -> np.ndarray:
-    x = _checks.inputs("X", X)
+    x = arguments.features("X", X)
     if not np.ptp(x, axis=0).any():
         raise InputError("Every feature is constant, so there is nothing to fit.")
     return (x - x.mean(0)).reshape(len(x), -1)
 
 
 class Study(NamedTuple):
-    """A learner at its best stage, if it has stages."""
+    """The result of `study`: a learner at its best stage, if it has stages."""
 
     sigma: float
     curve: Sure | None
@@ -102,7 +106,11 @@ class Study(NamedTuple):
     """Either "taylor", for `grade_profile`, or "harmonics"."""
     response: Response
 
+    def __repr__(self) -> str:
+        return summary(self)
 
+
+@sampling.long_job("probes")
 def study(
     learner: Learner,
     y: ArrayLike,
@@ -111,16 +119,31 @@ def study(
     *,
     probes: int = 16,
     rank: int = 16,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Study:
-    """Choose the stage by SURE; then its capacity, grades, spectrum and influential rows."""
-    y, sigma = learner.accept("y", y), arguments.positive("sigma", sigma)
+    """What `nnft learner` measures: the best stage by SURE, and the learner's response there.
+
+    Args:
+        learner: It must predict at its training inputs.
+        y: The observed labels.
+        sigma: The standard deviation of their noise; `noise_level` estimates it.
+        seed: Of all probes.
+        probes: For each trace.
+        rank: How many eigenvalues and influential rows to find.
+        executor: Where the trainings run: a `concurrent.futures` executor or a Dask client.
+        checkpoint: A file that keeps them, so that a rerun continues.
+    """
+    seed, rank = _checks.seed(seed), _checks.integer("rank", rank)
+    y, sigma = accept(learner, "y", y), arguments.positive("sigma", sigma)
     curve = None
     if learner.stages is not None:
         curve = sure(learner, y, sigma, seed, probes=probes)
         learner = curve.learner
     # Fresh probes: those of the curve chose the stage, which biases their value there downwards.
-    df = degrees_of_freedom(learner, y, sigma, seed + 1, probes=probes)
-    risk = df * (2 * sigma**2 / len(y)) + (np.mean((y - learner(y)) ** 2) - sigma**2)
+    df = degrees_of_freedom(learner, y, sigma, (seed + 1) % 2**63, probes=probes)
+    error = curve.training_error[curve.best_index] if curve else np.mean((y - learner(y)) ** 2)
+    risk = df * (2 * sigma**2 / len(y)) + (error - sigma**2)
     if learner.may_jump(y):
         kind, profile, step = "harmonics", harmonics(learner, y, sigma, samples=4, seed=seed), sigma
     else:

@@ -1,7 +1,10 @@
 """Learners that train a JAX model with an optax optimiser, in one phase or several."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,102 +15,49 @@ import optax
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from nnft import _checks
+from nnft import _checks, algebra, sampling
 from nnft.errors import InputError
-from nnft.kernels._empirical import Apply, Model
 from nnft.learners import _arguments as arguments
+from nnft.learners._compiled import Count
 from nnft.learners._learner import Learner, Stages
+from nnft.learners._problem import Apply, Loss, Problem, half_squared_error
 
-Loss = Callable[[Array, Array], Array]
-
-_MOST_CHECKPOINTS = 80
-_MOST_STEPS = 10**8
-# Training has diverged when its loss ends above growth × the first loss + floor.
-_LOSS_GROWTH, _LOSS_FLOOR = 10.0, 0.01
-
-
-def half_squared_error(predictions: Array, labels: Array) -> Array:
-    return jnp.mean((predictions - labels) ** 2) / 2
-
-
-def in_float64(tree: Any) -> Any:
-    def convert(leaf: Any) -> Any:
-        return np.asarray(leaf, np.float64) if eqx.is_inexact_array(leaf) else leaf
-
-    return jax.tree.map(convert, tree)
-
-
-class Problem(eqx.Module):
-    """A model, its training inputs and loss, and the inputs at which it predicts."""
-
-    model: Model
-    x: Any
-    at: Any
-    loss: Loss
-    centre: bool
-    shape: tuple[int, ...] = eqx.field(static=True)
-
-    def __init__(self, apply: Apply, params: Any, x: Any, at: Any, loss: Loss, centre: bool):  # noqa: ANN204
-        self.model, self.loss, self.centre = Model(apply, in_float64(params)), loss, centre
-        self.x, self.at = _inputs("X", x), None if at is None else _inputs("at", at)
-        with jax.enable_x64():
-            self.shape = jax.eval_shape(lambda: self.model(self.model.trained, self.x)).shape
-
-    def start(self, x: Any) -> Any:
-        return self.model(self.model.trained, x) if self.centre else None
-
-    def targets(self, y: Array) -> tuple[Array, Any]:
-        """The labels by row, and the output that centring subtracts."""
-        return y.reshape(self.shape), self.start(self.x)
-
-    def objective(self, trained: Any, targets: tuple[Array, Any], rows: Any = None) -> Array:
-        data = self.x, *targets
-        x, labels, start = (
-            data if rows is None else jax.tree.map(lambda a: jnp.asarray(a)[rows], data)
-        )
-        output = self.model(trained, x)
-        return self.loss(output if start is None else output - start, labels)
-
-    def predictions(self, trained: Any) -> Array:
-        x = self.x if self.at is None else self.at
-        output = self.model(trained, x)
-        return (output - self.start(x) if self.centre else output).ravel()
-
-    def unless_diverged(self, trained: Any, y: Array, rows: Any = None) -> Array:
-        """The predictions, or NaN if the loss has grown far past where it began."""
-        fixed, targets = lax.stop_gradient((trained, self.targets(y)))
-        first, last = (self.objective(p, targets, rows) for p in (self.model.trained, fixed))
-        fine = last <= _LOSS_GROWTH * jnp.abs(first) + _LOSS_FLOOR
-        return self.predictions(trained) * jnp.where(fine, 1, jnp.nan)
-
-    def learner(self, f: Callable[[Array], Array], failure: str) -> Learner:
-        labels = self.shape[0] * self.shape[1]
-        return Learner(f, labels, in_sample=self.at is None, explain=lambda _: failure)
-
-
-def _inputs(name: str, x: Any) -> Any:
-    if isinstance(x, list) or hasattr(x, "__array__"):
-        tokens = np.asarray(x).dtype.kind in "iu"
-        return np.asarray(x) if tokens else arguments.finite(name, x)
-    return in_float64(x)
+_USUAL_CHECKPOINTS = 80
+_MOST_CHECKPOINTS = 10**5
 
 
 class Phase(NamedTuple):
-    """A stretch of training. The optimiser's state carries over while it is the same object."""
+    """A stretch of training, for `from_phases`.
+
+    Attributes:
+        optimizer: An optax optimiser. Its state carries over while it is the same object.
+        steps: How many steps it takes.
+        rows: The rows to train on: all, one list, or a batch for each step, shape (steps, batch).
+    """
 
     optimizer: Any
     steps: int
     rows: ArrayLike | None = None
-    """The rows to train on: all, one list, or a batch for each step, of shape (steps, batch)."""
+
+
+class _Leg(eqx.Module):
+    """A checked phase. The optimiser's settings and the number of steps are data."""
+
+    init: Callable[[Any], Any] | None
+    """None goes on with the state of the phase before."""
+    update: Callable[..., Any]
+    steps: Count
+    rows: Any
 
 
 class Training(eqx.Module):
     """The map from labels to predictions: at the end or, with `every`, at each checkpoint."""
 
     problem: Problem
-    phases: tuple[Phase, ...]
-    restarts: tuple[bool, ...]
-    every: int | None = None
+    legs: tuple[_Leg, ...]
+    every: Count | None = None
+    checkpoints: tuple[int, ...] = ()
+    """How many each leg has."""
 
     def __call__(self, y: Array) -> Array:
         return self.run(y)[1]
@@ -115,49 +65,42 @@ class Training(eqx.Module):
     def run(self, y: Array) -> tuple[Any, Array]:
         """The trained parameters, and the predictions."""
         state, seen = (self.problem.model.trained, None), []
-        for phase, restart in zip(self.phases, self.restarts, strict=True):
-            if restart:
-                state = state[0], phase.optimizer.init(state[0])
-            state, predictions = self._run_phase(phase, state, y)
+        for index, leg in enumerate(self.legs):
+            if leg.init is not None:
+                state = state[0], leg.init(state[0])
+            state, predictions = self._run_leg(index, state, y)
             seen.append(predictions)
-        return state[0], jnp.concatenate(seen) if self.every else seen[-1]
+        return state[0], seen[-1] if self.every is None else jnp.concatenate(seen)
 
-    def _run_phase(self, phase: Phase, state: Any, y: Array) -> tuple[Any, Array]:
-        problem, targets = self.problem, self.problem.targets(y)
-        update = optax.with_extra_args_support(phase.optimizer).update
-        given: Any = None if phase.rows is None else jnp.asarray(phase.rows)
-        rows, batches = (None, given) if np.ndim(given) == 2 else (given, None)
+    def _run_leg(self, index: int, state: Any, y: Array) -> tuple[Any, Array]:
+        problem, targets, leg = self.problem, self.problem.targets(y), self.legs[index]
+        batched = np.ndim(leg.rows) == 2
 
-        def step(state: Any, batch: Any) -> tuple[Any, None]:
-            def objective(trained: Any) -> Array:
-                return problem.objective(trained, targets, rows if batch is None else batch)
-
+        def step(number: Array, state: Any) -> Any:
+            rows = jnp.asarray(leg.rows)[number] if batched else leg.rows
+            objective = partial(problem.objective, targets=targets, rows=rows)
             value, grad = jax.value_and_grad(objective)(state[0])
-            updates, memory = update(
-                grad, state[1], state[0], value=value, grad=grad, value_fn=objective
-            )
-            return (optax.apply_updates(state[0], updates), memory), None
+            search = () if isinstance(leg.update, algebra.Traced) else (objective,)
+            return leg.update(*state, grad, value.astype(float), *search)
 
-        def stretch(state: Any, batches: Any) -> tuple[Any, Array]:
+        def stretch(state: Any, ends: Any) -> tuple[Any, Array]:
             lean = jax.checkpoint(step, prevent_cse=False)  # reverse mode keeps only the states
-            state = lax.scan(lean, state, batches, self.every or phase.steps)[0]
-            return state, problem.unless_diverged(state[0], y, rows)
+            state = lax.fori_loop(ends[0], ends[1], lean, state)
+            return state, problem.unless_diverged(state[0], y, None if batched else leg.rows)
 
-        if not self.every:
-            return stretch(state, batches)
-        count = phase.steps // self.every
-        grouped = None if batches is None else batches.reshape(count, self.every, -1)
-        return lax.scan(stretch, state, grouped, count)
+        if self.every is None:
+            return stretch(state, (0, leg.steps.value))
+        ends = jnp.arange(self.checkpoints[index] + 1) * self.every.value
+        ends = jnp.minimum(ends, leg.steps.value)
+        return lax.scan(stretch, state, (ends[:-1], ends[1:]))
 
     def stopped(self, steps: int) -> "Training":
         kept = []
-        for phase in self.phases:
+        for leg in self.legs:
             if steps > 0:
-                rows: Any = phase.rows
-                rows = rows[:steps] if np.ndim(rows) == 2 else rows
-                kept.append(Phase(phase.optimizer, min(steps, phase.steps), rows))
-            steps -= phase.steps
-        return Training(self.problem, tuple(kept), self.restarts[: len(kept)])
+                kept.append(replace(leg, steps=Count(min(steps, int(leg.steps.value)))))
+            steps -= int(leg.steps.value)
+        return Training(self.problem, tuple(kept))
 
 
 def from_training(
@@ -175,16 +118,28 @@ def from_training(
     centre: bool = False,
     every: int | None = None,
 ) -> Learner:
-    """Train `apply(params, X)` from `params`, and predict at X or at the inputs `at`.
+    """The learner that trains a JAX model on its labels, in float64.
 
-    With `batch_size` it is SGD on batches fixed by `seed`: reshuffled in each epoch, or with
-    `shuffle=False` drawn independently. `centre` subtracts the initial output from the model.
-    Checkpoints are `every` steps apart; by default there are up to 80.
+    Args:
+        apply: `apply(params, X)` gives one row of outputs for each input.
+        params: The parameters to start from, as any pytree: arrays, Flax variables or an Equinox
+            model.
+        X: The training inputs, one in each row, or a tuple or dict of such arrays.
+        optimizer: An optax optimiser.
+        steps: How many steps to train for.
+        batch_size: Makes it SGD. By default each step takes all rows.
+        shuffle: Reshuffle in each epoch, or else draw each batch independently.
+        seed: Fixes the batches.
+        at: The inputs to predict at, if not `X`.
+        loss: `loss(predictions, labels)`, both of shape (rows, outputs).
+        centre: Subtract the model's initial output.
+        every: The steps between checkpoints, which are its stages. By default there are up to 80.
     """
     problem = Problem(apply, params, X, at, loss, centre)
-    rows, steps = None, _checks.integer("steps", steps, 1, _MOST_STEPS)
+    steps, random = _steps(steps), arguments.generator(seed)
+    rows, shuffle = None, _checks.flag("shuffle", shuffle)
     if batch_size is not None:
-        rows = draw_batches(problem.shape[0], batch_size, steps, shuffle, seed)
+        rows = _batches(problem.shape[0], batch_size, steps, shuffle, random)
     return _trained(problem, [Phase(optimizer, steps, rows)], every)
 
 
@@ -199,54 +154,77 @@ def from_phases(
     centre: bool = False,
     every: int | None = None,
 ) -> Learner:
-    """A curriculum, or pre-training and fine-tuning: each phase goes on from the one before."""
+    """A curriculum, or pre-training and fine-tuning: each `Phase` goes on from the one before.
+
+    The other arguments are those of `from_training`. Each phase ends on a checkpoint.
+    """
+    phases = arguments.listed("phases", phases)
+    for phase in phases:
+        _checks.instance("phases", phase, Phase, "a list of Phase(optimizer, steps, rows)")
     return _trained(Problem(apply, params, X, at, loss, centre), phases, every)
 
 
-def draw_batches(rows: int, size: int, steps: int, shuffle: bool, seed: int) -> np.ndarray:
-    size, random = _checks.integer("batch_size", size, 1, rows), arguments.generator(seed)
-    _checks.within_ram("The order of the batches", 16 * steps * size, "Use fewer `steps`")
+def _steps(value: Any) -> int:
+    return _checks.integer("steps", value, 1, arguments.MOST_STEPS)
+
+
+def _batches(
+    rows: int, size: int, steps: int, shuffle: bool, random: np.random.Generator
+) -> np.ndarray:
+    size = _checks.integer("batch_size", size, 1, rows)
+    _checks.within_ram("The order of the batches", 48 * steps * size, "Use fewer `steps`")
     if not shuffle:
         return random.integers(rows, size=(steps, size))
     epochs = np.tile(np.arange(rows), (-(-steps * size // rows), 1))
     return random.permuted(epochs, axis=1).ravel()[: steps * size].reshape(steps, size)
 
 
-def checkpoint_spacing(steps: Sequence[int], every: int | None) -> int:
-    common = int(np.gcd.reduce(steps))
-    if every is None:
-        least = min(-(-sum(steps) // _MOST_CHECKPOINTS), common)
-        return next(size for size in range(least, common + 1) if common % size == 0)
-    if common % _checks.integer("every", every):
-        raise InputError(f"`every` must divide the number of steps, but {every} does not.")
-    return int(every)
+def _spacing(steps: Sequence[int], every: int | None) -> int:
+    """By default a divisor of every phase, if there is one that leaves enough checkpoints."""
+    if every is not None:
+        return _checks.integer("every", every, -(-sum(steps) // _MOST_CHECKPOINTS), 10**12)
+    least, common = -(-sum(steps) // _USUAL_CHECKPOINTS), int(np.gcd.reduce(steps))
+    return next((size for size in range(least, 2 * least + 1) if common % size == 0), least)
 
 
-def _checked(phase: Phase, count: int) -> Phase:
-    if not hasattr(phase.optimizer, "update"):
+def _update(
+    optimizer: Any, params: Any, memory: Any, grad: Any, value: Any, objective: Any = None
+) -> tuple[Any, Any]:
+    extra = {"value": value, "grad": grad} | ({"value_fn": objective} if objective else {})
+    updates, memory = optax.with_extra_args_support(optimizer).update(grad, memory, params, **extra)
+    return optax.apply_updates(params, updates), memory
+
+
+def _leg(problem: Problem, phase: Phase, restart: bool) -> _Leg:
+    optimizer, params = phase.optimizer, problem.model.trained
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise InputError("`optimizer` must be an optax optimiser, such as optax.sgd(0.1).")
-    steps = _checks.integer("steps", phase.steps, 1, _MOST_STEPS)
+    steps, count = _steps(phase.steps), problem.shape[0]
     rows = None if phase.rows is None else arguments.indices("rows", phase.rows, count)
     if rows is not None and rows.shape[:-1] not in ((), (steps,)):
         raise InputError(f"`rows` must be one list, or a list for each of the {steps} steps.")
-    return Phase(phase.optimizer, steps, rows)
+    update: Callable[..., Any] = jax.tree_util.Partial(_update, optimizer)
+    with sampling.full_precision():
+        init = algebra.Traced(optimizer.init, params)
+        with suppress(TypeError):  # a line search needs the objective itself
+            update = algebra.Traced(update, params, init.result, params, np.float64(0))
+    return _Leg(init if restart else None, update, Count(steps), rows)
 
 
 def _trained(problem: Problem, phases: Sequence[Phase], every: int | None) -> Learner:
-    if not phases:
-        raise InputError("`phases` must hold at least one Phase.")
-    phases = tuple(_checked(phase, problem.shape[0]) for phase in phases)
-    optimizers = [None, *(phase.optimizer for phase in phases)]
-    restarts = tuple(old is not new for old, new in zip(optimizers, optimizers[1:], strict=False))  # noqa: RUF007
-    lengths = [phase.steps for phase in phases]
-    every = checkpoint_spacing(lengths, every)
-    training, steps = Training(problem, phases, restarts), np.arange(every, sum(lengths) + 1, every)
+    restarts = [True, *(old.optimizer is not new.optimizer for old, new in pairwise(phases))]
+    legs = tuple(_leg(problem, *each) for each in zip(phases, restarts, strict=True))
+    lengths = [int(leg.steps.value) for leg in legs]
+    every = _spacing(lengths, every)
+    own = [np.append(np.arange(every, length, every), length) for length in lengths]
+    steps = np.concatenate([ends + sum(lengths[:index]) for index, ends in enumerate(own)])
+    training = Training(problem, legs)
     learner = problem.learner(
         training,
         "Training diverged: its loss grew more than tenfold. Lower the learning rate, or scale "
         "the inputs and labels.",
     )
-    together = replace(learner, f=Training(problem, phases, restarts, every))
+    together = replace(learner, f=Training(problem, legs, Count(every), tuple(map(len, own))))
 
     def member(index: int) -> Learner:
         return replace(learner, f=training.stopped(int(steps[index])))

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import sparse
 
-from nnft import _checks, algebra
+from nnft import _checks, algebra, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
-from nnft.errors import InputError, NumericalError
+from nnft._files import PathLike
+from nnft.errors import InputError, NumericalError, TooLargeError
 from nnft.learners import _arguments as arguments
-from nnft.learners._learner import Learner
+from nnft.learners._learner import Learner, accept
 from nnft.learners._rays import taylor_sum
+from nnft.sampling import Executor
 
 _FEWER = "Use `restrict` for a subspace of the labels, `series` for one direction, or a lower order"
 _WORST_CONDITION = 1e12
@@ -21,17 +24,30 @@ _WORST_CONDITION = 1e12
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Volterra:
-    """f(y) = Σ K_n·(y − base)ⁿ/n!, cut at `order`."""
+    """f(y) = Σ K_n·(y − base)ⁿ/n!, cut at `order`. Get one from `volterra` or `from_tensors`."""
 
     coefficients: np.ndarray
     """K_α/α!, shape (monomials, outputs), in the order of `basis.exponents`."""
     base: np.ndarray
     order: int
 
+    def __post_init__(self) -> None:
+        order, base = arguments.order(self.order, 0), arguments.vector("base", self.base)
+        coefficients = _checks.array("coefficients", self.coefficients)
+        if coefficients.ndim != 2 or len(coefficients) != math.comb(len(base) + order, order):
+            raise InputError(
+                "`coefficients` needs a row for each monomial of `base` up to `order`. Use "
+                "`Volterra.from_tensors`, or `volterra`."
+            )
+        for name, value in ("order", order), ("base", base), ("coefficients", coefficients):
+            object.__setattr__(self, name, value)
+
     @classmethod
     def from_tensors(cls, tensors: Sequence[ArrayLike], base: ArrayLike = 0.0) -> "Volterra":
         """From K_0, K_1, …, each of shape (outputs, labels, …), or numbers for a single label."""
-        found = [arguments.finite("tensors", tensor) for tensor in tensors]
+        found = [
+            arguments.finite("tensors", tensor) for tensor in arguments.listed("tensors", tensors)
+        ]
         found = [k.reshape((1,) * (n + 1)) if k.ndim == 0 else k for n, k in enumerate(found)]
         shape = found[1].shape if len(found) > 1 else ()
         if len(shape) != 2 or any(
@@ -51,14 +67,17 @@ class Volterra:
 
     @property
     def labels(self) -> int:
+        """How many labels it takes."""
         return len(self.base)
 
     @property
     def outputs(self) -> int:
+        """How many predictions it makes."""
         return self.coefficients.shape[1]
 
     @property
     def basis(self) -> algebra.Monomials:
+        """The monomials that the rows of `coefficients` multiply."""
         return algebra.monomials(self.labels, self.order)
 
     def packed(self, n: int) -> np.ndarray:
@@ -68,16 +87,17 @@ class Volterra:
 
     def tensor(self, n: int, memory: Memory = DEFAULT_MEMORY) -> np.ndarray:
         """The whole K_n, shape (outputs, labels, …)."""
-        packed = self.packed(n)
+        packed, n = self.packed(n), int(n)
         size = 8 * (self.outputs + 1) * self.labels**n
         _checks.within_budget(f"The whole tensor K_{n}", size, memory, "Use `packed`")
         return packed[:, algebra.packed_layout(self.labels, n)] if n else packed[:, 0]
 
     def unfolding(self, n: int) -> np.ndarray:
         """A packed matrix with the norm and singular values of K_n as outputs × labelsⁿ."""
-        return self.packed(n) * np.sqrt(self.basis.multiplicities(n))
+        return self.packed(n) * np.sqrt(self.basis.multiplicities(int(n)))
 
     def norm(self, n: int) -> float:
+        """The Frobenius norm of the whole K_n."""
         return float(np.linalg.norm(self.unfolding(n)))
 
     def along(self, direction: ArrayLike) -> np.ndarray:
@@ -94,6 +114,7 @@ class Volterra:
         return self.along(arguments.vector("y", y, self.labels) - self.base).sum(0)
 
     def truncated(self, order: int) -> "Volterra":
+        """Without the terms above `order`."""
         order = _checks.integer("order", order, 0, self.order)
         return Volterra(self.coefficients[: self.basis.starts[order + 1]], self.base, order)
 
@@ -119,7 +140,7 @@ class Volterra:
 
     def after(self, inner: "Volterra") -> "Volterra":
         """self ∘ inner (Faà di Bruno). This series must be expanded about inner's value."""
-        if inner.outputs != self.labels:
+        if checked_series(inner, "inner").outputs != self.labels:
             raise InputError(f"{inner} cannot feed {self}: outputs and labels differ in number.")
         value = inner.coefficients[0]
         if not np.allclose(self.base, value, 1e-9, 1e-12):
@@ -154,12 +175,18 @@ class Volterra:
         return replace(self, coefficients=coefficients)
 
 
+def checked_series(series: Any, name: str = "series") -> Volterra:
+    return _checks.instance(name, series, Volterra, "a Volterra, as from learners.volterra")
+
+
 def basis_for(
     labels: int, order: int, outputs: int, memory: Memory = DEFAULT_MEMORY
 ) -> algebra.Monomials:
-    order = _checks.integer("order", order, 1, arguments.HIGHEST_ORDER)
+    order = arguments.order(order)
     entries = math.comb(labels + order, order)
     size = 16 * entries * (outputs * (order + 1) + labels)
+    if entries > 10**30:
+        raise TooLargeError(f"`order` {order} in {labels:,} labels is beyond any memory. {_FEWER}.")
     what = (
         f"The series to order {order} in {labels:,} labels has {entries * outputs:,} entries "
         f"({_checks.format_bytes(8 * entries * outputs)}), and working it out"
@@ -169,21 +196,30 @@ def basis_for(
     return algebra.monomials(labels, order)
 
 
+@sampling.long_job()
 def volterra(
-    learner: Learner, base: ArrayLike, order: int = 3, *, memory: Memory = DEFAULT_MEMORY
+    learner: Learner,
+    base: ArrayLike,
+    order: int = 3,
+    *,
+    memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Volterra:
     """K_0 … K_order about the labels `base`, from one Taylor run for each packed entry.
 
     K_α = Σ_{β≤α} (−1)^(|α|−|β|) binom(α, β) c_|α|(β).
     """
-    base = learner.accept("base", base)
-    basis_for(len(base), order, 1, memory)
+    base = accept(learner, "base", base)
+    order = basis_for(len(base), order, 1, memory).order
     basis = basis_for(len(base), order, len(learner(base)), memory)
     terms = learner.expand(base, basis.exponents.astype(float), order)
     beta, rest, alpha = basis.pairs
     weights = (-1.0) ** basis.degrees[rest] / (basis.factorials[beta] * basis.factorials[rest])
     places = alpha, beta * (order + 1) + basis.degrees[alpha]
-    polarise = sparse.csr_array((weights, places), shape=(basis.size, basis.size * (order + 1)))
+    polarise = scipy.sparse.csr_array(
+        (weights, places), shape=(basis.size, basis.size * (order + 1))
+    )
     return Volterra(polarise @ terms.reshape(-1, terms.shape[2]), base, order)
 
 
@@ -192,7 +228,7 @@ def carleman(series: Volterra, memory: Memory = DEFAULT_MEMORY) -> np.ndarray:
 
     For `centred()` series it is block upper triangular, and F(g∘f) = F(g)F(f).
     """
-    rows = math.comb(series.outputs + series.order, series.order)
+    rows = math.comb(checked_series(series).outputs + series.order, series.order)
     what = f"The Carleman matrix, {rows:,} × {series.basis.size:,},"
     _checks.within_budget(what, 24 * rows * series.basis.size, memory, _FEWER)
     return series.basis.powers(series.coefficients)

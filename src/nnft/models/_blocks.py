@@ -10,6 +10,8 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnft.adapters import Adapter, Graph, Join, Layer, members
 from nnft.errors import InputError
 
@@ -237,7 +239,7 @@ def _input_of(graph: Graph, block: Block, adapter: Adapter) -> int:
 
 def _patterns(adapter: Adapter, chosen: Any) -> list[str]:
     """Names for the blocks that a user chose by name, by pattern or as modules."""
-    listed = not isinstance(chosen, str) and hasattr(chosen, "__iter__")
+    listed = not isinstance(chosen, str) and np.iterable(chosen)
     patterns = []
     for part in chosen if listed else [chosen]:
         names = [part] if isinstance(part, str) else adapter.names(adapter.model, part)

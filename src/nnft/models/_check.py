@@ -27,6 +27,7 @@ class Check:
     findings: list[Finding]
     """What is wrong: the phase unless it is critical, and the flags."""
     blocks: list[str]
+    """The names of the blocks between which it was measured."""
     profile: Profile
     residual: bool
     trained: bool
@@ -52,6 +53,7 @@ class Check:
 
     @property
     def first_bad_block(self) -> str | None:
+        """The name of the block at which a fault first shows."""
         first = min((finding.block for finding in self.findings), default=None)
         return None if first is None else self.blocks[first - 1]
 
@@ -62,6 +64,7 @@ class Check:
 
     @property
     def headline(self) -> str:
+        """The verdict in one line."""
         if self.trained:
             return "A trained model: described, not judged"
         state = " with ".join(filter(None, [self.phase.capitalize(), " and ".join(self.flags)]))
@@ -119,6 +122,10 @@ class Check:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        facts = [f"{name}: {text}" for name, text in self.facts()]
+        return _text.html(self.headline, [self.reason], self.table(most=14), facts + self.notes)
+
 
 def check(
     model: Any,
@@ -166,9 +173,9 @@ def opened(
         )
     if trained is None:
         trained = adapters.adapter_type(model).pretrained(model)
-    mode = _checks.choice("mode", mode or ("eval" if trained else "train"), ("train", "eval"))
-    settings = Settings(mode == "train", _checks.seed(seed), call)
-    return adapters.adapt(model, batch, settings), bool(trained)
+    trained = _checks.flag("trained", trained)
+    mode = ("eval" if trained else "train") if mode is None else mode
+    return adapters.adapt(model, batch, Settings.of(mode, call, seed)), trained
 
 
 def examine(adapter: Adapter, stack: Stack, trained: bool, probes: int | None) -> Check:

@@ -35,7 +35,8 @@ class Factory(Ensemble):
 
     def __check_init__(self) -> None:
         adapters.randomness(self.make)
-        _checks.choice("mode", self.mode, ("train", "eval"))
+        Settings.of(self.mode, self.call, 0)
+        _checks.flag("tokens", self.tokens)
 
     @property
     def on_host(self) -> bool:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nnft import sampling
+from nnft import _terminal, sampling
 from nnft.adapters import Adapter, Recording
 from nnft.models._blocks import Stack
 from nnft.models._signals import Layout
@@ -16,7 +16,7 @@ from nnft.sampling import Estimate
 _DECADES_PER_PULL = 3.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Profile:
     """Measurements along the depth. Entry 0 is the first block's input, entry l block l's output.
 
@@ -44,6 +44,10 @@ class Profile:
     """The share of q that the strongest channel holds."""
     on_trunk: np.ndarray
     """False at boundaries that some path bypasses, as the skips of a U-Net do."""
+
+    def __repr__(self) -> str:
+        parts = ", ".join(f".{name}" for name in vars(self))
+        return _terminal.wrap(f"Profile of {len(self.jacobian)} blocks, with {parts}")
 
     @property
     def log10_gain(self) -> Estimate:
@@ -91,15 +95,14 @@ def measure_profile(adapter: Adapter, stack: Stack, probes: int, seed: int) -> P
     count = len(points)
     draws = np.hstack([*np.stack(tables, 2).transpose(1, 0, 2), gradient, jacobian])
 
-    def statistics(rows: np.ndarray) -> np.ndarray:
-        means = rows.mean(0)
-        logs = means[3 * count : 4 * count]
+    def statistics(means: np.ndarray) -> np.ndarray:
+        logs = means[:, 3 * count : 4 * count]
         logs[:] = np.log10(logs) + offsets
-        relative = logs[0] + np.log10(means[0] / means[count - 1])
-        chi = np.exp(np.log(means[4 * count + (count - 1) // 2 :]).mean())
-        return np.append(means, (relative, chi))
+        relative = logs[:, 0] + np.log10(means[:, 0] / means[:, count - 1])
+        chi = np.exp(np.log(means[:, 4 * count + (count - 1) // 2 :]).mean(1))
+        return np.column_stack([means, relative, chi])
 
-    found = sampling.jackknife(draws, statistics)
+    found = sampling.of_means(draws, statistics)
     q, c, tokens, log10_gradient = (found[i * count : (i + 1) * count] for i in range(4))
     median, largest, share = np.array(outliers).T
     return Profile(

@@ -3,17 +3,18 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nnft import _checks, _terminal, adapters
-from nnft.adapters import Batch, Settings, Weight
+from nnft import _checks, _terminal, adapters, sampling
+from nnft.adapters import Adapter, Batch, Settings, Weight
 from nnft.errors import InputError
 from nnft.models import _text
 
-_PAIR = np.array([1.0, -1.0])
+_LARGEST_ON_ONE_THREAD = 10**6
 
 
 class Draw(NamedTuple):
@@ -34,9 +35,9 @@ class Draw(NamedTuple):
         else:
             matrix = _orthogonal(generator, rows, columns * taps).reshape(rows, columns, taps)
         if self.paired_outputs:
-            matrix = np.kron(matrix, _PAIR[:, None, None])
+            matrix = np.stack([matrix, -matrix], 1).reshape(outputs, columns, taps)
         if self.paired_inputs:
-            matrix = np.kron(matrix, _PAIR[:, None])
+            matrix = np.stack([matrix, -matrix], 2).reshape(outputs, inputs, taps)
         return self.weight.stored(matrix * math.sqrt(outputs / (matrix**2).sum()))
 
     def __str__(self) -> str:
@@ -50,7 +51,10 @@ class Draw(NamedTuple):
 
 
 def _orthogonal(generator: np.random.Generator, rows: int, columns: int) -> np.ndarray:
-    q, r = np.linalg.qr(generator.standard_normal((max(rows, columns), min(rows, columns))))
+    normal = generator.standard_normal((max(rows, columns), min(rows, columns)))
+    # For all but large matrices, BLAS's threads spend their time waiting for one another.
+    with sampling.one_blas_thread() if normal.size <= _LARGEST_ON_ONE_THREAD else nullcontext():
+        q, r = np.linalg.qr(normal)
     q *= np.sign(np.diag(r))  # makes the distribution uniform
     return np.ascontiguousarray(q if rows >= columns else q.T)
 
@@ -106,25 +110,33 @@ class Recipe:
             lines.append("U is random and orthogonal, and these matrices are (outputs, inputs).")
         return lines
 
-    def arrays(self, read: Callable[[str], np.ndarray], seed: int) -> dict[str, np.ndarray]:
-        """The new parameters, from the old ones."""
+    def drawn(self, read: Callable[[str], np.ndarray], seed: int) -> dict[str, np.ndarray]:
+        """The parameters that get new values, before they are scaled."""
         generator, arrays = np.random.default_rng(seed), {}
-        for name, (start, factor) in self.changes.items():
+        for name, (start, _) in self.changes.items():
             old = read(name)
             if isinstance(start, Draw):
                 if old.shape != start.weight.shape:
                     raise KeyError(name)
-                old = start(generator)
+                arrays[name] = start(generator)
             elif start == "shuffle":
-                old = generator.permutation(old.ravel()).reshape(old.shape)
-            arrays[name] = np.asarray(old * factor)
+                arrays[name] = generator.permutation(old.ravel()).reshape(old.shape)
         return arrays
+
+    def written(self, adapter: Adapter, drawn: dict[str, np.ndarray]) -> Any:
+        """A copy of the adapter's model with these changes, given the result of `drawn`."""
+        starts = {
+            name: drawn[name] if name in drawn else adapter.read(name) for name in self.changes
+        }
+        return adapter.written(
+            {n: np.asarray(a * self.changes[n].factor) for n, a in starts.items()}
+        )
 
     def apply(self, model: Any, seed: int = 0) -> Any:
         """A repaired copy of another model with the same architecture and initialisation."""
         adapter = adapters.adapt(model, Batch((), 0, None), Settings())
         try:
-            return adapter.written(self.arrays(adapter.read, _checks.seed(seed)))
+            return self.written(adapter, self.drawn(adapter.read, _checks.seed(seed)))
         except KeyError as error:
             raise InputError(
                 f"The recipe changes {error.args[0]}, which this model lacks or has in another "

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -34,7 +34,8 @@ class _Target(NamedTuple):
     """The value that the Jacobian starts from, or the skip."""
 
 
-def repair(adapter: Adapter, stack: Stack, method: str) -> Recipe:
+def repair(adapter: Adapter, stack: Stack, method: str) -> tuple[Recipe, Any]:
+    """The recipe, and the model that it gives."""
     graph, seed = stack.graph, adapter.settings.seed
     untouchable = embeddings(graph)
     layers = [layer for layer in graph.layers if layer.weight.name not in untouchable]
@@ -49,28 +50,32 @@ def repair(adapter: Adapter, stack: Stack, method: str) -> Recipe:
     # A weight that is used many times needs one scale for all its uses, so it takes several sweeps.
     uses = Counter(target.parameters[0] for target in targets.values())
     shared = {name for name, count in uses.items() if count > 1}
+    drawn = Recipe(changes).drawn(adapter.read, seed)
     for _ in range(_MOST_SWEEPS):
-        trial = adapter.with_model(adapter.written(Recipe(changes).arrays(adapter.read, seed)))
+        trial = adapter.with_model(Recipe(changes).written(adapter, drawn))
         factors = _sweep(trial, targets, shared)
         for name, factor in factors.items():
             start, before = changes.get(name, Change("keep"))
             changes[name] = Change(start, before * factor)
         if all(abs(math.log(factors[name])) < _SETTLED for name in shared):
             break
-    return Recipe({name: new for name, new in changes.items() if new.alters(adapter.read(name))})
+    recipe = Recipe({name: new for name, new in changes.items() if new.alters(adapter.read(name))})
+    return recipe, recipe.written(adapter, drawn)
 
 
 def has_odd_activations(adapter: Adapter, stack: Stack) -> bool:
     """Whether φ(−z) = −φ(z), as for tanh. The outputs of mirrored units then sum to zero."""
     graph = stack.graph
     trunk = [layer for layer in graph.layers if not graph.enclosing(layer.product)]
-    changes = _draws(graph, trunk, True) | {x.bias: Change("keep", 0.0) for x in trunk if x.bias}
-    arrays = Recipe(changes).arrays(adapter.read, adapter.settings.seed)
     later = [layer.product for layer in trunk if graph.parents(layer.product)]
     numbers = {graph.ops[product].inputs[0] for product in later[:_LAYERS_TRIED]}
     if not numbers:
         return True
-    recording = adapter.with_model(adapter.written(arrays)).run(numbers)
+    early = {layer.weight.name for layer in trunk if layer.product <= max(numbers)}
+    changes = {name: new for name, new in _draws(graph, trunk, True).items() if name in early}
+    recipe = Recipe(changes | {layer.bias: Change("keep", 0.0) for layer in trunk if layer.bias})
+    mirrored = recipe.written(adapter, recipe.drawn(adapter.read, adapter.settings.seed))
+    recording = adapter.with_model(mirrored).run(numbers)
     values = (recording.value(number).astype(float) for number in numbers)
     return all(abs(value.sum()) <= 1e-3 * abs(value).sum() for value in values)
 

@@ -29,6 +29,7 @@ class Repair:
     """A repaired copy of a model, with checks before and after. Print it for the recipe."""
 
     model: Any
+    """The copy, in the form in which the model was given."""
     before: Check
     after: Check
     """Measured on inputs that the repair did not see. Without a change, it is `before`."""
@@ -39,6 +40,7 @@ class Repair:
 
     @property
     def succeeded(self) -> bool:
+        """Whether the copy is critical, with no fault."""
         return self.after.healthy and self.after.phase == "critical"
 
     def table(self) -> tuple[list[str], list[list[str]]]:
@@ -64,6 +66,11 @@ class Repair:
         )
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        if not self.recipe:
+            return _text.html(None, [self.summary])
+        return _text.html(None, [self.summary], self.table(), self.recipe.steps())
 
 
 class _Attempt(NamedTuple):
@@ -107,7 +114,7 @@ def tune(
             raise InputError(
                 "`mask` describes `batch` alone. Join `holdout` to it, as its last half."
             )
-        fit, test = whole, Batch.of(holdout)
+        fit, test = whole, Batch.of(holdout, name="holdout")
     given, trained = opened(model, whole, trained, mode, call, seed)
     before = examine(given, find_stack(given, blocks), trained, probes)
 
@@ -119,7 +126,7 @@ def tune(
     if method == "auto" and before.healthy:
         return unchanged(f"Nothing was changed: the check found no fault. {before.reason}")
 
-    adapter = adapters.adapt(given.written({}), fit, given.settings)
+    adapter = given.on(fit)
     # Modules that were chosen as blocks belong to the original, so copies go by name.
     names = (
         None if blocks is None else [name.split(" #")[0].split("[")[0] for name in before.blocks]
@@ -134,19 +141,17 @@ def tune(
     if method == "branches" and not stack.graph.joins:
         raise InputError("method='branches' needs a residual network, but this one has no skips.")
 
-    def measured(repaired: Any, inputs: Batch) -> Check:
-        trial = adapters.adapt(repaired, inputs, given.settings)
+    def measured(trial: Adapter) -> Check:
         return examine(trial, find_stack(trial, names), False, probes)
 
     attempts: list[_Attempt] = []
     for name in _candidates(adapter, stack) if method == "auto" else [method]:
-        recipe = repair(adapter, stack, name)
-        repaired = adapter.written(recipe.arrays(adapter.read, seed))
-        attempts.append(_Attempt(name, recipe, repaired, measured(repaired, fit)))
+        recipe, repaired = repair(adapter, stack, name)
+        attempts.append(_Attempt(name, recipe, repaired, measured(adapter.with_model(repaired))))
         if attempts[-1].check.healthy:
             break
     best = min(attempts, key=lambda attempt: _badness(attempt.check))
-    after = measured(best.model, test)
+    after = measured(adapters.adapt(best.model, test, given.settings))
     limit = _why_not_rescaling(adapter, stack, before)
     if method == "auto" and not after.healthy and _badness(after) >= _badness(before):
         return unchanged(f"Nothing was changed, because no repair helped. {before.reason}{limit}")

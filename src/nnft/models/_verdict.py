@@ -25,10 +25,14 @@ FATAL_INPUT_COSINE, FATAL_TOKEN_COSINE = 0.999, 0.9999
 
 
 class Finding(NamedTuple):
+    """One fault of an initialisation."""
+
     name: str
+    """A phase or a flag."""
     block: int
     """Where it first shows; 1 is the first block."""
     fatal: bool
+    """Whether training is predicted to fail."""
     reason: str
 
 

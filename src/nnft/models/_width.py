@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from scipy import special
+import scipy
 
 from nnft import _checks, _terminal, adapters, sampling
 from nnft.adapters import Adapter, Batch, Call, Settings
@@ -18,6 +18,7 @@ from nnft.sampling import Estimate
 Outcome = Literal["pass", "fail", "inconclusive"]
 
 STAGES = ("at the start", "after training", "change")
+"""What the first axis of a `WidthCheck`'s sizes and exponents runs over."""
 _CONFIDENCE = 0.975
 _RATES = {"adam": 1e-3, "sgd": 0.1}
 
@@ -40,10 +41,12 @@ class WidthCheck:
 
     @property
     def verdict(self) -> Outcome:
+        """The worst of the blocks' outcomes."""
         return _worst(self.outcomes)
 
     @property
     def headline(self) -> str:
+        """The verdict in one line."""
         return f"Width scaling: {self.verdict}"
 
     def table(self) -> tuple[list[str], list[list[str]]]:
@@ -55,6 +58,7 @@ class WidthCheck:
 
     @property
     def method(self) -> str:
+        """How the exponents were measured, in words."""
         return (
             f"Exponents of the root-mean-square activation over widths "
             f"{', '.join(map(str, self.widths))}, from {self.sizes.samples} seeds and "
@@ -66,6 +70,9 @@ class WidthCheck:
         return _terminal.paragraphs(self.headline, *words, _terminal.table(*self.table()))
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return _text.html(self.headline, [self.reason, self.method], self.table())
 
 
 def check_width(
@@ -103,29 +110,33 @@ def check_width(
 
     The other arguments are those of `check`.
     """
-    widths = sorted({_checks.integer("widths", width) for width in widths})
+    given = _checks.array("widths", widths).ravel()
+    widths = sorted({_checks.integer("widths", width, 1, 10**6) for width in given.tolist()})
     if len(widths) < 2:
         raise InputError("`widths` must hold at least two different widths.")
-    steps, seeds = _checks.integer("steps", steps), _checks.integer("seeds", seeds, 2)
+    steps = _checks.integer("steps", steps, 1, 10**6)
+    seeds = _checks.integer("seeds", seeds, 2, 10_000)
     tolerance, inputs = _checks.real("tolerance", tolerance, 0, 1), Batch.of(batch, mask)
-    training = _checks.choice("mode", mode, ("train", "eval")) == "train"
+    settings = Settings.of(mode, call, seed)
     if callable(optimizer) and learning_rate is not None:
         raise InputError("Set the learning rate inside `optimizer`, and leave `learning_rate` out.")
     if not callable(optimizer):
         default = _RATES[_checks.choice("optimizer", optimizer, _RATES)]
         rate = _checks.real("learning_rate", default if learning_rate is None else learning_rate, 0)
-    numbers = np.random.SeedSequence(_checks.seed(seed)).generate_state(seeds * len(widths))
+    numbers = np.random.SeedSequence(settings.seed).generate_state(seeds * len(widths))
 
     def one_model(chunk: int) -> tuple[list[str], int, np.ndarray]:
         width, number = widths[chunk % len(widths)], int(numbers[chunk])
         model = adapters.built(make, number, width)
-        adapter = adapters.adapt(model, inputs, Settings(training, number ^ 1, call))
+        adapter = adapters.adapt(model, inputs, settings._replace(seed=number ^ 1))
         size = adapter.parameter_count
         names, before = _activations(adapter, blocks)
-        gradient = _loss_gradient(targets, adapters.to_numpy(adapter.output()).shape, seed)
-        chosen = (
-            optimizer(model, width) if callable(optimizer) else adapter.optimizer(optimizer, rate)
-        )
+        gradient = _loss_gradient(targets, adapters.to_numpy(adapter.output()).shape, settings.seed)
+        if callable(optimizer):
+            with adapters.explaining("`optimizer(model, width)`"):
+                chosen = optimizer(model, width)
+        else:
+            chosen = adapter.optimizer(optimizer, rate)
         trained = adapter.with_model(adapter.after_steps(chosen, gradient, steps))
         squares = [
             [view.mean_square(value) for value in (old, new, new - old)]
@@ -163,12 +174,14 @@ def _activations(adapter: Adapter, blocks: Any) -> tuple[list[str], list[tuple[L
 def _loss_gradient(targets: Any, shape: tuple[int, ...], seed: int) -> Callable[[Any], np.ndarray]:
     if targets is None:
         targets = np.random.default_rng(seed).choice([-1.0, 1.0], shape)
-    targets, rows = adapters.to_numpy(targets), np.prod(shape[:-1])
+    targets = adapters.to_numpy(targets) if hasattr(targets, "shape") else targets
+    _checks.array("targets", targets)
+    targets, rows = np.asarray(targets), np.prod(shape[:-1])
     if targets.dtype.kind in "iu" and targets.shape == shape[:-1] and shape[-1] > 1:
         if targets.min() < 0 or targets.max() >= shape[-1]:
             raise InputError(f"`targets` must be class numbers from 0 to {shape[-1] - 1}.")
         wanted = targets[..., None] == np.arange(shape[-1])
-        return lambda output: (special.softmax(output, -1) - wanted) / rows
+        return lambda output: (scipy.special.softmax(output, -1) - wanted) / rows
     if targets.shape not in (shape, shape[:-1] if shape[-1] == 1 else shape):
         raise InputError(
             f"`targets` has shape {targets.shape}, but the output has shape {shape}. Give floats "
@@ -184,8 +197,11 @@ def _judged(
     centred = np.log(widths) - np.log(widths).mean()
     slopes = (np.log(sizes) * centred).sum(-1) / (centred**2).sum()
     slopes[~np.isfinite(slopes)] = np.nan
-    exponents = sampling.jackknife(slopes, lambda rows: rows.mean(0))
-    value, margin = exponents.value, special.stdtrit(len(sizes) - 1, _CONFIDENCE) * exponents.error
+    exponents = sampling.of_means(slopes)
+    value, margin = (
+        exponents.value,
+        scipy.special.stdtrit(len(sizes) - 1, _CONFIDENCE) * exponents.error,
+    )
     # Updates may shrink, as in the lazy regime, and so may the output before it is trained.
     excess = abs(value)
     excess[2] = value[2]
@@ -213,7 +229,7 @@ def _judged(
         reason = "No activation grows or shrinks with width, and no update grows."
         if (value[2] + margin[2] < -tolerance)[:-1].any():
             reason += " Some updates shrink, so a very wide model will learn fewer features."
-    means = sampling.jackknife(sizes, lambda rows: rows.mean(0))
+    means = sampling.of_means(sizes)
     return WidthCheck(widths, names, means, exponents, outcomes, steps, tolerance, reason)
 
 

@@ -6,9 +6,7 @@ from typing import Any
 
 from nnft._terminal import wrap
 from nnft.models import Check, Repair, WidthCheck
-from nnft.report._page import Page, Picture, Table, as_image, strict_json
-
-RESULT_VERSION = 1
+from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
 
 _LEGEND = (
     "q is the mean squared activation. J is a block's squared Jacobian norm per output unit, and G "
