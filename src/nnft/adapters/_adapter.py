@@ -92,6 +92,11 @@ class Adapter(abc.ABC):
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]: ...
 
     @property
+    @abc.abstractmethod
+    def largest_number(self) -> float:
+        """Of the floating-point type to which inputs are converted."""
+
+    @property
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.parameter_shapes.values()))
 

@@ -60,6 +60,14 @@ class Batch:
         arrays = map(to_numpy, filter(is_array, jax.tree.leaves(self.data)))
         return any((array != array[:1]).any() for array in arrays)
 
+    def check_below(self, limit: float) -> None:
+        """Refuse inputs that would overflow before the model has done anything."""
+        first = to_numpy(next(filter(is_array, jax.tree.leaves(_in_order(self.data)))))
+        if first.dtype.kind == "f" and (largest := float(np.abs(first).max())) > limit:
+            raise InputError(
+                f"`batch` holds {largest:.3g}, but the model's dtype ends at {limit:.3g}. Scale it."
+            )
+
     def map(self, function: Callable[[Any], Any]) -> Any:
         """The data, with `function` applied to each array."""
         return jax.tree.map(lambda leaf: function(leaf) if is_array(leaf) else leaf, self.data)

@@ -165,6 +165,11 @@ class JaxAdapter(Adapter):
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: leaf.shape for name, leaf in self._named.items()}
 
+    @property
+    def largest_number(self) -> float:
+        first = next((leaf.dtype for leaf in self._named.values()), np.float64)
+        return float(jnp.finfo(first).max)
+
     def read(self, name: str) -> np.ndarray:
         name, rows = _split_rows(name)
         return to_numpy(self._named[name])[rows]

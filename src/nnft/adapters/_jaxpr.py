@@ -80,7 +80,9 @@ def _source(settings: Mapping[str, Any]) -> tuple[str, list[str]]:
 
 @cache
 def _relu_source() -> tuple[str, list[str]]:
-    return _source(Program.of(jax.nn.relu, jax.ShapeDtypeStruct((1,), jnp.float32)).steps[0].settings)
+    return _source(
+        Program.of(jax.nn.relu, jax.ShapeDtypeStruct((1,), jnp.float32)).steps[0].settings
+    )
 
 
 def _relu(x: jax.Array) -> list[jax.Array]:

@@ -125,6 +125,10 @@ class TorchAdapter(Adapter):
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in self._parameters.items()}
 
+    @property
+    def largest_number(self) -> float:
+        return torch.finfo(self._like.dtype).max
+
     def read(self, name: str) -> np.ndarray:
         return to_numpy(self._parameters[name])
 

@@ -52,6 +52,7 @@ from nnft.learners._rays import (
     series,
     taylor_sum,
 )
+from nnft.learners._ready_made import forest_path, lasso_path, network_learner, ridge_path
 from nnft.learners._sources import distil, family, from_function, from_sklearn, in_units, restrict
 from nnft.learners._spectra import (
     Medium,
@@ -61,7 +62,7 @@ from nnft.learners._spectra import (
     perturbation,
     spectral_density,
 )
-from nnft.learners._study import Study, forest_path, lasso_path, network_learner, ridge_path, study
+from nnft.learners._study import Study, study
 from nnft.learners._training import Phase, from_phases, from_training
 from nnft.learners._volterra import Volterra, carleman, volterra
 

@@ -91,9 +91,12 @@ def plan(f: Function, y: Any) -> Plan:
     programs = list(algebra.Program.of(partial(_predictions, f), y).with_nested())
     names = {step.name for program in programs for step in program.steps}
     sizes = (p.types[n].size for p in programs for step in p.steps for n in step.outputs)
-    if max(sizes, default=0) > _LARGEST_SMALL_ARRAY:
+    if (largest := max(1, y.size, *sizes)) > _LARGEST_SMALL_ARRAY:
         return Plan(2, False)
-    return Plan(8, not any(name in _LINEAR_ALGEBRA or "callback" in name for name in names))
+    threaded = not any(name in _LINEAR_ALGEBRA or "callback" in name for name in names)
+    if names & {"scan", "while"}:
+        return Plan(8, threaded)
+    return Plan(int(np.clip(_LARGEST_SMALL_ARRAY // 4 // largest, 8, 256)), threaded)  # it is quick
 
 
 def jacobian_rows(f: Function, y: np.ndarray, outputs: np.ndarray) -> np.ndarray | None:

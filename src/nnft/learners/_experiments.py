@@ -17,6 +17,7 @@ from nnft.learners._compiled import explaining
 from nnft.learners._display import summary
 from nnft.learners._hats import jacobian
 from nnft.learners._learner import Learner, accept
+from nnft.learners._problem import Problem, half_squared_error
 from nnft.learners._rays import series
 from nnft.learners._training import from_training
 from nnft.sampling import Estimate, Executor
@@ -275,7 +276,10 @@ def linearised_step(
     apply: Callable[[Any, Any], Any], params: Any, X: Any, rate: float
 ) -> np.ndarray:
     """F = 1 − rate·Θ/N: one step of gradient descent on the residuals, for a single output."""
-    ntk = np.asarray(kernels.empirical(apply, params, X).ntk)
+    problem = Problem(apply, params, X, None, half_squared_error, False)
+    if problem.shape[1] != 1:
+        raise InputError(f"`apply` must have a single output, but has {problem.shape[1]}.")
+    ntk = np.asarray(kernels.empirical(apply, params, problem.x).ntk)
     return np.eye(len(ntk)) - arguments.positive("rate", rate) * ntk / len(ntk)
 
 

@@ -26,7 +26,8 @@ class Fock:
     def creation(self, label: int) -> "scipy.sparse.csr_array":
         """a†|α⟩ = √(α_j + 1)|α + e_j⟩. It empties the top degree."""
         basis = self.basis
-        above = basis.raised[:, _checks.integer("label", label, 0, basis.variables - 1)]
+        label = _checks.integer("label", label, 0, basis.variables - 1)
+        above = basis.raised[:, label]
         values = np.sqrt(basis.exponents[above, label].astype(float))
         return scipy.sparse.csr_array(
             (values, (above, np.arange(len(above)))), shape=(basis.size,) * 2

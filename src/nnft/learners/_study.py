@@ -1,97 +1,19 @@
-"""Ready-made learners for a table of data, and the measurements that `nnft learner` shows."""
+"""The measurements that `nnft learner` shows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import optax
-from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
-from nnft import _checks, nn, sampling
+from nnft import _checks, sampling
 from nnft._files import PathLike
-from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
 from nnft.learners._capacity import Sure, degrees_of_freedom, sure
 from nnft.learners._display import summary
-from nnft.learners._experiments import initialised
 from nnft.learners._flows import grade_profile, harmonics
 from nnft.learners._hats import Response, leading_response
 from nnft.learners._learner import Learner, accept
-from nnft.learners._problem import Problem, half_squared_error
-from nnft.learners._sources import family, from_function, from_sklearn
-from nnft.learners._training import from_training
 from nnft.sampling import Estimate, Executor
-
-_TREES = 20
-
-
-def network_learner(
-    net: nn.Sequential, X: ArrayLike, steps: int = 1000, rate: float | None = None, seed: int = 0
-) -> Learner:
-    """Gradient descent on the network less its initial output, for labels of order one.
-
-    The rate is a quarter of the largest stable one at the start, unless it is given.
-    """
-    x = arguments.features("X", X)
-    net = nn.as_network(net)
-    params = initialised(net, x, _checks.seed(seed))
-    if rate is None:
-        problem = Problem(net.apply, params, x, None, half_squared_error, True)
-        rate = 0.5 / max(problem.sharpness(), 1e-12)
-    optimizer = optax.sgd(arguments.positive("rate", rate))
-    return from_training(net.apply, params, x, optimizer, steps, centre=True)
-
-
-def ridge_path(X: ArrayLike) -> Learner:
-    """Ridge regression with an intercept, over penalties that span the spectrum of XᵀX."""
-    x = _centred(X)
-    axes, values, _ = np.linalg.svd(x, full_matrices=False)
-    squares = values[values > 1e-10 * values[0]] ** 2
-    penalties = np.geomspace(30 * squares[0], squares[-1] / 30, 40)
-
-    axes = axes[:, : len(squares)]
-    shares = squares / (squares + penalties[:, None])
-    *members, together = (Learner(Partial(_ridge, axes, s), len(x)) for s in (*shares, shares))
-    return family(members, penalties, "penalty", together=together)
-
-
-def _ridge(axes: Any, kept: Any, y: Any) -> Any:
-    return y.mean() + (kept * (y @ axes)) @ axes.T
-
-
-def lasso_path(X: ArrayLike, y: ArrayLike) -> Learner:
-    """The lasso with an intercept, from the penalty that keeps no feature of `y` downwards."""
-    from sklearn import linear_model
-
-    x = _centred(X)
-    largest = np.abs(arguments.vector("y", y, len(x)) @ x).max() / len(x)
-    penalties = (largest or 1.0) * np.geomspace(1, 1e-3, 24)
-
-    def fit(y: np.ndarray, penalties: np.ndarray) -> np.ndarray:
-        settings = {"alphas": penalties, "tol": 1e-8, "max_iter": 100_000}
-        return y.mean() + (x @ linear_model.lasso_path(x, y - y.mean(), **settings)[1]).T
-
-    members = [from_function(lambda y, p=p: fit(y, p[None]), len(x)) for p in penalties]  # type: ignore[misc]
-    together = from_function(lambda y: fit(y, penalties), len(x))
-    return family(members, penalties, "penalty", together=together)
-
-
-def forest_path(X: ArrayLike, seed: int = 0) -> Learner:
-    """Random forests of 20 trees, with ever smaller leaves."""
-    from sklearn.ensemble import RandomForestRegressor
-
-    x = arguments.features("X", X)
-    sizes = np.unique(np.geomspace(1, max(len(x) / 6, 2), 6).round().astype(int))[::-1]
-    forests = (RandomForestRegressor(_TREES, min_samples_leaf=n, max_features=0.5) for n in sizes)
-    members = [from_sklearn(forest, x, seed=_checks.seed(seed) % 2**32) for forest in forests]
-    return family(members, sizes, "leaf size")
-
-
-def _centred(X: ArrayLike) -> np.ndarray:
-    x = arguments.features("X", X)
-    if not np.ptp(x, axis=0).any():
-        raise InputError("Every feature is constant, so there is nothing to fit.")
-    return (x - x.mean(0)).reshape(len(x), -1)
 
 
 class Study(NamedTuple):

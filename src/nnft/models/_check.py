@@ -91,7 +91,8 @@ class Check:
     def table(self, most: int | None = None) -> tuple[list[str], list[list[str]]]:
         """Column names and rows of text: all boundaries, or `most` that include the bad ones."""
         profile, count = self.profile, len(self.blocks) + 1
-        shown = set(np.linspace(0, count - 1, min(most or count, count)).round().astype(int))
+        most = count if most is None else min(_checks.integer("most", most), count)
+        shown = set(np.linspace(0, count - 1, most).round().astype(int))
         rows = []
         for at in sorted(shown | {1} | {finding.block for finding in self.findings}):
             cells = {
@@ -175,7 +176,9 @@ def opened(
         trained = adapters.adapter_type(model).pretrained(model)
     trained = _checks.flag("trained", trained)
     mode = ("eval" if trained else "train") if mode is None else mode
-    return adapters.adapt(model, batch, Settings.of(mode, call, seed)), trained
+    adapter = adapters.adapt(model, batch, Settings.of(mode, call, seed))
+    batch.check_below(adapter.largest_number)
+    return adapter, trained
 
 
 def examine(adapter: Adapter, stack: Stack, trained: bool, probes: int | None) -> Check:
