@@ -17,9 +17,13 @@ class Brief:
     """A dataclass, declared with repr=False, that shows the sizes of its arrays and lists."""
 
     def __repr__(self) -> str:
-        names = (field.name for field in dataclasses.fields(self))  # type: ignore[arg-type]
-        shown = ", ".join(f"{name}={_brief(getattr(self, name))}" for name in names)
-        return f"{type(self).__name__}({shown})"
+        return brief(self, *(field.name for field in dataclasses.fields(self)))  # type: ignore[arg-type]
+
+
+def brief(result: Any, *names: str) -> str:
+    """As `Brief` shows it, with these attributes or else the fields of a named tuple."""
+    shown = ", ".join(f"{n}={_brief(getattr(result, n))}" for n in names or result._fields)
+    return f"{type(result).__name__}({shown})"
 
 
 def _brief(value: Any) -> str:

@@ -62,12 +62,6 @@ def listed(name: str, value: Any) -> Sequence[Any]:
     return list(value)
 
 
-def function(name: str, value: Any) -> Any:
-    if not callable(value):
-        raise InputError(f"`{name}` must be a function, but got {type(value).__name__}.")
-    return value
-
-
 def positive(name: str, value: Any) -> float:
     return _checks.real(name, value, 1 / _LARGEST, _LARGEST)
 

@@ -10,7 +10,6 @@ from nnft import _checks, sampling
 from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
-from nnft.learners._display import summary
 from nnft.learners._hats import leverage
 from nnft.learners._learner import Learner, Stages, accept, stages_of
 from nnft.sampling import Estimate, Executor
@@ -140,9 +139,10 @@ class Sure(NamedTuple):
     training_error: np.ndarray
 
     def __repr__(self) -> str:
-        at_best = {name: getattr(self, name)[self.best_index] for name in self._fields[1:]}
-        parts = {f"{name}[{self.best_index}]": value for name, value in at_best.items()}
-        return summary(self, {"stages": self.stages, "best": self.best, **parts})
+        risk, df = self.risk[self.best_index], self.degrees_of_freedom[self.best_index]
+        return (
+            f"Sure(stages={self.stages}, best={self.best:g}: risk {risk}, {df} degrees of freedom)"
+        )
 
     @property
     def best_index(self) -> int:

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, algebra, sampling
 from nnft._files import PathLike
+from nnft._terminal import brief
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
-from nnft.learners._display import summary
 from nnft.learners._learner import Learner, accept
 from nnft.learners._volterra import Volterra, basis_for, checked_series
 from nnft.sampling import Executor
@@ -56,7 +56,7 @@ class Dressed:
     cumulants: Cumulants
 
     def __repr__(self) -> str:
-        return summary(self, {"kernels": self.kernels, "mean": self.mean})
+        return brief(self, "kernels", "mean")
 
     @property
     def mean(self) -> np.ndarray:

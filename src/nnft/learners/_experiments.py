@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn, sampling
 from nnft._files import PathLike
+from nnft._terminal import brief
 from nnft.errors import InputError, NumericalError
 from nnft.learners import _arguments as arguments
 from nnft.learners._compiled import explaining
-from nnft.learners._display import summary
 from nnft.learners._hats import jacobian
 from nnft.learners._learner import Learner, accept
 from nnft.learners._problem import Problem, half_squared_error
@@ -36,7 +36,7 @@ class Coordinates(NamedTuple):
     """The share of the energy within each rank, measured on draws that did not choose the basis."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 @sampling.long_job()
@@ -107,7 +107,7 @@ class OrderScaling(NamedTuple):
     """Of the width, shape (depths, orders)."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 @sampling.long_job()
@@ -181,7 +181,7 @@ class FeatureLearning(NamedTuple):
     """‖Θ_trained − Θ_0‖/‖Θ_0‖."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 @sampling.long_job()
@@ -292,7 +292,7 @@ class BatchNoise(NamedTuple):
     """The mean for SGD over the order of batches, less that."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 @sampling.long_job()

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft._files import PathLike
+from nnft._terminal import brief
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
-from nnft.learners._display import summary
 from nnft.learners._dressing import gaussian_rule
 from nnft.learners._learner import Learner, accept, checked
 from nnft.learners._sources import evaluator
@@ -100,7 +100,7 @@ class CapacityFlow(NamedTuple):
     """Of f_s for labels of variance σ²: not conserved."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 @sampling.long_job()
@@ -236,7 +236,7 @@ class AnomalousDimensions(NamedTuple):
     """d log‖D_n‖/d log σ for n = 1, 2, …, shape (sigmas, orders). An `Estimate` if sampled."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 def anomalous_dimensions(sigmas: ArrayLike, energies: Any) -> AnomalousDimensions:

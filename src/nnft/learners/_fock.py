@@ -8,9 +8,9 @@ import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._terminal import brief
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
-from nnft.learners._display import summary
 from nnft.learners._volterra import Volterra, basis_for, checked_series
 
 
@@ -59,7 +59,7 @@ class Entropy(NamedTuple):
     outputs: int
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
     def bounds(self, epsilon: float) -> tuple[float, float]:
         """Below and above the log of the ellipsoid's covering number at this scale."""

@@ -12,10 +12,11 @@ from jax import Array, lax
 
 from nnft import _checks
 from nnft.errors import InputError
+from nnft.kernels import Apply
 from nnft.learners import _arguments as arguments
 from nnft.learners._compiled import Count
 from nnft.learners._learner import Learner, Stages
-from nnft.learners._problem import Apply, Loss, Problem, half_squared_error
+from nnft.learners._problem import Loss, Problem, half_squared_error
 
 _CHECKPOINTS = 64
 _FEWEST_STEPS = 256

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
+from nnft._terminal import brief
 from nnft.errors import NumericalError
 from nnft.learners import _arguments as arguments
 from nnft.learners._compiled import jacobian_rows
-from nnft.learners._display import summary
 from nnft.learners._learner import Learner, accept
 from nnft.sampling import Estimate, Executor
 
@@ -52,7 +52,7 @@ class HatMatrices(NamedTuple):
     """H·(y − base) − f(y) + f(base): the error of the quadrature, and any jumps on the way."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
     @property
     def nonlinearity(self) -> np.ndarray:
@@ -237,7 +237,7 @@ class Response(NamedTuple):
     """How far all predictions move, to first order, if the row's label is set to its prediction."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 @sampling.long_job()

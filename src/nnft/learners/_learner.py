@@ -47,8 +47,8 @@ class Learner:
     explain: Callable[[np.ndarray], str] = _not_finite
 
     def __post_init__(self) -> None:
-        arguments.function("f", self.f)
-        arguments.function("explain", self.explain)
+        _checks.function("f", self.f)
+        _checks.function("explain", self.explain)
         _checks.flag("black_box", self.black_box)
         _checks.flag("in_sample", self.in_sample)
         _checks.instance("stages", self.stages, Stages | None, "a Stages or None")

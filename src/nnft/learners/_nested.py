@@ -8,9 +8,9 @@ import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn
+from nnft._terminal import brief
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
-from nnft.learners._display import summary
 
 _MOST_INPUTS = 512
 _RESOLVED = 1e-10
@@ -182,7 +182,7 @@ class FittedLevels(NamedTuple):
     """The root mean square relative error with which the levels give the next spectrum."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
     @property
     def growth(self) -> float:

@@ -109,7 +109,7 @@ def from_optimum(
         highest_order: The highest derivative that will be asked for. The cost is proportional.
         memory: The budget for the full Hessian, which derivatives use.
     """
-    loss, readout = arguments.function("loss", loss), arguments.function("readout", readout)
+    loss, readout = _checks.function("loss", loss), _checks.function("readout", readout)
     params = jax.tree.map(lambda p: np.asarray(p) if type(p) is float else p, params)
     params = in_float64("params", params)
     count = sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array)))

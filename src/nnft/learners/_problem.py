@@ -12,11 +12,11 @@ from jax.flatten_util import ravel_pytree
 
 from nnft import _checks, kernels, sampling
 from nnft.errors import InputError
+from nnft.kernels import Apply
 from nnft.learners import _arguments as arguments
 from nnft.learners._compiled import explaining
 from nnft.learners._learner import Learner
 
-Apply = Callable[[Any, Any], Array]
 Loss = Callable[[Array, Array], Array]
 
 # Training has diverged when its loss ends above growth × the first loss + floor.
@@ -48,7 +48,7 @@ class Problem(eqx.Module):
         self, apply: Apply, params: Any, x: Any, at: Any, loss: Loss, centre: bool
     ) -> None:
         self.model = kernels.Model(apply, in_float64("params", params))
-        self.loss, self.centre = arguments.function("loss", loss), _checks.flag("centre", centre)
+        self.loss, self.centre = _checks.function("loss", loss), _checks.flag("centre", centre)
         self.x, self.at = _inputs("X", x), None if at is None else _inputs("at", at)
         with sampling.full_precision():
             self.shape = _output_shape(self.model, self.x, "X")
@@ -116,6 +116,8 @@ def _inputs(name: str, x: Any) -> Any:
     """An array of features or tokens, or a tuple or dict of them."""
 
     def convert(part: Any) -> np.ndarray:
+        table = hasattr(part, "columns")  # a data frame, whose columns may differ in type
+        part = _checks.inputs(name, part) if table else part
         array = arguments.finite(name, part, 1e50)
         if not array.ndim:
             raise InputError(f"`{name}` must be an array with a row for each input.")

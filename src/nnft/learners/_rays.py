@@ -7,9 +7,9 @@ from numpy.polynomial import polynomial
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._terminal import brief
 from nnft.errors import InputError, NumericalError
 from nnft.learners import _arguments as arguments
-from nnft.learners._display import summary
 from nnft.learners._learner import Learner, accept, stages_of
 
 _MOST_TERMS = 100
@@ -151,7 +151,7 @@ class Crossover(NamedTuple):
     """The first stage at which ‖c_n‖ ≥ threshold·‖c_1‖, by order. Infinite means never."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 def crossover_times(

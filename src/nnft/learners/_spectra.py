@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft._files import PathLike
+from nnft._terminal import brief
 from nnft.errors import InputError, NumericalError
 from nnft.learners import _arguments as arguments
-from nnft.learners._display import summary
 from nnft.learners._hats import jacobian
 from nnft.learners._learner import Learner, accept
 from nnft.sampling import Estimate, Executor
@@ -55,7 +55,7 @@ class Perturbation:
         self.self_energy = arguments.square("self_energy", self_energy, len(self.linear))
 
     def __repr__(self) -> str:
-        return summary(self, vars(self))
+        return brief(self, *vars(self))
 
     def eigenvalues(self) -> np.ndarray:
         """Those of J, by falling real part."""
@@ -152,7 +152,7 @@ class Medium(NamedTuple):
     """EΣ + E[δΣ G₀ δΣ], which approximates Σ̄."""
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
     def shift(self, other: "Medium") -> Estimate:
         """Ḡ·δΣ̄·Ḡ: the change of Ḡ, to first order, under the other distribution of labels."""

@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft._files import PathLike
+from nnft._terminal import brief
 from nnft.learners import _arguments as arguments
 from nnft.learners._capacity import Sure, degrees_of_freedom, sure
-from nnft.learners._display import summary
 from nnft.learners._flows import grade_profile, harmonics
 from nnft.learners._hats import Response, leading_response
 from nnft.learners._learner import Learner, accept
@@ -29,7 +29,7 @@ class Study(NamedTuple):
     response: Response
 
     def __repr__(self) -> str:
-        return summary(self)
+        return brief(self)
 
 
 @sampling.long_job("probes")

@@ -17,10 +17,11 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, algebra, sampling
 from nnft.errors import InputError
+from nnft.kernels import Apply
 from nnft.learners import _arguments as arguments
 from nnft.learners._compiled import Count
 from nnft.learners._learner import Learner, Stages
-from nnft.learners._problem import Apply, Loss, Problem, half_squared_error
+from nnft.learners._problem import Loss, Problem, half_squared_error
 
 _USUAL_CHECKPOINTS = 80
 _MOST_CHECKPOINTS = 10**5

@@ -17,7 +17,7 @@ _DECADES_PER_PULL = 3.0
 
 
 @dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(_terminal.Brief):
     """Measurements along the depth. Entry 0 is the first block's input, entry l block l's output.
 
     The errors cover the choice of inputs and probes, for this one draw of the weights.
@@ -44,10 +44,6 @@ class Profile:
     """The share of q that the strongest channel holds."""
     on_trunk: np.ndarray
     """False at boundaries that some path bypasses, as the skips of a U-Net do."""
-
-    def __repr__(self) -> str:
-        parts = ", ".join(f".{name}" for name in vars(self))
-        return _terminal.wrap(f"Profile of {len(self.jacobian)} blocks, with {parts}")
 
     @property
     def log10_gain(self) -> Estimate:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nnft._terminal import wrap
+from nnft import _checks
+from nnft._terminal import Shown, wrap
 from nnft.learners import Study
 from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
 from nnft.report._words import aligned
@@ -24,12 +25,18 @@ _PROFILES = {
 
 
 @dataclass
-class LearnerReport:
+class LearnerReport(Shown):
+    """A `learners.study` as text, `to_dict()` and `html()`. The names go into its headline."""
+
     study: Study
     model: str
     source: str
     rows: int
     notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        _checks.instance("study", self.study, Study, "the result of learners.study")
+        _checks.integer("rows", self.rows)
 
     def _headline(self) -> str:
         found = self.study.degrees_of_freedom
@@ -79,6 +86,7 @@ class LearnerReport:
         return "\n".join([self._headline(), *facts, "", aligned(self._table())])
 
     def to_dict(self) -> dict[str, Any]:
+        """The result as strict JSON data."""
         study, curve, response = self.study, self.study.curve, self.study.response
         sure = curve and {
             "stage": curve.stages.name,
@@ -100,6 +108,7 @@ class LearnerReport:
         )
 
     def html(self) -> str:
+        """A self-contained page."""
         from matplotlib.figure import Figure
 
         from nnft.plot import learners as figures

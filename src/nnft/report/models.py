@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nnft._terminal import wrap
+from nnft import _checks
+from nnft._terminal import Shown, wrap
 from nnft.models import Check, Repair, WidthCheck
 from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
 
@@ -16,12 +17,15 @@ _LEGEND = (
 
 
 @dataclass(frozen=True)
-class ModelReport:
+class ModelReport(Shown):
     """A check or a repair, with `to_dict()` and `html()`. `source` names the model and its data."""
 
     result: Check | Repair
     source: str = ""
     notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        _checks.instance("result", self.result, Check | Repair, "from models.check or models.tune")
 
     @property
     def _parts(self) -> tuple[Check, Repair | None]:
@@ -50,6 +54,7 @@ class ModelReport:
         return strict_json(data)
 
     def html(self) -> str:
+        """A self-contained page."""
         from nnft.plot import models as plots  # matplotlib loads only for a page
 
         found, repair = self._parts
@@ -89,22 +94,27 @@ class ModelReport:
 
 
 @dataclass(frozen=True)
-class WidthReport:
+class WidthReport(Shown):
     """A width-scaling check, with `to_dict()` and `html()`."""
 
     result: WidthCheck
     source: str = ""
     notes: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        _checks.instance("result", self.result, WidthCheck, "from models.check_width")
+
     def __str__(self) -> str:
         return "\n\n".join([str(self.result), *(wrap(note, "Note: ") for note in self.notes)])
 
     def to_dict(self) -> dict[str, Any]:
+        """The result as strict JSON data."""
         found = self.result
         header = {"version": RESULT_VERSION, "source": self.source, "verdict": found.verdict}
         return strict_json(header | vars(found) | {"notes": self.notes})
 
     def html(self) -> str:
+        """A self-contained page."""
         from nnft.plot import models as plots
 
         found = self.result
