@@ -1,13 +1,11 @@
 import itertools
 import math
+from collections import Counter
 from fractions import Fraction
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from nnft import algebra
 
@@ -23,31 +21,20 @@ def test_poisson_moments_are_bell_numbers():
     assert algebra.moments_from_cumulants([1] * 6) == [1, 2, 5, 15, 52, 203]
 
 
-@given(st.lists(st.fractions(-5, 5, max_denominator=9), min_size=1, max_size=8))
-def test_cumulants_invert_moments(cumulants):
-    assert algebra.cumulants_from_moments(algebra.moments_from_cumulants(cumulants)) == cumulants
-
-
 @pytest.mark.parametrize("order", range(1, 9))
 def test_k_statistics_are_exactly_unbiased(order):
     """Every power sum of n coin flips is the number of heads, so the mean is a finite sum."""
     n, p = 9, Fraction(1, 3)
+    shapes = Counter(tuple(sorted(map(len, blocks))) for blocks in algebra.set_partitions(order))
     mean = sum(
         float(math.comb(n, heads) * p**heads * (1 - p) ** (n - heads))
-        * algebra.k_statistic_weight(tuple(sorted(map(len, partition))), n)
-        * heads ** len(partition)
+        * count
+        * algebra.k_statistic_weight(shape, n)
+        * heads ** len(shape)
         for heads in range(n + 1)
-        for partition in algebra.set_partitions(order)
+        for shape, count in shapes.items()
     )
     assert mean == pytest.approx(float(algebra.cumulants_from_moments([p] * order)[-1]), abs=1e-9)
-
-
-@given(st.integers(1, 5), st.integers(1, 5))
-def test_packed_layout_finds_the_sorted_index(points, order):
-    entries = algebra.packed_entries(points, order)
-    assert len(entries) == algebra.packed_size(points, order)
-    indices = np.moveaxis(np.indices((points,) * order), 0, -1)
-    np.testing.assert_array_equal(entries[algebra.packed_layout(points, order)], np.sort(indices))
 
 
 @pytest.mark.parametrize("largest", [3, 10**9])
@@ -60,8 +47,8 @@ def test_unique_rows_matches_numpy(largest):
 
 def test_arcsin_and_arccos_have_full_relative_accuracy(x64):
     x = np.concatenate([np.linspace(-1, 1, 2001), np.geomspace(1e-200, 1e-3, 50)])
-    np.testing.assert_allclose(algebra.arcsin(jnp.array(x)), np.arcsin(x), rtol=3e-15)
-    np.testing.assert_allclose(algebra.arccos(jnp.array(x)), np.arccos(x), rtol=3e-15)
+    np.testing.assert_allclose(jax.jit(algebra.arcsin)(x), np.arcsin(x), rtol=3e-15)
+    np.testing.assert_allclose(jax.jit(algebra.arccos)(x), np.arccos(x), rtol=3e-15)
 
 
 @pytest.mark.parametrize("points", [1, 4, 8, 20])

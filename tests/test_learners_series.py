@@ -38,6 +38,11 @@ def test_smooth_primitives_match_contour_integrals():
     np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
+def test_the_modulus_of_a_complex_series_is_no_kink():
+    found = learners.series(Learner(lambda y: jnp.abs(1j + y)), V, 2, base=Y)
+    np.testing.assert_allclose(found, cauchy(lambda y: np.sqrt(1 + y * y), 2), atol=1e-12)
+
+
 def test_loops_branches_and_indexing():
     def f(y):
         scanned = lax.scan(lambda c, x: (c * x, c + x), 1.0, y)[1]

@@ -8,8 +8,6 @@ import pytest
 import torch
 from torch_models import X, bert, drawn
 
-from nnft import cli
-
 MODELS = """
 from torch import nn
 print("noise on import")
@@ -34,20 +32,11 @@ if __name__ == "__main__":
 
 
 @pytest.fixture
-def check(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def check(monkeypatch, capsys, run):
     monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "0")  # put back after the command sets it
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("net.py").write_text(MODELS)
-
-    def run(line):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["nnft", "check", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return lambda line: (capsys.readouterr(), run(f"check {line}"))[1]
 
 
 def test_a_failed_check_with_its_repair_as_json_and_as_a_page(check):

@@ -180,3 +180,12 @@ def test_an_equinox_sequence_model_on_padded_tokens():
 def test_a_failing_jax_model_is_explained():
     with pytest.raises(InputError, match=r"failed on a batch of shape \(64, 5\)"):
         models.check(in_equinox(weights(1, 0), "relu"), X[:, :5])
+
+
+def test_a_surrogate_gradient_is_not_taken_for_relu():
+    straight = jax.custom_jvp(jax.nn.relu)
+    straight.defjvp(lambda x, dx: (straight(*x), dx[0]))
+    layers = weights(1, 0, depth=2)
+    parts = [linen.Dense(WIDTH), straight, linen.Dense(WIDTH)]
+    found = models.check((linen.Sequential(parts), in_linen(layers, "relu")[1]), X)
+    assert found.profile.jacobian.value[1] == pytest.approx(1, abs=0.2)  # ReLU's is ½

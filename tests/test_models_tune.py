@@ -153,3 +153,28 @@ def test_a_recipe_repairs_a_fresh_model_without_data():
         recipe.apply(mlp(30, nn.ReLU, width=16))
     with pytest.raises(InputError, match="needs a residual network"):
         models.tune(mlp(3, nn.ReLU), X, method="branches")
+
+
+def test_notebooks_get_tables_in_which_names_stay_text():
+    model = nn.Sequential()
+    model.add_module("<b>", nn.Linear(32, 4))
+    result = models.tune(model, X, method="rescale")
+    for page in result._repr_html_(), result.before._repr_html_():
+        assert "<table>" in page and "&lt;b&gt;" in page and "<b>" not in page
+    assert len(repr(result.before.profile)) < 300
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch": 1e60 * X.astype(float)}, "dtype ends at"),
+        ({"batch": X[:, :0]}, "its inputs are empty"),
+        ({"holdout": X * np.nan}, "of `holdout` holds NaN"),
+        ({"trained": "no"}, "`trained` must be"),
+        ({"call": "forward"}, "`call` must be"),
+        ({"mask": "all"}, "`mask` must be"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(InputError, match=message):
+        models.tune(**{"model": nn.Linear(32, 4), "batch": X} | options)

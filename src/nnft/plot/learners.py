@@ -49,15 +49,15 @@ def _log_lines(ax: Axes) -> None:
 def sure_curve(found: learners.Sure, axes: Panels = None) -> Figure:
     """The estimated risk at each stage, and the degrees of freedom."""
     figure, left, right = two_panels(axes)
-    stages, name = found.stages.values, found.stages.name.replace("$", r"\$")
+    stages = found.stages.values
     _band(left, stages, found.risk, "SURE")
     _band(right, stages, found.degrees_of_freedom)
     for ax in left, right:
         mark(ax, found.best, "best")
         if stages.min() > 0:
             log_axis(ax, "x")
-    label(left, "Risk without a validation set", name, "mean squared error")
-    label(right, "Capacity", name, "degrees of freedom")
+    label(left, "Risk without a validation set", found.stages.name, "mean squared error")
+    label(right, "Capacity", found.stages.name, "degrees of freedom")
     return figure
 
 
