@@ -6,7 +6,6 @@ With `--hub` it also downloads, checks and prints distilgpt2 and distilbert.
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -18,7 +17,6 @@ from flax import linen
 
 from nnft import models
 
-HERE = Path(__file__).resolve().parent
 SENTENCES = [
     "The river rose in the night, and by morning the lower field had become a shallow lake.",
     "Nobody had told the new conductor that the second violins always came in a bar early.",
@@ -90,8 +88,6 @@ def main() -> None:
 
 
 def hub_rows() -> None:
-    # transformers would take this folder's kernels.py for the package of that name.
-    sys.path[:] = [place for place in sys.path if Path(place).resolve() != HERE]
     import transformers
 
     checks = []

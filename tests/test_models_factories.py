@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import linen, nnx
+from flax import linen
 from support import assert_within_errors
 from torch import nn
 from torch_models import X
@@ -30,6 +30,8 @@ def in_linen():
 
 
 def in_nnx(rngs):
+    from flax import nnx
+
     options = {"use_bias": False, "kernel_init": nnx.initializers.lecun_uniform(), "rngs": rngs}
     return nnx.Sequential(nnx.Linear(2, 4, **options), nnx.Linear(4, 1, **options))
 
@@ -43,6 +45,8 @@ def in_equinox(key):
     [(in_torch, 1500), (in_linen, 40_000), (in_nnx, 40_000), (in_equinox, 40_000)],
 )
 def test_a_factory_has_the_cumulants_of_its_uniform_weights(make, samples):
+    if make is in_nnx:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
     ensemble = models.Factory(make)
     assert_within_errors(nnft.measure(ensemble, POINTS, 2, samples), POINTS @ POINTS.T / 2)
     if samples > 10_000:

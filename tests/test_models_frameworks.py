@@ -1,12 +1,14 @@
 """The same weights in each framework give the same check, and agree with the theory."""
 
+from functools import cache
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from flax import linen, nnx
+from flax import linen
 from torch_models import X, mlp
 
 from nnft import models, theory
@@ -16,6 +18,7 @@ KEY = jax.random.key(0)
 WIDTH, DEPTH = 32, 12
 
 
+@cache
 def weights(sigma_w, sigma_b, width=WIDTH, depth=DEPTH):
     rng = np.random.default_rng(0)
     return [
@@ -41,7 +44,12 @@ def in_linen(layers, name):
     return linen.Sequential(parts), {"params": params}
 
 
+def flax_nnx():
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
+
+
 def in_nnx(layers, name):
+    nnx = flax_nnx()
     parts = []
     for w, b in layers:
         given = {"kernel_init": lambda *_, w=w: w, "bias_init": lambda *_, b=b: b}
@@ -49,10 +57,15 @@ def in_nnx(layers, name):
     return nnx.Sequential(*parts)
 
 
+@cache
+def empty_linear(*shape):
+    return eqx.filter_eval_shape(eqx.nn.Linear, *shape, key=KEY)
+
+
 def in_equinox(layers, name):
     parts = []
     for w, b in layers:
-        empty = eqx.filter_eval_shape(eqx.nn.Linear, *w.shape, key=KEY)
+        empty = empty_linear(*w.shape)
         parts += [eqx.tree_at(lambda layer: (layer.weight, layer.bias), empty, (w.T, b))]
         parts += [eqx.nn.Lambda(getattr(jax.nn, name))]
     return eqx.nn.Sequential(parts)
@@ -119,6 +132,7 @@ class LinenNorms(linen.Module):
 
 
 def nnx_norms():
+    nnx = flax_nnx()
     rngs = nnx.Rngs(0)
 
     def layer():
@@ -143,7 +157,7 @@ def equinox_norms():
 @pytest.mark.parametrize("make", [LinenNorms, nnx_norms, equinox_norms])
 def test_state_and_randomness_run_in_training_mode_and_stay_untouched(make):
     def arrays():
-        leaves = jax.tree.leaves(nnx.state(model) if make is nnx_norms else model)
+        leaves = jax.tree.leaves(flax_nnx().state(model) if make is nnx_norms else model)
         return [id(leaf) for leaf in leaves]
 
     model = make()

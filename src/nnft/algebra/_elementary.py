@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -21,6 +22,7 @@ _TAYLOR = [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in range(50)]
 _ARCSIN, _ARCSIN_FAR = economised(_TAYLOR[:30], 0.25, 12), economised(_TAYLOR, 0.5, 19)
 
 
+@jax.jit  # traced once for each shape, where a sampler would trace its steps many times
 def polynomial(coefficients: Sequence[float | Array], x: Array) -> Array:
     """Σ coefficients[n]·xⁿ, unrolled so that it fuses with its neighbours."""
     total = jnp.full_like(x, coefficients[-1])

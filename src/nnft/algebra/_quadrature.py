@@ -90,10 +90,11 @@ def _panels(centres: Array, widths: Array, limit: float) -> tuple[Array, Array, 
 def gaussian_product(
     factors: Sequence[Callable[[Array], Array]], root: Float[Array, "m m"], marks: Landmarks
 ) -> Array:
-    """⟨Π factors[i](zᵢ)⟩ for z = root·u, with `root` lower triangular and u standard normal.
+    """⟨Π fᵢ(zᵢ)⟩ over the factors f, for z = root·u, with u standard normal.
 
-    The variables u are integrated in turn. A factor may return extra leading axes, which the
-    result keeps. In three and four dimensions the last integral is read from a table.
+    `root` is lower triangular, and the variables u are integrated in turn. A factor may return
+    extra leading axes, which the result keeps.
+    In three and four dimensions the last integral is read from a table.
     """
     size = len(factors)
     tabulate = size > 2

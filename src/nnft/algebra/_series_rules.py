@@ -27,7 +27,8 @@ PIECEWISE_LINEAR = frozenset(
 # Their derivatives are simple enough to expand in turn, and to integrate.
 BY_DERIVATIVE = frozenset(
     """acos acosh asin asinh atan atan2 atanh cbrt cumlogsumexp cumprod custom_jvp_call digamma erf
-    erf_inv erfc exp2 lgamma log log1p polygamma pow reduce_prod tan""".split()  # noqa: SIM905
+    erf_inv erfc exp2 lgamma log log1p log2 polygamma polynomial pow reduce_prod
+    tan""".split()  # noqa: SIM905
 )
 STEPS = frozenset({"ceil", "floor", "round", "sign"})
 # They jump with no comparison to show it. The last two are the derivatives of max pooling.
@@ -119,6 +120,7 @@ RULES: dict[str, Rule] = {
     "exp": _recurrence(series.exponential),
     "expm1": _exponential_less_one,
     "tanh": _recurrence(series.tanh),
+    "one_minus_square": lambda bind, _, a: [bind(a[0]), *series.tanh_slope(a)[1:]],
     "tanh_slope": _tanh_slope,
     "logistic": _recurrence(series.logistic),
     "sin": lambda bind, _, a: series.sine_and_cosine(a)[0],

@@ -1,7 +1,7 @@
 """A shorter form of the gradient through tanh, for Taylor mode.
 
-JAX writes g·(1 − t²) as u + u·t with u = g·(1 − t), which is two products of series. The series of
-1 − t² is already known from that of t, so one is enough.
+JAX 0.10 writes g·(1 − t²) as u + u·t with u = g·(1 − t), which is two products of series. The
+series of 1 − t² is already known from that of t, so one is enough. JAX 0.12 does the same.
 """
 
 from typing import Any

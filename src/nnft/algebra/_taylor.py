@@ -101,7 +101,7 @@ class _Expansion:
             parts = scan_parts(params["jaxpr"], [program.types[n] for n in step.inputs], types)
             return self._scan(params, *(operands[part] for part in parts))
         if name in ("while", "cond"):
-            return getattr(self, f"_{name}")(params, operands)
+            return (self._while if name == "while" else self._cond)(params, operands)
         real = [jnp.issubdtype(kind.dtype, jnp.inexact) for kind in types]
         if name in JUMPING or (name == "custom_jvp_call" and _rounds(params["call_jaxpr"])):
             self.jumps.add(name)

@@ -22,7 +22,8 @@ class Traced(eqx.Module):
     numbers: dict[int, Any]
 
     def __init__(self, function: Callable[..., Any], *example: Any) -> None:
-        self.form = _Form(function, jax.tree.map(_shape_of, example))
+        x64 = jnp.result_type(float) == np.float64
+        self.form = _Form(function, jax.tree.map(_shape_of, example), x64)
         self.numbers = self.form.numbers
 
     @property
@@ -33,15 +34,18 @@ class Traced(eqx.Module):
     def __call__(self, *arguments: Any) -> Any:
         program = self.form.program
         values = program.run(dict(enumerate(jax.tree.leaves(arguments))) | self.numbers)
-        return jax.tree.structure(self.result).unflatten(values[n] for n in program.results)
+        return jax.tree.unflatten(
+            jax.tree.structure(self.result), [values[n] for n in program.results]
+        )
 
 
 class _Form:
     """A program, which equals any other with the same steps."""
 
-    def __init__(self, function: Callable[..., Any], example: Any) -> None:
-        self._source = function, example
-        traced, self.result = jax.make_jaxpr(function, return_shape=True)(*example)
+    def __init__(self, function: Callable[..., Any], example: Any, x64: bool) -> None:
+        self._source = function, example, x64
+        with jax.enable_x64(x64):
+            traced, self.result = jax.make_jaxpr(function, return_shape=True)(*example)
         self.program = program = Program(traced)
         # Taylor mode must see whole exponents, and the infinities that guard against overflow.
         exponents = {step.inputs[1] for step in program.steps if step.name == "pow"}

@@ -56,7 +56,7 @@ def indices(name: str, value: ArrayLike, size: int) -> np.ndarray:
 
 def listed(name: str, value: Any) -> Sequence[Any]:
     """A list, tuple or array with something in it."""
-    sized = isinstance(value, Sequence) or getattr(value, "shape", ())
+    sized = isinstance(value, Sequence) or len(getattr(value, "shape", ())) > 0
     if isinstance(value, str) or not sized or not len(value):
         raise InputError(f"`{name}` must be a list with at least one entry.")
     return list(value)

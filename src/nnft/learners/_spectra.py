@@ -21,7 +21,7 @@ _WORST_CONDITION = 1e12
 
 
 def _point(z: Any) -> Any:
-    if isinstance(z, bool) or not (isinstance(z, numbers.Complex) and abs(z) < 1e50):
+    if isinstance(z, bool) or not (isinstance(z, numbers.Complex) and abs(complex(z)) < 1e50):
         raise InputError("`z` must be a real or complex number, below 1e50 in size.")
     return z
 
@@ -192,12 +192,12 @@ def effective_medium(
     linear = _square_jacobian(learner, arguments.vector("base", base, size))
     bare, inverse = green(linear, z), z * np.eye(size) - linear
     shifts = learner.for_each(partial(jacobian, learner), labels.reshape(-1, size)) - linear
-    draws = np.array([[green(linear + s, z), s, s @ bare @ s] for s in shifts])
+    draws = np.array([[green(linear + s, z), s, s @ bare @ s] for s in shifts], complex)
 
     def averages(kept: np.ndarray) -> np.ndarray:
-        g, shift, twice = kept.mean(0)
+        g, shift, twice = kept.mean(0).view(complex)
         spread = (twice - shift @ bare @ shift) * len(kept) / max(len(kept) - 1, 1)
         found = g, inverse - np.linalg.inv(g), shift, shift + spread
         return np.array([_parts(matrix, np.iscomplexobj(z)) for matrix in found])
 
-    return Medium(*sampling.jackknife(draws, averages))
+    return Medium(*sampling.jackknife(draws.view(float), averages))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks
-from nnft.sampling._estimate import BLOCKS, Estimate, from_deviations
+from nnft.sampling._estimate import BLOCKS, Estimate, _exact, from_deviations
 
 
 def of_means(
@@ -18,7 +18,10 @@ def of_means(
         draws: Independent draws along the first axis.
         function: Maps a stack of means, along a new first axis, to a stack of results.
     """
-    draws = np.asarray(draws, float)
+    draws, function = (
+        np.atleast_1d(_exact(draws)).astype(float),
+        _checks.function("function", function),
+    )
     count = min(_checks.integer("len(draws)", len(draws), 2), BLOCKS)
     mean, sums = draws.mean(0), np.zeros((count, *draws.shape[1:]))
     for start in range(0, len(draws), count):
