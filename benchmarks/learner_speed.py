@@ -70,7 +70,7 @@ def series() -> None:
     learner = learners.from_training(apply, params, x, optimizer, STEPS)
     print(f"{STEPS:,} steps, 32 rows, width 32. Seconds: the best run, and compilation.")
     print("order   nested jvp      nnft   ratio   compile: jvp   nnft   relative difference")
-    for order, repeats in (1, 30), (2, 30), (4, 5), (6, 1), (12, 2):
+    for order, repeats in (1, 30), (2, 30), (4, 5), (6, 3), (12, 2):
 
         def ours(order: int = order) -> np.ndarray:
             return learners.series(learner, y, order)[-1]
