@@ -125,7 +125,15 @@ def test_too_few_models_are_inconclusive():
 
 def test_width_scaling_in_jax():
     def make(width, key):
-        return eqx.nn.MLP(32, 4, width, 1, jax.numpy.tanh, use_bias=False, key=key)
+        """With Equinox's distribution, whose own draws would be compiled for each shape."""
+        random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+        def draw(leaf):
+            return np.float32(random.uniform(-1, 1, leaf.shape) / leaf.shape[1] ** 0.5)
+
+        options = {"use_bias": False, "use_final_bias": False, "key": key}
+        empty = eqx.filter_eval_shape(eqx.nn.MLP, 32, 4, width, 1, jax.numpy.tanh, **options)
+        return jax.tree.map(lambda leaf: leaf if callable(leaf) else draw(leaf), empty)
 
     found = models.check_width(
         make, X, widths=(256, 4096), steps=1, seeds=3, optimizer=lambda *_: optax.sgd(1e-4)

@@ -50,10 +50,10 @@ def flax_nnx():
 
 def in_nnx(layers, name):
     nnx = flax_nnx()
-    parts = []
+    parts, rngs = [], nnx.Rngs(0)
     for w, b in layers:
         given = {"kernel_init": lambda *_, w=w: w, "bias_init": lambda *_, b=b: b}
-        parts += [nnx.Linear(*w.shape, **given, rngs=nnx.Rngs(0)), getattr(jax.nn, name)]
+        parts += [nnx.Linear(*w.shape, **given, rngs=rngs), getattr(jax.nn, name)]
     return nnx.Sequential(*parts)
 
 
@@ -62,13 +62,14 @@ def empty_linear(*shape):
     return eqx.filter_eval_shape(eqx.nn.Linear, *shape, key=KEY)
 
 
+def linear(w, b):
+    """Equinox's own initialisation would be compiled for each shape."""
+    return eqx.tree_at(lambda layer: (layer.weight, layer.bias), empty_linear(*w.shape), (w.T, b))
+
+
 def in_equinox(layers, name):
-    parts = []
-    for w, b in layers:
-        empty = empty_linear(*w.shape)
-        parts += [eqx.tree_at(lambda layer: (layer.weight, layer.bias), empty, (w.T, b))]
-        parts += [eqx.nn.Lambda(getattr(jax.nn, name))]
-    return eqx.nn.Sequential(parts)
+    activation = eqx.nn.Lambda(getattr(jax.nn, name))
+    return eqx.nn.Sequential([part for w, b in layers for part in (linear(w, b), activation)])
 
 
 JAX = [in_linen, in_nnx, in_equinox]
@@ -112,7 +113,9 @@ class Scanned(linen.Module):
 
 
 def test_scanned_layers_are_checked_and_repaired_one_by_one():
-    bound = Scanned().bind(jax.jit(Scanned().init)(KEY, X))
+    random, shapes = np.random.default_rng(0), jax.eval_shape(Scanned().init, KEY, X)
+    drawn = jax.tree.map(lambda a: np.float32(random.normal(size=a.shape) / WIDTH**0.5), shapes)
+    bound = Scanned().bind(drawn)
     result = models.tune(bound, X)
     assert result.before.blocks == [f"stack[{block}]" for block in range(DEPTH)]
     assert result.before.phase == "chaotic" and result.method == "branches" and result.succeeded
@@ -143,14 +146,11 @@ def nnx_norms():
 
 
 def equinox_norms():
-    def layer(key):
-        linear, norm = (
-            eqx.nn.Linear(WIDTH, WIDTH, key=key),
-            eqx.nn.BatchNorm(WIDTH, "b", mode="batch"),
-        )
-        return linear, norm, eqx.nn.Lambda(jax.nn.relu), eqx.nn.Dropout(0.01)
+    def layer(w, b):
+        norm = eqx.nn.BatchNorm(WIDTH, "b", mode="batch")
+        return linear(w, b), norm, eqx.nn.Lambda(jax.nn.relu), eqx.nn.Dropout(0.01)
 
-    parts = [part for key in jax.random.split(KEY, DEPTH) for part in layer(key)]
+    parts = [part for w, b in weights(1, 0) for part in layer(w, b)]
     return eqx.nn.make_with_state(eqx.nn.Sequential)(parts)
 
 
@@ -179,7 +179,7 @@ def test_an_equinox_sequence_model_on_padded_tokens():
                 x = x + jax.vmap(block)(x)
             return x
 
-    blocks = [eqx.nn.Linear(8, 8, key=key) for key in jax.random.split(KEY, 3)]
+    blocks = [linear(w[:8, :8], b[:8]) for w, b in weights(1, 0.1)[:3]]
     model = Model(eqx.nn.Embedding(weight=jnp.asarray(X[:, :8])), blocks)
     tokens, mask = np.arange(64).reshape(8, 8), np.arange(8) < np.arange(8)[:, None] // 2 + 4
     found = models.check(model, {"tokens": tokens, "attention_mask": mask}, blocks=blocks)

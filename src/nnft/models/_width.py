@@ -164,7 +164,8 @@ def _activations(adapter: Adapter, blocks: Any) -> tuple[list[str], list[tuple[L
     ends = {block.name: block.end for block in stack.blocks}
     output = next((n for n in adapter.tape.outputs if ops[n].floating and ops[n].shape), None)
     if output is not None:
-        if ops[output].shape == ops[stack.blocks[-1].end].shape and not stack.blocks[-1].joins:
+        # Sizes, not shapes: under vmap the last product may be the output transposed.
+        if ops[output].size == ops[stack.blocks[-1].end].size and not stack.blocks[-1].joins:
             ends.popitem()
         ends["(output)"] = output
     recording = adapter.run(set(ends.values()))

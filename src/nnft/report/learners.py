@@ -61,7 +61,8 @@ class LearnerReport(Shown):
                 f"{study.risk} against noiseless targets, for noise σ = {study.sigma:.4g}. The "
                 "error is the probes'; with other labels it would differ by about "
                 f"{study.sigma**2 * (2 / self.rows) ** 0.5:.3g}."
-                + " A value below zero suggests that σ is too high." * bool(study.risk.value < 0),
+                + " A value below zero suggests that σ is too high."
+                * bool(study.risk.value < 0),
             ),
         ]
         if profile.value[0] > 0:
