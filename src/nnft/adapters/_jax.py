@@ -121,11 +121,8 @@ class JaxAdapter(Adapter):
                     recording.scale(slot, factor)
 
         reached(program.arguments)
-        last = max(kept)
         with self.explaining_failure():
-            for step in program.steps:
-                if step.outputs and step.outputs[0] > last:
-                    break
+            for step in program.needed(kept):
                 recording.take(step, [program.types[slot] for slot in step.outputs])
                 reached(step.outputs)
         return recording

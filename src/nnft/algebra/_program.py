@@ -3,7 +3,7 @@
 This is the only reader of jaxprs. Taylor mode, empirical kernels and model checks build on it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -102,9 +102,9 @@ class Program:
         self.steps.append(Step(name, function, settings, tuple(inputs), tuple(outputs)))
         return outputs
 
-    def needed(self) -> list[Step]:
-        """The steps that the results depend on."""
-        live, kept = set(self.results), []
+    def needed(self, values: Iterable[int]) -> list[Step]:
+        """The steps that these values depend on."""
+        live, kept = set(values), []
         for step in reversed(self.steps):
             if not live.isdisjoint(step.outputs):
                 live.update(step.inputs)

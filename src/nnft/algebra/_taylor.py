@@ -83,7 +83,7 @@ class _Expansion:
         program = Program(traced)
         known = program.constants | dict(enumerate(operands))
         shorten_tanh_slopes(program)
-        for step in program.needed():
+        for step in program.needed(program.results):
             results = self._apply(program, step, [known[n] for n in step.inputs])
             known.update(zip(step.outputs, results, strict=True))
         return [known[n] for n in program.results]
