@@ -37,11 +37,15 @@ from nnft.activations._families import (
     Rbf,
     RectifiedMonomial,
 )
+from nnft.activations._jets import Jet, correlation_jet, derivative_series, pair_jets
 from nnft.activations._lookup import ActivationLike, by_name, get, unique
 from nnft.activations._moments import Moments, moments, unresolved
 from nnft.activations._pairs import PairMeans, pair_means
+from nnft.activations._quartets import WORST_ACCEPTED_ERROR, quartet_means
+from nnft.activations._units import Units
 
 __all__ = [
+    "WORST_ACCEPTED_ERROR",
     "Abs",
     "Activation",
     "ActivationLike",
@@ -55,6 +59,7 @@ __all__ = [
     "Gaussian",
     "Gelu",
     "Hermite",
+    "Jet",
     "LeakyRelu",
     "Linear",
     "Moments",
@@ -71,15 +76,20 @@ __all__ = [
     "Sin",
     "Softplus",
     "Tanh",
+    "Units",
     "by_name",
+    "correlation_jet",
     "critical_init",
     "critical_line",
     "critical_points",
     "curvature_at_zero",
     "default_sigma_b",
+    "derivative_series",
     "get",
     "moments",
+    "pair_jets",
     "pair_means",
+    "quartet_means",
     "scale_invariant",
     "unique",
     "unresolved",

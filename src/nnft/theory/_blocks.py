@@ -15,14 +15,19 @@ import jax
 import numpy as np
 
 from nnft import activations, nn
+from nnft.activations import (
+    Jet,
+    Units,
+    correlation_jet,
+    derivative_series,
+    pair_jets,
+    quartet_means,
+)
 from nnft.algebra import power_table, unique_rows
 from nnft.errors import NoTheoryError
 from nnft.theory._layout import Layout
-from nnft.theory._pair_map import Jet, correlation_jet, derivative_series, pair_jets
-from nnft.theory._quartets import quartet_means
 from nnft.theory._recursion import Tensors
 from nnft.theory._stages import excess_kurtosis
-from nnft.theory._units import Units
 
 
 class _Gram(NamedTuple):

@@ -7,12 +7,12 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
+from nnft.activations import WORST_ACCEPTED_ERROR
 from nnft.algebra import pairings
 from nnft.errors import ExpansionWarning, NoTheoryError, NumericalError, PrecisionWarning
 from nnft.theory._blocks import block_tensors, noise_count
 from nnft.theory._flow import flow, in_range
 from nnft.theory._layout import Layout, arrange
-from nnft.theory._quartets import WORST_ACCEPTED_ERROR
 from nnft.theory._recursion import NTK_TENSORS, Tensors, dense_tensors
 from nnft.theory._stages import is_dense
 

@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations
-from nnft.activations import Activation, ActivationLike, pair_means
+from nnft.activations import Activation, ActivationLike, Units, pair_means
 from nnft.errors import InputError
 from nnft.theory._fixed_point import CRITICAL_BAND, UNBOUNDED, VANISHING
-from nnft.theory._units import Units
 
 _LOG_VARIANCES = np.linspace(np.log(1e-10), np.log(UNBOUNDED), 384)
 _ROUNDING = 1e-12

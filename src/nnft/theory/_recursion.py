@@ -13,12 +13,10 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from nnft import activations, kernels, nn, sampling
+from nnft.activations import Jet, Units, pair_jets, quartet_means
 from nnft.theory._flow import held_log_variance, next_variance
 from nnft.theory._layout import Layout
-from nnft.theory._pair_map import Jet, pair_jets
-from nnft.theory._quartets import quartet_means
 from nnft.theory._stages import Stage, embedded, excess_kurtosis, stages
-from nnft.theory._units import Units
 
 
 @dataclass

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnft.activations import Activation, Cos, PiecewiseLinear, Sign, Sin
+from nnft.activations._base import Activation
+from nnft.activations._builtin import Cos, PiecewiseLinear, Sign, Sin
+from nnft.activations._units import Units, last_terms
 from nnft.algebra import (
     SLOPE_PATTERNS,
     TERMS,
@@ -23,7 +25,6 @@ from nnft.algebra import (
     quartet_series,
     wedge_products,
 )
-from nnft.theory._units import Units, last_terms
 
 WORST_ACCEPTED_ERROR = 1e-3
 _WORTH_QUADRATURE, _MOST_POOR_REDONE = 10, 4096

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnft.activations import pair_means
+from nnft.activations._pairs import pair_means
+from nnft.activations._units import Units, last_terms
 from nnft.algebra import power_table
-from nnft.theory._units import Units, last_terms
 
 # By Price's theorem each covariance differentiates the two factors this often, with this weight.
 _ORDERS, _WEIGHTS = np.array([(1, 1), (2, 0), (0, 2)]), np.array([1, 0.5, 0.5])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnft.activations import Activation
+from nnft.activations._base import Activation
 from nnft.algebra import Tabulated, hermite_rule, hermite_table, map_rows
 
 _LAST_TERMS = 16
