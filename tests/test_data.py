@@ -1,5 +1,7 @@
 """`--data` files as people save them."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,6 +44,11 @@ FORMS = {
     "spaces after commas": BODY.replace(",", ", "),
     "trailing commas": ("a,b,c\n" + BODY).replace("\n", ",\n"),
     "quoted": '"a, first","b","c"\n' + "".join(f'"{a}","{b}","{c}"\n' for a, b, c in VALUES),
+    "title, no header": "My measurements\n" + BODY,
+    "title with a comma": "Run 3, March\n\na,b,c\n" + BODY,
+    "quoted decimal commas": "".join(f'"{a}","{b}","{c}"\n' for a, b, c in VALUES).replace(
+        ".", ","
+    ),
     "pandas index": pd.DataFrame(VALUES, columns=list("abc")).to_csv(),
     "pandas index and numbers": pd.DataFrame(VALUES).to_csv(),
 }
@@ -50,6 +57,31 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_ordinary_forms_give_the_same_numbers(form, saved):
     np.testing.assert_array_equal(read(saved(FORMS[form])).x, VALUES)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_every_combination_of_spreadsheet_habits_is_read_or_explained(columns, saved):
+    values = np.array(VALUES)[:, :columns]
+    for marks, bom, end, title, gaps, header in product([",.", ";.", ";,", "\t,"], *[(0, 1)] * 5):
+        rows = [[f"{v:g}".replace(".", marks[1]) for v in row] for row in values]
+        blank = [[""] * columns] * gaps
+        rows = [
+            *[["Run 3", *[""] * (columns - 1)]] * title,
+            *blank,
+            *[["x"] * columns] * header,
+            *rows,
+        ]
+        lines = [marks[0].join(row) + "\r\n"[end:] for row in rows + blank]
+        path = saved("\ufeff" * bom + "".join(lines))
+        if columns == 1 and marks[1] == ",":
+            with pytest.raises(InputError, match="may be decimal marks"):
+                read(path)
+        else:
+            np.testing.assert_array_equal(read(path).x, values, err_msg=repr(lines))
+
+
+def test_a_first_row_of_truth_values_is_data(saved):
+    assert read(saved("TRUE,FALSE\n,\nFALSE,FALSE\n")).x.tolist() == [[1, 0], [0, 0]]
 
 
 def test_one_column_and_one_row(saved):
@@ -98,6 +130,10 @@ def test_a_label_column_that_is_kept_gets_a_note(saved):
         ("1,2,cat\n3,4,dog\n", "row 1, column 3 holds 'cat'"),
         ("1,2,3\n4,5\n", "row 2, column 3 is empty"),
         ("1,2\n3,4,5\n", "line 2"),
+        ("1,5\n2,25\n", "decimal marks or separate two columns"),
+        ("a;b\n1.234;2\n", "decimals or thousands"),
+        ("2019,2020,2021\n" + BODY, "counts up.*--header"),
+        pytest.param("0," * 200_001, "over 200,000 columns", id="wide"),
         ("1.5\n\n2.5\n", "row 2, column 1 is empty"),
         ("height\n1,5\n2,5\n", "decimal marks"),
         ("a;b\n1,5;2\n1.234;3\n", "row 3, column 1 .*'1.234'"),

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from nnft import _checks
 from nnft.activations._base import Activation
@@ -133,7 +133,7 @@ def _roots(function: Callable[[np.ndarray], np.ndarray]) -> list[float]:
     clear = np.abs(values) > 1e-13
     variances, signs = _VARIANCES[clear], np.sign(values[clear])
     return [
-        brentq(function, variances[i], variances[i + 1], xtol=1e-300, rtol=1e-14)
+        scipy.optimize.brentq(function, variances[i], variances[i + 1], xtol=1e-300, rtol=1e-14)
         for i in np.flatnonzero(signs[:-1] != signs[1:])
     ]
 

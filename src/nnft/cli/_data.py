@@ -2,19 +2,16 @@
 
 import math
 import shlex
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from nnft._checks import format_bytes
-from nnft.cli._table import Table
-from nnft.errors import InputError
+from nnft.cli._array_table import read_array
+from nnft.cli._table import Table, check_size
+from nnft.errors import InputError, TooLargeError
 
-LARGEST_FILE = 2 * 10**9
 STANDARDIZED = "Every column was standardised."
 _LABEL_NAMES = {"label", "labels", "target", "class", "y", "id"}
 
@@ -44,12 +41,12 @@ def load(
             raise InputError(
                 "--drop, --header, --key and --target describe a file, so they need --data."
             )
-        inputs = Inputs(_built_in(shape or (2,)), "built-in", [])
+        inputs = Inputs(half_circle(shape or (2,)), "built-in", [])
     else:
         try:
             inputs = _read(path, drop, header, key, target, shape)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        except (InputError, TooLargeError) as error:
+            raise type(error)(f"{path}: {error}") from None
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
     if not standardize:
@@ -63,9 +60,9 @@ def standardized(x: np.ndarray, like: np.ndarray) -> np.ndarray:
     return np.where(varies, x - like.mean(0), 0) / np.where(varies, like.std(0), 1)
 
 
-def _built_in(shape: tuple[int, ...]) -> np.ndarray:
-    """Twelve inputs of mean square one, on a half circle through two orthogonal directions."""
-    size, angles = math.prod(shape), np.linspace(0, np.pi, 12, endpoint=False)
+def half_circle(shape: tuple[int, ...], count: int = 12) -> np.ndarray:
+    """Inputs of mean square one, on a half circle through two orthogonal directions."""
+    size, angles = math.prod(shape), np.linspace(0, np.pi, count, endpoint=False)
     if size < 2:
         raise InputError("The built-in inputs need at least two numbers each. Give --data.")
     plane = np.eye(2)
@@ -86,7 +83,7 @@ def _read(
     suffix = path.suffix.lower()
     if suffix not in (".csv", ".tsv", ".npy", ".npz"):
         raise InputError("--data reads .csv, .tsv, .npy and .npz files. Save it as one of those.")
-    _check_size(path.stat().st_size)
+    check_size(path.stat().st_size)
     if key and suffix != ".npz":
         raise InputError("--key chooses an array in an .npz file, which this is not.")
     stored: tuple[int, ...] = ()
@@ -97,25 +94,26 @@ def _read(
     elif header is not None:
         raise InputError("--header and --no-header apply to .csv and .tsv files only.")
     else:
-        table, stored = _read_array(path, key)
+        table, stored = read_array(path, key)
     if not table.values.size:
         raise InputError("it holds no data.")
 
     targets = _columns_named(target, table.names, "--target") if target else []
     dropped = {column for item in drop for column in _columns_named(item, table.names, "--drop")}
-    kept = [c for c in range(len(table.names)) if c not in {*dropped, *targets, *table.ignored}]
-    if not kept:
+    kept = np.delete(np.arange(len(table.names)), [*dropped, *targets, *table.ignored])
+    if not len(kept):
         raise InputError("no column is left. Drop fewer.")
     x = _numbers(table, kept)
     notes = table.notes + [
-        f"Column {table.names[c]!r} is used as a feature. If it is not one, add --drop {c + 1}."
-        for c in kept
-        if table.names[c].lower() in _LABEL_NAMES
+        f"Column {name!r} is used as a feature. If it is not one, add --drop {c + 1}."
+        for c, name in enumerate(table.names)
+        if name and name.lower() in _LABEL_NAMES and c in kept
     ]
     shape = shape or (stored if shape == () and len(stored) > 1 else x.shape[1:])
     if math.prod(shape) != len(kept):
         raise InputError(
-            f"each input has {len(kept)} numbers, but the shape {shape} takes {math.prod(shape)}."
+            f"each input has {len(kept)} numbers, but the shape {shape} takes {math.prod(shape)}. "
+            "Correct --input-shape, or leave out other columns with --drop."
         )
     if len(stored) > 1 and shape != stored:
         notes.append(f"Each input of shape {stored} was read as {shape}.")
@@ -123,9 +121,9 @@ def _read(
     return Inputs(x.reshape(-1, *shape), path.name, notes, y)
 
 
-def _numbers(table: Table, columns: list[int]) -> np.ndarray:
-    x = table.values[:, columns]
-    if not (fine := np.abs(x) < 1e100).all():
+def _numbers(table: Table, columns: np.ndarray) -> np.ndarray:
+    x = table.values.take(columns, 1)
+    if not (fine := (x < 1e100) & (x > -1e100)).all():
         row, column = divmod(int(fine.argmin()), len(columns))
         raise InputError(_bad_cell(table, row, columns[column]))
     return x
@@ -137,49 +135,10 @@ def _target(table: Table, columns: list[int]) -> np.ndarray:
     # A few words among numbers are typing errors, not classes.
     cells = table.texts.get(columns[0])
     if cells is None or np.isfinite(table.values[:, columns[0]]).mean() > 0.5:
-        return _numbers(table, columns)[:, 0]
+        return _numbers(table, np.array(columns))[:, 0]
     if empty := [row for row, cell in enumerate(cells) if cell != cell]:
         raise InputError(_bad_cell(table, empty[0], columns[0]))
     return np.char.strip(cells.astype(str))
-
-
-def _check_size(size: int) -> None:
-    if size > LARGEST_FILE:
-        raise InputError(
-            f"it holds {format_bytes(size)}, and the limit is {format_bytes(LARGEST_FILE)}. "
-            "A few thousand of its rows are enough."
-        )
-
-
-def _read_array(path: Path, key: str | None) -> tuple[Table, tuple[int, ...]]:
-    try:
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        array = loaded if isinstance(loaded, np.ndarray) else _choose_array(loaded, key)
-    except InputError:
-        raise
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
-        raise InputError(
-            "it is damaged, or is not a NumPy file of numbers. Pickled objects are never loaded; "
-            "save a numeric array with numpy.save."
-        ) from None
-    if array.dtype.kind not in "biuf" or array.ndim == 0:
-        raise InputError(
-            f"it holds {array.dtype} of shape {array.shape}, but a table of real numbers is needed."
-        )
-    values = np.asarray(array, float).reshape(len(array), math.prod(array.shape[1:]))
-    notes = [f"The {len(array):,} numbers were read as one column."] * (array.ndim == 1)
-    names, rows = [""] * values.shape[1], np.arange(1, len(values) + 1)
-    return Table(values, names, rows, {}, set(), notes), array.shape[1:]
-
-
-def _choose_array(archive: np.lib.npyio.NpzFile, key: str | None) -> np.ndarray:
-    with archive:
-        if key is None and len(archive.files) == 1:
-            key = archive.files[0]
-        if key not in archive.files:
-            raise InputError(f"choose one of its arrays with --key: {', '.join(archive.files)}.")
-        _check_size(archive.zip.infolist()[archive.files.index(key)].file_size)  # type: ignore[union-attr]
-        return np.asarray(archive[key])
 
 
 def _columns_named(item: str, names: list[str], option: str) -> list[int]:
@@ -191,7 +150,7 @@ def _columns_named(item: str, names: list[str], option: str) -> list[int]:
         return [
             column for part in item.split(",") for column in _columns_named(part, names, option)
         ]
-    if item.removeprefix("-").isdecimal() and 1 <= abs(int(item)) <= len(names):
+    if len(item) < 19 and item.removeprefix("-").isdecimal() and 1 <= abs(int(item)) <= len(names):
         return [int(item) - 1 if int(item) > 0 else len(names) + int(item)]
     shown = names if len(names) <= 10 else [*names[:5], "…", *names[-4:]]
     known = f", or a name: {', '.join(shown)}" if any(names) else ""

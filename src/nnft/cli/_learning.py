@@ -53,9 +53,11 @@ def task(
     """A seeded split of the rows. Classes become one-hot rows, and numbers are standardised."""
     import numpy as np
 
+    from nnft.cli._data import half_circle
+
     if built_in:
-        angles = np.linspace(0, np.pi, _BUILT_IN_POINTS, endpoint=False)
-        x, y = np.sqrt(2) * np.column_stack([np.cos(angles), np.sin(angles)]), np.sin(3 * angles)
+        x = half_circle(inputs.x.shape[1:], _BUILT_IN_POINTS)
+        y = np.sin(3 * np.linspace(0, np.pi, _BUILT_IN_POINTS, endpoint=False))
     elif inputs.y is None:
         raise InputError("Training needs targets. Name their column with --target.")
     else:

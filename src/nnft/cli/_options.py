@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
@@ -111,7 +112,11 @@ def network(
                 "--net describes the whole network. Leave out --activation, --slope, --depth, "
                 "--width, --sigma-w and --sigma-b."
             )
-        return nn.from_spec(_read_spec(spec))
+        layers = _read_spec(spec)
+        try:
+            return nn.from_spec(layers)
+        except InputError as error:
+            raise InputError(f"{spec}: {error}") from None
     if slope is not None and activation != "leaky_relu":
         raise InputError("--slope needs --activation leaky_relu.")
     phi = nn.LeakyRelu(slope) if slope is not None else activation or DEFAULT_ACTIVATION
@@ -129,12 +134,21 @@ def whole_numbers(option: str, text: str | None) -> tuple[int, ...]:
 
 
 def _read_spec(path: Path) -> object:
-    if path.stat().st_size > _LARGEST_SPEC:
-        raise InputError(f"{path} is larger than 10 MB, which no network spec needs.")
     try:
-        return json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_SPEC + 1)
+        if len(text) > _LARGEST_SPEC:
+            raise ValueError("it is larger than 10 MB. Shorten it with layers of type repeat")
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as JSON: {error}.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {key!r} stands twice in one object. Remove one")
+    return found
 
 
 def check_output(

@@ -61,7 +61,7 @@ def sweep(
     if out:
         options.check_output(out, data)
     if csv:
-        _check_csv(csv, data)
+        options.check_output(csv, data, option="--csv", suffixes=(".csv",))
 
     from nnft.cli._data import load
 
@@ -129,12 +129,3 @@ def _expand(parts: list[str], whole: bool) -> list[float]:
     values = (first + (last - first) * i / (count - 1) for i in range(int(count)))
     rounded = (float(f"{math.exp(value) if logarithmic else value:.10g}") for value in values)
     return [round(value) if whole else value for value in rounded]
-
-
-def _check_csv(csv: Path, data: Path | None) -> None:
-    if data and csv.exists() and csv.samefile(data):
-        raise InputError(f"--csv {csv} is also the data, and would be overwritten.")
-    if csv.suffix.lower() != ".csv":
-        raise InputError(f"--csv writes a table, so its name must end in .csv, not {csv.name!r}.")
-    if not csv.parent.is_dir():
-        raise InputError(f"--csv {csv} cannot be written: the folder {csv.parent} does not exist.")

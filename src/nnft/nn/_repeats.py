@@ -93,7 +93,7 @@ def _fold_run(step: Callable[..., Any], state: Any, run: Run, extra: Any) -> tup
 
     if run.repeats == 1:
         state, output = run_block(state, item(0))
-        return state, jax.tree.map(lambda array: array[None], output)
+        return state, jax.tree.map(lambda array: jnp.asarray(array)[None], output)
 
     # Each item is fetched one turn early. XLA would otherwise fuse the fetch into the layer's
     # loops, which on CPU keeps them from being vectorised.
@@ -103,6 +103,15 @@ def _fold_run(step: Callable[..., Any], state: Any, run: Run, extra: Any) -> tup
 
     (state, _), output = lax.scan(turn, (state, item(0)), np.roll(np.arange(run.repeats), -1))
     return state, output
+
+
+def unstacked(output: tuple[Any, ...], run: Run) -> list[Any]:
+    """One run's output of `fold`, as one item for each layer."""
+    return [
+        jax.tree.map(lambda array, repeat=repeat: array[repeat], item)
+        for repeat in range(run.repeats)
+        for item in output
+    ]
 
 
 def by_run(items: Any, runs: Sequence[Run]) -> list[Any]:

@@ -21,8 +21,8 @@ from nnft.nn._layer import Kernel, Layer
 from nnft.nn._limit import Limit, law_of, pair_needs, plan
 from nnft.nn._pointwise import Pointwise
 from nnft.nn._repeated_rows import RepeatedRows
-from nnft.nn._repeats import by_layer, by_run, find_runs, fold
-from nnft.nn._settings import replaced
+from nnft.nn._repeats import by_layer, by_run, find_runs, fold, unstacked
+from nnft.nn._settings import replaced, sizes
 from nnft.nn._tile import Law, Shape
 from nnft.sampling import Cost, Ensemble
 
@@ -77,9 +77,19 @@ class Sequential(Layer, Ensemble):
 
     def init(self, key: PRNGKeyArray, shape: int | Shape, dtype: DTypeLike = float) -> list[Any]:
         """Random parameters, one item for each layer. `shape` is that of one input."""
-        shapes = self.shapes((shape,) if isinstance(shape, int) else tuple(shape))
+        shapes = self.shapes(sizes("shape", shape, most=10**12))
         keys = jax.random.split(key, len(self.layers))
-        return [layer.init(keys[i], shapes[i], dtype) for i, layer in enumerate(self.layers)]
+        if not _checks.is_traced(keys):
+            return [layer.init(keys[i], shapes[i], dtype) for i, layer in enumerate(self.layers)]
+
+        # Each generator takes long to compile, so equal layers share one in a loop.
+        def step(before: Array, layer: Layer, key: PRNGKeyArray) -> tuple[Array, Any]:
+            shape = before.shape[1:]
+            return jnp.zeros((0, *layer.output_shape(shape))), layer.init(key, shape, dtype)
+
+        runs = find_runs(self.layers, shapes)
+        outputs = fold(step, jnp.zeros((0, *shapes[0])), runs, by_run(keys, runs))[1]
+        return [own for both in zip(outputs, runs, strict=True) for own in unstacked(*both)]
 
     def apply(self, params: list[Any], h: ArrayLike | Inputs) -> Array:
         """The outputs, shape (P, outputs), of the network with these parameters."""

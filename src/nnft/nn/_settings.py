@@ -18,12 +18,12 @@ def size(name: str, value: Any) -> int:
     return _checks.integer(name, value, 1, 10**12)
 
 
-def sizes(name: str, value: Any, count: int | None = None) -> tuple[int, ...]:
+def sizes(name: str, value: Any, count: int | None = None, most: int = 10**6) -> tuple[int, ...]:
     """One size for each position axis. A single number stands for `count` equal ones."""
     values = list(value) if isinstance(value, Iterable) else [value] * (count or 1)
     if not values or len(values) != (count or len(values)):
         raise InputError(f"`{name}` needs one number for each position axis, but got {value!r}.")
-    return tuple(_checks.integer(name, item, 1, 10**6) for item in values)
+    return tuple(_checks.integer(name, item, 1, most) for item in values)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -1,10 +1,21 @@
 """Results in words, as JSON and as pages. `make` is the main job in one call."""
 
-from nnft._terminal import wrap
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
-from nnft.report._report import Report, make
-from nnft.report._survey import SurveyReport
-from nnft.report._sweep import SweepReport
+
+if TYPE_CHECKING:
+    from nnft.report._report import Report, make
+    from nnft.report._survey import SurveyReport
+    from nnft.report._sweep import SweepReport
+
+_ON_NETWORKS = {
+    "Report": "_report",
+    "make": "_report",
+    "SurveyReport": "_survey",
+    "SweepReport": "_sweep",
+}
 
 __all__ = [
     "RESULT_VERSION",
@@ -17,5 +28,10 @@ __all__ = [
     "as_image",
     "make",
     "strict_json",
-    "wrap",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ON_NETWORKS:  # reports on other things need neither `nn` nor `theory`
+        return getattr(import_module(f"nnft.report.{_ON_NETWORKS[name]}"), name)
+    raise AttributeError(f"module 'nnft.report' has no attribute {name!r}")

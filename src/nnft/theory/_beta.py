@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike, moments
@@ -71,7 +71,9 @@ class BetaFunction:
         clear = np.abs(drift) > 1e-9
         grid, signs = grid[clear], np.sign(drift[clear])
         roots = [
-            brentq(lambda g: self.step(np.asarray(g)) / g - 1, *grid[i : i + 2], xtol=1e-300)
+            scipy.optimize.brentq(
+                lambda g: self.step(np.asarray(g)) / g - 1, *grid[i : i + 2], xtol=1e-300
+            )
             for i in np.flatnonzero(signs[:-1] != signs[1:])
         ]
         if self.coupling == "decorrelation" and not clear[-1] and clear.any():

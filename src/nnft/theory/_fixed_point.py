@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike, moments, pair_means
@@ -159,7 +159,7 @@ def _settle(phi: Activation, weight: float, bias: float, start: float) -> tuple[
     stop = stops[0]
     if drifts[stop] < 0:
         before = path[np.flatnonzero(drifts[:stop] > 0)[-1]]
-        root = brentq(drift, before, path[stop], xtol=1e-300, rtol=1e-14)
+        root = scipy.optimize.brentq(drift, before, path[stop], xtol=1e-300, rtol=1e-14)
         return root, root
     if first > 0 and stop > 1 and drifts[stop - 1] > max(drifts[stop - 2], 1):
         return math.inf, float(path[stop - 1])

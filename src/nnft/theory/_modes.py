@@ -6,7 +6,7 @@ Each gives the modes as columns, and a scale for each. Modes of equal scale form
 import math
 
 import numpy as np
-from scipy.spatial.distance import pdist, squareform
+import scipy
 
 from nnft.errors import InputError
 
@@ -33,7 +33,8 @@ def fourier_modes(points: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.n
 
 def laplacian_modes(x: np.ndarray, neighbours: int) -> tuple[np.ndarray, np.ndarray]:
     """The graph joins each input to its nearest. The scale is the Laplacian's eigenvalue."""
-    distances = squareform(pdist(x.reshape(len(x), -1)))
+    rows = x.reshape(len(x), -1)
+    distances = scipy.spatial.distance.cdist(rows, rows)
     reach = np.sort(distances, axis=1)[:, min(neighbours, len(x) - 1)] * (1 + 1e-9)
     joined = (distances <= np.maximum(reach, reach[:, None])).astype(float)
     eigenvalues, vectors = np.linalg.eigh(np.diag(joined.sum(1)) - joined)

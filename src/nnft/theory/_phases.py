@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations
@@ -84,8 +85,7 @@ class _Table:
     """⟨φ²⟩, ⟨φ′²⟩ and the Hermite spectrum of φ′, as splines in ln K."""
 
     def __init__(self, phi: Activation, start: float) -> None:
-        from scipy.interpolate import make_interp_spline  # slow to import, and seldom needed
-
+        spline = scipy.interpolate.make_interp_spline
         self.phi, self.start = phi, np.log(start)
         units = Units(phi, np.exp(np.append(_LOG_VARIANCES, np.log(VANISHING)) / 2))
         self.at_zero, squares = units.squares[-1], units.squares[:-1]
@@ -93,11 +93,11 @@ class _Table:
         self.grid = _LOG_VARIANCES[known]
         if len(self.grid) < 8 or self.grid[-1] < self.start:
             raise activations.unresolved(phi, start)
-        self.squares = make_interp_spline(self.grid, np.log(squares[known] + 1e-300), 5)
+        self.squares = spline(self.grid, np.log(squares[known] + 1e-300), 5)
         series = units.coefficients[:-1][known]
         slope_energy = (units.std[:-1] ** 2 * squares[:, 1] / units.rms[:-1] ** 2)[known]
         shares = series[:, 1] ** 2 / (slope_energy[:, None] + 1e-300)
-        self.spectrum = make_interp_spline(self.grid, np.hstack([series[:, 0, :1] ** 2, shares]), 5)
+        self.spectrum = spline(self.grid, np.hstack([series[:, 0, :1] ** 2, shares]), 5)
         self.trusted = self.grid[np.logical_and.accumulate(units.resolved[:-1][known])].max(
             initial=-np.inf
         )

@@ -10,7 +10,7 @@ from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
+import scipy
 
 from nnft import activations, kernels, nn, sampling
 from nnft.activations import Jet, Units, pair_jets, quartet_means
@@ -93,7 +93,7 @@ def _integrals(
         offsets = layout.points * np.arange(len(batch))[:, None, None]
         means, error = quartet_means(
             Units.joined([layer.units for layer in batch]),
-            block_diag(*(layer.correlation for layer in batch)),
+            scipy.linalg.block_diag(*(layer.correlation for layer in batch)),
             (quartets + offsets).reshape(-1, 4),
             slopes=slopes,
             tolerance=tolerance,

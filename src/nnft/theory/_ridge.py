@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from nnft import _checks
 from nnft.errors import InputError
@@ -57,5 +57,9 @@ def renormalised_ridge(eigenvalues: ArrayLike, samples: int, ridge: float) -> Re
 
     top = np.log(ridge + spectrum.sum() + 1e-150) + 1e-9
     interpolates = excess(top - 300) <= 0  # no ridge, and no more modes than samples
-    effective = ridge if interpolates else float(np.exp(brentq(excess, top - 300, top, xtol=1e-14)))
+    effective = (
+        ridge
+        if interpolates
+        else float(np.exp(scipy.optimize.brentq(excess, top - 300, top, xtol=1e-14)))
+    )
     return RenormalisedRidge(spectrum, samples, ridge, effective)

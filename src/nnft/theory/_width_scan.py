@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import ndtr, ndtri
 
 from nnft import _checks, kernels, nn, sampling
 from nnft.errors import NumericalError
@@ -176,6 +176,7 @@ def _distribution(variances: np.ndarray) -> tuple[Estimate, Estimate]:
 
     Given G the output is Gaussian, so each network contributes its whole distribution function.
     """
+    ndtr, ndtri = scipy.special.ndtr, scipy.special.ndtri
     variances = np.maximum(variances[:_MOST_DISTRIBUTIONS] / (variances.mean() or 1), 1e-300)
     grid = np.geomspace(1e-3, 40, 80)
     columns = np.column_stack([variances, ndtr(-grid / np.sqrt(variances)[:, None])])

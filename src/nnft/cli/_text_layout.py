@@ -1,0 +1,155 @@
+"""Where the table in a text file starts and how it is written, judged by the first rows.
+
+pandas takes all of this as arguments, and works none of it out. A doubt is always an error.
+"""
+
+import csv
+import re
+from itertools import pairwise
+from typing import NamedTuple
+
+from nnft.errors import InputError
+
+MOST_COLUMNS = 200_000
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(inf|nan)|true|false", re.I)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?(e[-+]?\d+)?", re.I)
+_MISSING = {"", "na", "n/a", "null", "none", "?", "-"}
+# From this many columns on, a first row of 0, 1, 2, … is pandas' default header and not chance.
+_COUNTING_HEADER = 16
+
+Row = list[str]
+
+
+class Layout(NamedTuple):
+    separator: str
+    decimal: str
+    names: Row
+    start: int
+    """The number of rows above the data."""
+    columns: int
+    notes: list[str]
+
+
+def find_layout(head: list[str], header: bool | None) -> Layout:
+    """The layout of a file that starts with these lines. `header` overrules the first row."""
+    separator = _separator(head)
+    rows = [
+        [cell.strip() for cell in row]
+        for row in csv.reader(head, delimiter=separator, skipinitialspace=True)
+    ]
+    if (columns := max(map(len, rows), default=0)) > MOST_COLUMNS:
+        raise InputError(f"it has over {MOST_COLUMNS:,} columns. Save such wide data as .npy.")
+    filled = [index for index, row in enumerate(rows) if any(row)]
+    titles = (index for index in filled if not _is_title(rows, index))
+    if (first := next(titles, None)) is None:
+        raise InputError("it holds no data.")
+    notes = [f"The text above row {first + 1} was skipped."] * (first > filled[0])
+    later = [index for index in filled if index > first]
+    body = [rows[index] for index in later]
+    if header is None:
+        header = _has_header(rows[first], body, first + 1)
+    names, start = (rows[first], (later or [first + 1])[0]) if header else ([], first)
+    data = body if header else [rows[first], *body]
+    if separator == "," and len(names) < 2:
+        _refuse_split_numbers(data, start + 1)
+    return Layout(separator, _decimal_mark(data, separator), names, start, columns, notes)
+
+
+def _separator(head: list[str]) -> str:
+    """The mark that splits most of the last lines. Commas come late, as they may mark decimals."""
+    lines = [re.sub(r'"[^"]*"', "", line) for line in head if line.strip()][-3:]
+    for mark in "\t;|,":
+        if 2 * sum(mark in line for line in lines) > len(lines):
+            return mark
+    cells = lines[-1].split() if lines else []
+    return " " if len(cells) > 1 and all(map(_is_number, cells)) else ","
+
+
+def _refuse_split_numbers(rows: list[Row], number: int) -> None:
+    """One column with decimal commas looks just like two columns of whole numbers."""
+    lines = [",".join(row) for row in rows]
+    if any(len(row) == 2 for row in rows) and all(map(_DECIMAL_COMMA.fullmatch, lines)):
+        example = next(line for line in lines if "," in line)
+        raise InputError(
+            f"from row {number} on, the commas may be decimal marks or separate two columns, as "
+            f"in {example!r}. Save one column with decimal points, or name both in a header row."
+        )
+
+
+def _decimal_mark(rows: list[Row], separator: str) -> str:
+    numbers = [cell for row in rows for cell in row if _is_number(cell)]
+    commas, points = ([cell for cell in numbers if mark in cell] for mark in ",.")
+    # Semicolons come from places that write 1.234,5, and the others from those that write 1,234.5.
+    usual, unusual = (commas, points) if separator == ";" else (points, commas)
+    if not usual and unusual and all(map(_THOUSANDS.fullmatch, unusual)):
+        raise InputError(
+            f"the mark in {unusual[0]!r} may stand for decimals or thousands. Save the file with "
+            "commas between cells, decimal points and no thousands separators."
+        )
+    return "," if commas and (separator == ";" or not points) else "."
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell))
+
+
+def _is_text(cell: str) -> bool:
+    return cell.lower() not in _MISSING and not _is_number(cell)
+
+
+def _is_title(rows: list[Row], index: int) -> bool:
+    """Text that is narrower than a header below it, or alone and no header itself."""
+    row, below = rows[index], rows[index + 1] if index + 1 < len(rows) else ["0"]
+    cells = [cell for cell in row if cell]
+    if not _is_text(cells[0]):
+        return False
+    if cells[0].startswith("#") and len(row) != len(rows[-1]):
+        return True
+    above_names = not any(map(_is_number, below)) or _counts(below)
+    if len(cells) == 1:
+        return above_names or len(row) == 1 < len(below)
+    following = next(filter(any, rows[index + 1 :]), ["0"])
+    return not any(map(_is_number, following)) and len(cells) < sum(map(bool, following))
+
+
+def _counts(row: Row) -> bool:
+    """Whether the numbers in the row are 0, 1, 2, …, as in a header that pandas made up."""
+    numbers = [cell for cell in row if _is_number(cell)]
+    return bool(numbers) and numbers == [str(n) for n in range(len(numbers))]
+
+
+def _has_header(first: Row, body: list[Row], number: int) -> bool:
+    numbers = [cell for cell in first if _is_number(cell)]
+    if not numbers:
+        return any(map(_is_text, first))
+    # Text above a column of numbers is a name or a mistake; text above text is a label.
+    odd = [
+        column
+        for column, cell in enumerate(first)
+        if _is_text(cell) and any(_is_number(row[column]) for row in body if column < len(row))
+    ]
+    count, counts = len(numbers), _counts(first)
+    if counts and (count >= _COUNTING_HEADER or (count > 1 and (odd or not first[0]))):
+        return True
+    if odd:
+        cause = f", column {odd[0] + 1} holds the text {first[odd[0]][:40]!r} among numbers"
+    elif (counts and count > 2) or ((counts or _is_ladder(numbers)) and _has_fractions(body)):
+        cause = " counts up, like a header of column numbers or years"
+    else:
+        return False
+    raise InputError(
+        f"row {number}{cause}. Pass --header if that row holds names, or --no-header if it is data."
+    )
+
+
+def _is_ladder(numbers: Row) -> bool:
+    """Whether three or more whole numbers rise in equal steps."""
+    if len(numbers) < 3 or not all(cell.isdecimal() and len(cell) < 19 for cell in numbers):
+        return False
+    steps = {high - low for low, high in pairwise(map(int, numbers))}
+    return len(steps) == 1 and min(steps) > 0
+
+
+def _has_fractions(rows: list[Row]) -> bool:
+    return any(_is_number(cell) and {".", ","} & set(cell) for row in rows for cell in row)
