@@ -38,7 +38,7 @@ from nnft.activations._families import (
     RectifiedMonomial,
 )
 from nnft.activations._jets import Jet, correlation_jet, derivative_series, pair_jets
-from nnft.activations._lookup import ActivationLike, by_name, get, unique
+from nnft.activations._lookup import ActivationLike, by_name, get, labels, unique
 from nnft.activations._moments import Moments, moments, unresolved
 from nnft.activations._pairs import PairMeans, pair_means
 from nnft.activations._quartets import WORST_ACCEPTED_ERROR, quartet_means
@@ -86,6 +86,7 @@ __all__ = [
     "default_sigma_b",
     "derivative_series",
     "get",
+    "labels",
     "moments",
     "pair_jets",
     "pair_means",

@@ -54,6 +54,13 @@ class Activation(eqx.Module):
         return type(self).__name__.lower()
 
     @property
+    def label(self) -> str:
+        """The name with any settings, such as leaky_relu(0.2)."""
+        settings = [self.degree] if hasattr(self, "degree") else jax.tree.leaves(self)
+        shown = ", ".join(f"{value:.6g}" for value in settings if isinstance(value, int | float))
+        return f"{self.name}({shown})" if shown else self.name
+
+    @property
     def landmarks(self) -> Landmarks:
         """Where φ has kinks or bends. The default fits a smooth φ that bends near zero."""
         return Landmarks()

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks
 from nnft.activations._base import Activation
-from nnft.activations._lookup import ActivationLike, get
+from nnft.activations._lookup import ActivationLike, get, remembered
 from nnft.activations._moments import moments
 from nnft.errors import NoCriticalPointError
 
@@ -41,8 +41,8 @@ def critical_line(activation: ActivationLike, variance: ArrayLike) -> tuple[np.n
 
     Only the parts with σb² ≥ 0 and χ∥ ≤ 1 can be reached.
     """
-    variance = np.asarray(variance, float)
-    averages = moments(get(activation), variance)
+    variance = _checks.array("variance", variance, 1e-300, 1e100)
+    averages = moments(activation, variance)
     with np.errstate(divide="ignore", invalid="ignore"):
         weight = 1 / averages.slope_square
         signal = weight * averages.square
@@ -51,7 +51,11 @@ def critical_line(activation: ActivationLike, variance: ArrayLike) -> tuple[np.n
 
 def critical_points(activation: ActivationLike) -> list[CriticalInit]:
     """Every initialisation with χ∥ = χ⊥ = 1 and K* up to 10¹⁰, repulsive ones included."""
-    activation = get(activation)
+    return list(_critical_points(activation))
+
+
+@remembered
+def _critical_points(activation: Activation) -> list[CriticalInit]:
     if not activation.continuous:
         return []
     if scale_invariant(activation):
@@ -85,7 +89,7 @@ def critical_init(activation: ActivationLike, sigma_b: float | None = None) -> C
     raise NoCriticalPointError(_explanation(activation, sigma_b, points, on_line))
 
 
-def default_sigma_b(activation: Activation) -> float:
+def default_sigma_b(activation: ActivationLike) -> float:
     """σb at the critical point, or zero if there is none."""
     return next((p.sigma_b for p in critical_points(activation) if not p.repulsive), 0.0)
 
@@ -113,12 +117,14 @@ def _on_line(activation: Activation, variance: float) -> CriticalInit:
     return CriticalInit(math.sqrt(weight), math.sqrt(max(bias, 0)), variance, chi, curvature)
 
 
+@remembered
 def scale_invariant(activation: Activation) -> bool:
     """Whether φ(λz) = λφ(z) for λ > 0, judged by its Gaussian averages."""
     _, bias, chi = critical_line(activation, _VARIANCES)
     return bool(np.all(np.abs(bias / _VARIANCES) + np.abs(chi - 1) < _TOLERANCE))
 
 
+@remembered
 def curvature_at_zero(activation: Activation) -> float:
     """a₁ from ⟨φ²⟩/K = φ′(0)²(1 + a₁K + …), extrapolated to K = 0."""
     variances = 1e-4 * np.arange(1, 6)

@@ -1,6 +1,6 @@
 """Any elementwise JAX function as an activation. Its kinks are found by bisection."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 
 import equinox as eqx
@@ -33,6 +33,11 @@ class Custom(Activation):
     _landmarks: Landmarks = eqx.field(static=True, repr=False)
 
     def __init__(self, function: Callable[[Array], Array], *, resolution: int = 1) -> None:
+        if not (callable(function) and isinstance(function, Hashable)):
+            raise InputError(
+                f"`function` must be a function such as jax.nn.elu, but got "
+                f"{type(function).__name__}. Wrap a callable object in a lambda."
+            )
         self.function = function
         with jax.ensure_compile_time_eval(), jax.enable_x64():
             landmarks = _survey(function)
@@ -46,6 +51,10 @@ class Custom(Activation):
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", "custom").replace("<lambda>", "custom")
+
+    @property
+    def resolution(self) -> int:
+        return self._landmarks.resolution
 
     @property
     def landmarks(self) -> Landmarks:

@@ -1,10 +1,13 @@
 """Activations from names and functions."""
 
 import inspect
+import reprlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from functools import cache, lru_cache, wraps
+from typing import Any, TypeVar
 
 import equinox as eqx
+import jax
 import numpy as np
 from jax import Array
 
@@ -13,6 +16,21 @@ from nnft.activations._custom import Custom
 from nnft.errors import InputError
 
 ActivationLike = str | Activation | Callable[[Array], Array]
+"""A name, an `Activation`, or an elementwise function written with `jax.numpy`."""
+T = TypeVar("T")
+
+
+def remembered(function: Callable[[Activation], T]) -> Callable[[ActivationLike], T]:
+    """`function` of an activation, worked out once for all that are equal."""
+    cached = lru_cache(maxsize=256)(function)
+
+    @wraps(function)
+    def lookup(activation: ActivationLike) -> T:
+        phi = get(activation)
+        plain = all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(phi))
+        return cached(phi) if plain else function(phi)
+
+    return lookup
 
 
 def by_name() -> dict[str, type[Activation]]:
@@ -28,6 +46,7 @@ def _descendants(base: Any) -> Iterator[type[Activation]]:
         yield from _descendants(kind)
 
 
+@cache
 def _is_ready_made(kind: type[Activation]) -> bool:
     _, *parameters = inspect.signature(kind.__init__).parameters.values()
     return not inspect.isabstract(kind) and all(p.default is not p.empty for p in parameters)
@@ -47,6 +66,15 @@ def unique(activations: Iterable[Activation]) -> tuple[tuple[Activation, ...], n
     return tuple(distinct), np.array(places)
 
 
+def labels(activations: Iterable[Activation]) -> list[str]:
+    """Each one's `label`, with a number where several share it, as lambdas do."""
+    own = [phi.label for phi in activations]
+    return [
+        name if own.count(name) == 1 else f"{name} #{own[: i + 1].count(name)}"
+        for i, name in enumerate(own)
+    ]
+
+
 def get(activation: ActivationLike) -> Activation:
     """The activation with this name, or the one that wraps this function."""
     if isinstance(activation, Activation):
@@ -58,7 +86,7 @@ def get(activation: ActivationLike) -> Activation:
     known = by_name()
     if not isinstance(activation, str) or activation.lower() not in known:
         raise InputError(
-            f"Unknown activation {activation!r}. Choose one of {', '.join(known)}, or in Python "
+            f"Unknown activation {reprlib.repr(activation)}. Choose one of {', '.join(known)}, or in Python "
             "pass a function."
         )
     return known[activation.lower()]()

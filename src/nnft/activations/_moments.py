@@ -7,9 +7,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from nnft import _checks
 from nnft.activations._base import Activation
+from nnft.activations._lookup import ActivationLike, get
 from nnft.algebra import map_rows
-from nnft.errors import NumericalError
+from nnft.errors import InputError, NumericalError
 
 
 class Moments(NamedTuple):
@@ -28,9 +30,11 @@ class Moments(NamedTuple):
         return self.response[..., 0, 1]
 
 
-def moments(activation: Activation, variance: ArrayLike) -> Moments:
-    """`Moments` at each variance."""
-    variance = np.asarray(variance, float)
+def moments(activation: ActivationLike, variance: ArrayLike) -> Moments:
+    """The Gaussian averages of an activation, at each of an array of variances."""
+    activation, variance = get(activation), _checks.array("variance", variance, 0)
+    if not variance.size:
+        raise InputError("`variance` is empty. Give one value or more.")
     table = map_rows(_moments, activation, variance.ravel()).reshape(*variance.shape, -1)
     slope_square = table[..., 1] + (0 if activation.continuous else np.inf)
     return Moments(table[..., 0], slope_square, table[..., 2:].reshape(*variance.shape, 4, 4))

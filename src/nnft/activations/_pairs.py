@@ -9,8 +9,11 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from nnft import _checks
 from nnft.activations._base import Activation, ClosedForm, pair_root
+from nnft.activations._lookup import ActivationLike, get
 from nnft.algebra import gaussian_product, map_rows
+from nnft.errors import InputError
 
 
 class PairMeans(NamedTuple):
@@ -23,10 +26,17 @@ class PairMeans(NamedTuple):
 
 
 def pair_means(
-    activation: Activation, std1: ArrayLike, std2: ArrayLike, correlation: ArrayLike
+    activation: ActivationLike, std1: ArrayLike, std2: ArrayLike, correlation: ArrayLike
 ) -> PairMeans:
-    """`PairMeans` for arguments that broadcast together."""
-    arguments = np.array(np.broadcast_arrays(std1, std2, correlation), float)
+    """⟨φφ⟩ and its derivatives, for standard deviations and correlations that broadcast."""
+    activation, given = get(activation), {"std1": std1, "std2": std2, "correlation": correlation}
+    arrays = [_checks.array(name, value) for name, value in given.items()]
+    try:
+        arguments = np.array(np.broadcast_arrays(*arrays))
+    except ValueError:
+        arguments = np.empty(0)
+    if not arguments.size:
+        raise InputError("`std1`, `std2` and `correlation` need shapes that broadcast, not empty.")
     method = (
         _by_autodiff
         if isinstance(activation, ClosedForm) or not activation.continuous

@@ -38,6 +38,7 @@ def correlator(
         normalize: Divide by the standard deviation at each index, as `measure` does.
         memory: The budget for working memory.
     """
+    exact, normalize = _checks.flag("exact", exact), _checks.flag("normalize", normalize)
     if hasattr(net, "correlator"):  # a field theory knows its own, at all orders in 1/width
         return net.correlator(x, order, at=at, normalize=normalize, memory=memory)
     net = nn.as_network(net)

@@ -1,6 +1,7 @@
 """Ready-made architectures. Each ends in a linear read-out of `outputs` units."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from jax import Array
@@ -19,7 +20,8 @@ from nnft.nn._pointwise import Pointwise
 from nnft.nn._pooling import AvgPool, GlobalAvgPool, GlobalSumPool, Last
 from nnft.nn._position_maps import Flatten
 from nnft.nn._recurrent import Gru, Lstm, Recurrent
-from nnft.nn._sequential import Sequential
+from nnft.nn._sequential import MAX_LAYERS, Sequential
+from nnft.nn._settings import size
 from nnft.nn._window import Padding
 
 Sigma = float | Array | None
@@ -50,7 +52,9 @@ def mlp(
     critical point, which is zero except for gelu, silu and their like, or zero if there is none.
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b, fewest=0)
-    dense = [Dense(width, *sigmas, parameterization, weights) for width in (*widths, outputs)]
+    widths.append(size("outputs", outputs))
+    each = {width: Dense(width, *sigmas, parameterization, weights) for width in set(widths)}
+    dense = [each[width] for width in widths]
     return Sequential(*(layer for hidden in dense[:-1] for layer in (hidden, phi)), dense[-1])
 
 
@@ -71,7 +75,7 @@ def cnn(
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     blocks = (Sequential(Conv(width, kernel, None, padding, *sigmas), phi) for width in widths)
-    return Sequential(*blocks, *_readout(readout), Dense(outputs, *sigmas))
+    return Sequential(*blocks, *_readout(readout), Dense(size("outputs", outputs), *sigmas))
 
 
 def myrtle(
@@ -85,11 +89,12 @@ def myrtle(
 ) -> Sequential:
     """Myrtle-5, 7 or 10: three stages of 3×3 convolutions, with average pools between and after."""
     stages = _MYRTLE_STAGES[_checks.choice("depth", str(depth), _MYRTLE_STAGES)]
-    _, phi, sigmas = _settings([width], activation, sigma_w, sigma_b)
+    _, phi, sigmas = _settings([size("width", width)], activation, sigma_w, sigma_b)
     block = Sequential(Conv(width, (3, 3), None, "same", *sigmas), phi)
     each = zip(stages, (AvgPool(), AvgPool(), GlobalAvgPool()), strict=True)
     return Sequential(
-        *(Sequential(*[block] * n, pool) for n, pool in each), Dense(outputs, *sigmas)
+        *(Sequential(*[block] * n, pool) for n, pool in each),
+        Dense(size("outputs", outputs), *sigmas),
     )
 
 
@@ -111,6 +116,7 @@ def resnet(
     that make or change the width, and W₁, keep the variance: they have σw = 1.
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
+    norm = _checks.flag("norm", norm)
     scale = (1.0 if norm else len(widths) ** -0.5) if scale is None else scale
     norms = [LayerNorm()] * norm
 
@@ -124,7 +130,9 @@ def resnet(
         layers += [weights(width)] * (width != previous)
         branch = *norms, weights(width, 1.0, sigmas[1]), phi, weights(width, *sigmas)
         layers.append(Residual(*branch, scale=scale))
-    return Sequential(*layers, *norms, *_readout(readout) * (kernel is not None), Dense(outputs))
+    return Sequential(
+        *layers, *norms, *_readout(readout) * (kernel is not None), Dense(size("outputs", outputs))
+    )
 
 
 def rnn(
@@ -148,7 +156,9 @@ def rnn(
         else Sequential(Recurrent(width, phi.activation, sigma_w, sigma_u, sigma_b), phi)
         for width in widths
     )
-    return Sequential(*blocks, *_readout(readout), Dense(outputs, sigma_w, sigma_b))
+    return Sequential(
+        *blocks, *_readout(readout), Dense(size("outputs", outputs), sigma_w, sigma_b)
+    )
 
 
 def gnn(
@@ -165,7 +175,7 @@ def gnn(
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     aggregate = Aggregate(graph)
     blocks = (Sequential(aggregate, Dense(width, *sigmas), phi) for width in widths)
-    return Sequential(*blocks, *_readout(readout), Dense(outputs, *sigmas))
+    return Sequential(*blocks, *_readout(readout), Dense(size("outputs", outputs), *sigmas))
 
 
 def transformer(
@@ -199,7 +209,9 @@ def transformer(
             layers += (
                 [Residual(LayerNorm(), *branch)] if before else [Residual(*branch), LayerNorm()]
             )
-    return Sequential(*layers, *[LayerNorm()] * before, *_readout(readout), Dense(outputs))
+    return Sequential(
+        *layers, *[LayerNorm()] * before, *_readout(readout), Dense(size("outputs", outputs))
+    )
 
 
 def _settings(
@@ -210,9 +222,10 @@ def _settings(
     fewest: int = 1,
 ) -> tuple[list[int], Pointwise, tuple[Any, Any]]:
     if not isinstance(widths, Iterable) or isinstance(widths, str):
-        raise InputError(f"`widths` must list the hidden widths, such as [{widths}] * depth.")
-    if len(widths := list(widths)) < fewest:
-        raise InputError("`widths` must list at least one hidden width.")
+        raise InputError("`widths` must list the hidden widths, such as [128] * depth.")
+    widths = [size("widths", width) for width in islice(widths, MAX_LAYERS)]
+    if not fewest <= len(widths) <= MAX_LAYERS // 2:
+        raise InputError(f"`widths` must list {fewest} to {MAX_LAYERS // 2:,} hidden widths.")
     phi = activations.get(activation)
     if sigma_w is None:
         sigma_w, sigma_b, *_ = activations.critical_init(phi, sigma_b)  # type: ignore[arg-type]

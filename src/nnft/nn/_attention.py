@@ -13,11 +13,11 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from nnft import _checks
-from nnft._checks import scalar
+from nnft._checks import flag, scalar
 from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer, positions_of
-from nnft.nn._settings import flag, numbers, replaced, size
+from nnft.nn._settings import numbers, replaced, size
 from nnft.nn._tile import Law, Own, Shape, Tile
 
 _MECHANISMS = {"identity": lambda s: s, "abs": jnp.abs, "relu": jax.nn.relu, "softmax": None}

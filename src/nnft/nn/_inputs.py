@@ -1,6 +1,6 @@
 """Inputs that bring their own mask or graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -104,18 +104,24 @@ class Inputs(eqx.Module):
     @classmethod
     def padded(cls, items: Sequence[ArrayLike], graphs: Sequence[Any] | None = None) -> "Inputs":
         """Sequences, images or graphs of unequal size, padded at the end and masked."""
+        items = _checks.instance("items", items, Iterable, "a list of arrays")
         arrays = [numbers("items", item) for item in items]
         if len({(a.ndim, a.shape[-1:]) for a in arrays}) != 1 or arrays[0].ndim < 2:
             raise InputError("`items` must be arrays (positions…, channels) with equal channels.")
         x, mask = _stack(arrays), _stack([np.ones(a.shape[:-1], bool) for a in arrays])
         if graphs is None:
             return cls(x, mask)
+        graphs = _checks.instance("graphs", graphs, Iterable, "a list of graphs")
         given = [as_graph(graph) for graph in graphs]
         if len(given) != len(arrays) or len({type(graph) for graph in given}) != 1:
             raise InputError("`graphs` needs one graph for each item, all dense or all sparse.")
         for graph, array in zip(given, arrays, strict=True):
             check_nodes(graph, len(array))
         return cls(x, mask, jax.tree.map(lambda *leaves: _stack(leaves), *given))
+
+    def __repr__(self) -> str:
+        extras = [name for name in ("mask", "graph") if getattr(self, name) is not None]
+        return f"Inputs({', '.join([f'shape={np.shape(self.x)}', *extras])})"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -151,7 +157,7 @@ def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 def as_inputs(x: Any) -> Inputs:
     """Floating-point `Inputs` in JAX, with zeros at padding. Nothing is checked."""
-    inputs = x if isinstance(x, Inputs) else Inputs(jnp.asarray(x))
+    inputs = x if isinstance(x, Inputs) else Inputs(x)
     values = jnp.asarray(inputs.zeroed())
     return inputs.holding(values if jnp.issubdtype(values.dtype, jnp.floating) else values * 1.0)
 

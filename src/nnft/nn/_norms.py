@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnft._checks import scalar
+from nnft._checks import flag, scalar
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import ContextLayer, Layer
-from nnft.nn._settings import flag
 from nnft.nn._tile import Law, Own, Tile
 
 

@@ -14,6 +14,7 @@ from nnft.activations import Activation, ActivationLike
 from nnft.algebra import safe_sqrt
 from nnft.errors import NoTheoryError
 from nnft.nn._layer import SAMPLE_INSTEAD, Layer
+from nnft.nn._settings import as_call
 from nnft.nn._tile import Law, Own, Shape, Tile
 
 
@@ -26,7 +27,7 @@ class Pointwise(Layer):
         self.activation = activations.get(activation)
 
     def __repr__(self) -> str:
-        return repr(self.activation)
+        return as_call(self.activation)
 
     def apply(self, params: None, h: Array) -> Array:
         return self.activation(h)

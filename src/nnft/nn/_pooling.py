@@ -8,11 +8,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from nnft._checks import flag
 from nnft.nn._conv import Sizes
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import ContextLayer, Layer, positions_of
 from nnft.nn._position_maps import PositionMap, Trailing
-from nnft.nn._settings import flag, replaced
+from nnft.nn._settings import replaced
 from nnft.nn._tile import Shape, Side
 from nnft.nn._window import Padding, Sweep, Window
 

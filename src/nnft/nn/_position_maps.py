@@ -13,10 +13,11 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._checks import flag
 from nnft.errors import InputError
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import ContextLayer, Layer, positions_of
-from nnft.nn._settings import flag, numbers, replaced, sizes
+from nnft.nn._settings import numbers, replaced, sizes
 from nnft.nn._tile import Law, Own, Shape, Side, Tile
 
 

@@ -1,6 +1,6 @@
 """Runs of equal blocks become one `lax.scan`, so compile time does not grow with depth."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -29,22 +29,27 @@ def find_runs(layers: Sequence[Layer], shapes: Sequence[Any]) -> list[Run]:
         codes.setdefault((_structure(layer), *shapes[i : i + 2]), len(codes))
         for i, layer in enumerate(layers)
     ]
-    runs, start = [], 0
-    while start < len(layers):
+    runs = []
+    for start, period, repeats in periods(kinds):
+        starts = range(start, start + period * repeats, period)
+        blocks = [tuple(layers[first : first + period]) for first in starts]
+        runs.append(Run(jax.tree.map(_stack, *blocks), start, repeats))
+    return runs
+
+
+def periods(items: list[Any]) -> Iterator[tuple[int, int, int]]:
+    """Cover the items with blocks that repeat: each one's start, length and count."""
+    start = 0
+    while start < len(items):
         best = 1, 1
-        for period in range(1, _LONGEST_BLOCK + 1):
-            block, repeats = kinds[start : start + period], 1
-            while kinds[start + repeats * period : start + (repeats + 1) * period] == block:
+        for period in range(1, min(_LONGEST_BLOCK, (len(items) - start) // 2) + 1):
+            block, repeats = items[start : start + period], 1
+            while items[start + repeats * period : start + (repeats + 1) * period] == block:
                 repeats += 1
             if repeats > 1 and period * repeats > best[0] * best[1]:
                 best = period, repeats
-        period, repeats = best
-        blocks = [
-            tuple(layers[start + r * period : start + (r + 1) * period]) for r in range(repeats)
-        ]
-        runs.append(Run(jax.tree.map(_stack, *blocks), start, repeats))
-        start += period * repeats
-    return runs
+        yield start, *best
+        start += best[0] * best[1]
 
 
 def _structure(layer: Layer) -> Any:

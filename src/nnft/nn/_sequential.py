@@ -21,13 +21,14 @@ from nnft.nn._layer import Kernel, Layer
 from nnft.nn._limit import Limit, law_of, pair_needs, plan
 from nnft.nn._pointwise import Pointwise
 from nnft.nn._repeated_rows import RepeatedRows
-from nnft.nn._repeats import by_layer, by_run, find_runs, fold, unstacked
+from nnft.nn._repeats import by_layer, by_run, find_runs, fold, periods, unstacked
 from nnft.nn._settings import replaced, sizes
 from nnft.nn._tile import Law, Shape
 from nnft.sampling import Cost, Ensemble
 
 MAX_LAYERS = 20_001
-_LONGEST_NAME = 70
+_DEEPEST_NESTING = 32
+_LONGEST_NAME, _MOST_SHOWN = 70, 24
 
 
 class Sequential(Layer, Ensemble):
@@ -56,7 +57,13 @@ class Sequential(Layer, Ensemble):
             raise InputError(f"A network needs 1 to {MAX_LAYERS:,} layers, branches included.")
 
     def __repr__(self) -> str:
-        return f"Sequential({', '.join(map(repr, self.layers))})"
+        names, parts = list(map(repr, self.layers)), []
+        for start, period, repeats in periods(names):
+            block = ", ".join(names[start : start + period])
+            parts.append(block if repeats == 1 else f"repeat({repeats}, {block})")
+        if len(parts) > _MOST_SHOWN:
+            parts[_MOST_SHOWN - 4 : -4] = ["…"]
+        return f"Sequential({', '.join(parts)})"
 
     def describe(self, index: int) -> str:
         """How messages name a layer."""
@@ -78,6 +85,9 @@ class Sequential(Layer, Ensemble):
     def init(self, key: PRNGKeyArray, shape: int | Shape, dtype: DTypeLike = float) -> list[Any]:
         """Random parameters, one item for each layer. `shape` is that of one input."""
         shapes = self.shapes(sizes("shape", shape, most=10**12))
+        _checks.instance("key", key, Array | np.ndarray, "a JAX key, as from jax.random.key(0)")
+        size = self.parameter_count(shapes[0]) * jax.dtypes.canonicalize_dtype(dtype).itemsize
+        _checks.within_ram("A network with all its weights", size, "Use less width or depth")
         keys = jax.random.split(key, len(self.layers))
         if not _checks.is_traced(keys):
             return [layer.init(keys[i], shapes[i], dtype) for i, layer in enumerate(self.layers)]
@@ -93,6 +103,8 @@ class Sequential(Layer, Ensemble):
 
     def apply(self, params: list[Any], h: ArrayLike | Inputs) -> Array:
         """The outputs, shape (P, outputs), of the network with these parameters."""
+        if not isinstance(params, list | tuple) or len(params) != len(self.layers):
+            raise InputError("`params` must be this network's parameters, as from its `init`.")
         inputs = as_inputs(h)
         self.shapes(inputs.shape[1:])
         return self.forward(params, inputs).x
@@ -265,12 +277,14 @@ class Sequential(Layer, Ensemble):
         return pair_needs(self.layers, later, masked)[0]
 
 
-def _walk(layers: Iterable[Layer]) -> Iterator[Layer]:
+def _walk(layers: Iterable[Layer], depth: int = 0) -> Iterator[Layer]:
     # A function, since Equinox flattens a whole module whenever one of its methods is looked up.
     for layer in layers:
+        if depth > 2 * _DEEPEST_NESTING:  # a join and its branch are a level each
+            raise InputError(f"Branches may be nested at most {_DEEPEST_NESTING} deep.")
         if not isinstance(layer, Sequential):
             yield layer
-        yield from _walk(layer.parts)
+        yield from _walk(layer.parts, depth + 1)
 
 
 def repeat(times: int, *layers: Layer | ActivationLike) -> Sequential:

@@ -2,16 +2,18 @@
 
 import copy
 import inspect
+import reprlib
 from collections.abc import Iterable
 from functools import cache
+from itertools import islice
 from typing import Any, TypeVar
-
-import numpy as np
 
 from nnft import _checks
 from nnft.errors import InputError
 
 T = TypeVar("T")
+
+_MOST_AXES = 8
 
 
 def size(name: str, value: Any) -> int:
@@ -20,29 +22,19 @@ def size(name: str, value: Any) -> int:
 
 def sizes(name: str, value: Any, count: int | None = None, most: int = 10**6) -> tuple[int, ...]:
     """One size for each position axis. A single number stands for `count` equal ones."""
-    values = list(value) if isinstance(value, Iterable) else [value] * (count or 1)
-    if not values or len(values) != (count or len(values)):
-        raise InputError(f"`{name}` needs one number for each position axis, but got {value!r}.")
+    many = isinstance(value, Iterable) and getattr(value, "ndim", 1)
+    values = list(islice(value, _MOST_AXES + 1)) if many else [value] * (count or 1)
+    if not 0 < len(values) <= _MOST_AXES or len(values) != (count or len(values)):
+        raise InputError(
+            f"`{name}` needs one number for each axis, of at most {_MOST_AXES}, but got "
+            f"{reprlib.repr(value)}."
+        )
     return tuple(_checks.integer(name, item, 1, most) for item in values)
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"`{name}` must be true or false, but got {value!r}.")
-    return bool(value)
 
 
 def numbers(name: str, value: Any) -> Any:
     """A finite array of floats, in NumPy unless it is being traced."""
-    if _checks.is_traced(value):
-        return value
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.array(None)
-    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-        raise InputError(f"`{name}` must be a rectangular array of finite numbers.")
-    return array.astype(float, copy=False)
+    return value if _checks.is_traced(value) else _checks.array(name, value)
 
 
 def replaced(module: T, **fields: Any) -> T:
@@ -78,4 +70,8 @@ def as_call(layer: Any) -> str:
 def _brief(value: Any) -> str:
     if getattr(value, "ndim", 0):
         return f"<{'×'.join(map(str, value.shape))}>"
+    if isinstance(value, tuple) and len(value) > 1:
+        return f"({', '.join(map(_brief, value))})"
+    if callable(value) and hasattr(value, "__name__"):
+        return value.__name__
     return f"{value:.6g}" if isinstance(value, float) else repr(value)

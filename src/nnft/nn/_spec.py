@@ -1,5 +1,6 @@
 """Networks as JSON-like data."""
 
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from nnft.errors import InputError
 from nnft.nn._inputs import Edges
 from nnft.nn._layer import Layer
 from nnft.nn._pointwise import Pointwise
-from nnft.nn._sequential import MAX_LAYERS, Sequential, repeat
+from nnft.nn._sequential import MAX_LAYERS, Sequential, as_network, repeat
 from nnft.nn._settings import parameters
 
 SPEC_VERSION = 1
@@ -26,11 +27,11 @@ def from_spec(spec: Any) -> Sequential:
         if set(spec) != {"version", "layers"}:
             raise InputError(
                 'A spec is a list of layers, or has exactly the keys "version" and "layers"; '
-                f"this one has {list(spec)}."
+                f"this one has {reprlib.repr(list(spec))}."
             )
         if spec["version"] != SPEC_VERSION:
             raise InputError(
-                f"The spec has version {spec['version']!r}, but this nnft reads version "
+                f"The spec has version {reprlib.repr(spec['version'])}, but this nnft reads version "
                 f"{SPEC_VERSION}. Upgrade nnft, or correct the version."
             )
         spec = spec["layers"]
@@ -58,7 +59,7 @@ def to_spec(net: Sequential) -> dict[str, Any]:
         settings = {key: write(getattr(part, key)) for key in parameters(type(part))}
         return {"type": names[type(part)], **settings}
 
-    return {"version": SPEC_VERSION, "layers": write(net)}
+    return {"version": SPEC_VERSION, "layers": write(as_network(net))}
 
 
 def _kinds() -> dict[str, Any]:
@@ -98,7 +99,7 @@ class _Reader:
             "" if depth else " of the spec",
         )
         if not isinstance(name, str) or name not in self.kinds:
-            found = f"has the unknown type {name!r}" if name else 'needs a "type"'
+            found = f"has the unknown type {reprlib.repr(name)}" if name else 'needs a "type"'
             raise InputError(f"{place}{whole} {found}. The types are {', '.join(self.kinds)}.")
         try:
             return self._build(

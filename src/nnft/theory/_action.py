@@ -10,14 +10,15 @@ from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft.errors import InputError, NumericalError
 from nnft.sampling import Estimate
 from nnft.theory._corrections import corrections
+from nnft.theory._display import Brief
 from nnft.theory._probes import readout_kernels
 
 _LARGEST_CONDITION = 1e10
 _FEWEST_EFFECTIVE = 200
 
 
-@dataclass(frozen=True)
-class Action:
+@dataclass(frozen=True, repr=False)
+class Action(Brief):
     """−ln p(f) = ½ Γᵃᵇ fa fb + λᵃᵇᶜᵈ fa fb fc fd/24 + constant, to order 1/width.
 
     The quartic coupling is usually negative, so expand in it, and never sample from it.
@@ -30,7 +31,9 @@ class Action:
 
     def __call__(self, f: ArrayLike) -> np.ndarray:
         """The action of function values of shape (…, P)."""
-        f = np.asarray(f, float)
+        f = _checks.array("f", f)
+        if f.shape[-1:] != (len(self.quadratic),):
+            raise InputError(f"`f` must have shape (…, {len(self.quadratic)}), but has {f.shape}.")
         squares = (f[..., None] * f[..., None, :]).reshape(*f.shape[:-1], -1)
         coupled = squares @ self.quartic.reshape(self.quadratic.size, -1)
         return (squares * (self.quadratic.ravel() / 2 + coupled / 24)).sum(-1)
@@ -49,8 +52,8 @@ def effective_action(
     return Action(shifted + np.tensordot(raised, found.kernel) / 2, -raised)
 
 
-@dataclass(frozen=True)
-class PosteriorMean:
+@dataclass(frozen=True, repr=False)
+class PosteriorMean(Brief):
     infinite_width: np.ndarray
     """The mean of the Gaussian process."""
     correction: np.ndarray
@@ -122,18 +125,13 @@ def measure_posterior_mean(
 def _problem(
     x: ArrayLike, y: ArrayLike, x_test: ArrayLike, noise: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-    x, x_test = _checks.inputs("x", x), _checks.inputs("x_test", x_test)
-    if np.shape(y) != (len(x),) or x.shape[1:] != x_test.shape[1:]:
+    x, x_test, y = _checks.inputs("x", x), _checks.inputs("x_test", x_test), _checks.array("y", y)
+    if y.shape != (len(x),) or x.shape[1:] != x_test.shape[1:]:
         raise InputError(
             f"`y` needs one number for each row of `x`, and `x_test` the same features, but the "
-            f"shapes of `x`, `y` and `x_test` are {x.shape}, {np.shape(y)} and {x_test.shape}."
+            f"shapes of `x`, `y` and `x_test` are {x.shape}, {y.shape} and {x_test.shape}."
         )
-    return (
-        x,
-        _checks.inputs("y", np.asarray(y)[:, None])[:, 0],
-        x_test,
-        _checks.real("noise", noise, 0),
-    )
+    return x, y, x_test, _checks.real("noise", noise, 0)
 
 
 def _check_invertible(kernel: np.ndarray, remedy: str) -> None:

@@ -56,7 +56,7 @@ class BetaFunction:
     source: float = 0.0
 
     def __call__(self, g: ArrayLike) -> np.ndarray:
-        offset = np.asarray(g, float) - self.centre
+        offset = _checks.array("g", g) - self.centre
         return self.source + self.y * offset - self.a * np.abs(offset) ** self.power
 
     @property
@@ -88,8 +88,10 @@ class BetaFunction:
 
     def flow(self, start: ArrayLike, layers: int) -> np.ndarray:
         """The coupling at the start and after each of `layers` exact steps."""
-        values = [np.asarray(start, float)]
-        for _ in range(_checks.integer("layers", layers, 0)):
+        values = [
+            _checks.array("start", start, 0, 2 if self.coupling == "decorrelation" else 1e100)
+        ]
+        for _ in range(_checks.integer("layers", layers, 0, 10**5)):
             values.append(self.step(values[-1]))
         return np.array(values)
 
@@ -113,7 +115,7 @@ def beta_function(
     """
     coupling = _checks.choice("coupling", coupling, COUPLINGS)
     phi = activations.get(activation)
-    point = fixed_point(phi, sigma_w, sigma_b)
+    point, sigma_w, sigma_b = fixed_point(phi, sigma_w, sigma_b), float(sigma_w), float(sigma_b)
     if coupling == "variance":
         return _variance(phi, sigma_w**2, sigma_b**2, point)
     if coupling == "quartic":

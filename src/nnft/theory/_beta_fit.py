@@ -11,16 +11,17 @@ from nnft.activations import ActivationLike
 from nnft.errors import InputError, NoTheoryError
 from nnft.sampling import Estimate
 from nnft.theory._beta import COUPLINGS, Kind, kind_of
+from nnft.theory._display import Brief
 from nnft.theory._fixed_point import CRITICAL_BAND, fixed_point
-from nnft.theory._probes import kernels_from, observe, on_circle
+from nnft.theory._probes import kernels_from, observe, on_circle, relative_variance
 from nnft.theory._stages import Stage
 
 _LADDER = 2.0 ** np.arange(-4, 1)
 _QUARTIC_LAYERS = 8
 
 
-@dataclass(frozen=True)
-class FittedBeta:
+@dataclass(frozen=True, repr=False)
+class FittedBeta(Brief):
     """g⁺ − g ≈ source + y·δ − a·δ^power, with δ = g − centre, as in `BetaFunction`."""
 
     coupling: np.ndarray
@@ -68,7 +69,9 @@ def fit_beta(
     Two higher powers are fitted too if there are enough points, so that they do not bias y and a.
     Without `source`, the centre is taken to be a fixed point.
     """
-    g, power = np.asarray(coupling, float), _checks.real("power", power, 1.1, 4)
+    g, power = _checks.array("coupling", coupling), _checks.real("power", power, 1.1, 4)
+    centre, source = _checks.real("centre", centre), _checks.flag("source", source)
+    _checks.instance("change", change, Estimate, "an Estimate, as from sampling.mean")
     if g.ndim != 1 or g.shape != change.shape or len(set(g) - {centre}) < 2 + source:
         raise InputError(
             f"`coupling` must list {2 + source} or more different values, one for each entry of "
@@ -143,9 +146,7 @@ def _quartic(stage: Stage, variance: float, samples: int, seed: int) -> FittedBe
     """u builds up from zero with depth, so each layer's change is fitted against its input."""
     vectors = on_circle(variance, [0, 1, 2])
     draws = kernels_from(vectors, [stage] * _QUARTIC_LAYERS, samples, seed)[:, :, 0, 0]
-    draws = draws / draws.mean(0)
-    at = [(layer, layer) for layer in range(draws.shape[1])]
-    u = sampling.cumulants(draws, 2, at=at) / sampling.mean(draws) ** 2
+    u = relative_variance(draws / draws.mean(0))
     line = sampling.derive(lambda u: np.polynomial.polynomial.polyfit(u[:-1], np.diff(u), 1), u)
     # y itself is only meaningful to leading order: it has corrections the size of the source.
     band = CRITICAL_BAND + 2 * abs(float(line.value[0]))

@@ -12,15 +12,17 @@ from nnft.errors import InputError, NoTheoryError
 from nnft.sampling import Ensemble
 from nnft.theory import _modes
 from nnft.theory._corrections import vertex_only
+from nnft.theory._display import Tabular
 
 BASES = ("kernel", "fourier", "laplacian", "learned")
 _LEAST_NEW_VARIANCE = 1e-7
 """A mode with less than this share of the largest variance to itself cannot be whitened."""
 _FEWEST_DRAWS = 128
+_MOST_LEARNED = 2000
 
 
-@dataclass(frozen=True)
-class CoarseGraining:
+@dataclass(frozen=True, repr=False)
+class CoarseGraining(Tabular):
     """One item for each cutoff, from the coarsest."""
 
     basis: str
@@ -37,6 +39,10 @@ class CoarseGraining:
     def per_mode(self) -> Any:
         """g/(k(k + 2)). It is u at k = 1, and stays u if the kernel only changes in size."""
         return self.coupling / (self.kept * (self.kept + 2))
+
+    def _table(self) -> tuple[list[str], list[Any]]:
+        columns = self.kept, self.scale, self.coupling, self.per_mode
+        return ["kept", "scale", "coupling", "per_mode"], list(zip(*columns, strict=True))
 
 
 def coarse_grain(
@@ -68,7 +74,14 @@ def coarse_grain(
         memory: The budget for working memory.
     """
     x, basis = _checks.inputs("x", x), _checks.choice("basis", basis, BASES)
-    most, draws = _checks.integer("modes", modes), None
+    most, draws = _checks.integer("modes", modes, 1, 10**9), None
+    if basis == "learned" and len(x) > _MOST_LEARNED:
+        raise InputError(
+            f"The learned basis takes at most {_MOST_LEARNED:,} rows of `x`, since its time grows "
+            "as their cube. Use fewer, or basis='kernel'."
+        )
+    what = f"Finding the modes of {len(x):,} inputs"
+    _checks.within_budget(what, 48 * len(x) ** 2, memory, "Use fewer rows of `x`")
     if samples is None and isinstance(source, Ensemble):
         if not isinstance(source, nn.Sequential):
             raise NoTheoryError("Only networks can be calculated. Pass `samples` to measure this.")
@@ -85,7 +98,8 @@ def coarse_grain(
     if basis == "kernel":
         vectors, scales = _modes.kernel_modes(covariance)
     elif basis == "fourier":
-        grid = tuple(_checks.integer("shape", side) for side in np.atleast_1d(shape or len(x)))
+        sides = _checks.array("shape", len(x) if shape is None else shape)
+        grid = tuple(_checks.integer("shape", side) for side in sides.ravel().tolist())
         vectors, scales = _modes.fourier_modes(len(x), grid)
     elif basis == "laplacian":
         vectors, scales = _modes.laplacian_modes(x, _checks.integer("neighbours", neighbours))
@@ -117,9 +131,8 @@ def _draws(source: Any, x: np.ndarray, samples: Any, seed: int, memory: Memory) 
         return draws
     samples = _checks.integer("samples", samples, _FEWEST_DRAWS)
     if not source.conditionally_gaussian:
-        return sampling.sample(source, x, samples, seed, memory=memory).reshape(
-            samples, len(x), -1
-        )[..., 0]
+        values = sampling.sample(source, x, samples, seed, memory=memory)
+        return values.reshape(samples, len(x), -1)[..., 0]
     ensemble, prepared = source.prepared(x)
     cost = ensemble.cost(prepared.shape)._replace(kept=len(x) ** 2)
     return sampling.collect(

@@ -7,15 +7,18 @@ from itertools import combinations
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._terminal import Shown, table
 from nnft.errors import InputError
+from nnft.theory._display import Brief
 from nnft.theory._gaussian_limit import Builder, GaussianLimit, gaussian_limit
+from nnft.theory._probes import whole_numbers
 from nnft.theory._symmetry import Symmetry, symmetries
 
 STATISTICS = ("alpha4", "alpha6", "amplitude", "depth_exponent")
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Brief, Shown):
     limits: dict[str, GaussianLimit]
     symmetries: dict[str, dict[str, Symmetry]]
 
@@ -46,7 +49,7 @@ class Comparison:
             [["symmetry of", *changes]]
             + [[n, *(own[c].holds_for for c in changes)] for n, own in self.symmetries.items()],
         ]
-        blocks = ["\n".join("".join(f"{c:15}" for c in row).rstrip() for row in t) for t in tables]
+        blocks = [table(columns, rows) for columns, *rows in tables]
         verdicts = [
             f"{one} and {other}: "
             + (f"told apart by {', '.join(names)}" if names else "cannot be told apart")
@@ -68,11 +71,12 @@ def compare(
     if not isinstance(builders, Mapping) or not builders:
         raise InputError("`builders` must map names to functions, such as {'mlp': nn.mlp}.")
     limits, kept, seed = {}, {}, _checks.seed(seed)
+    across, deeper = whole_numbers("widths", widths), whole_numbers("depths", depths, 10_000)
     for number, (name, build) in enumerate(builders.items()):
-        own = seed + number * (len(widths) + len(depths))
+        own = seed + number * (len(across) + len(deeper))
         limits[name] = gaussian_limit(
             build, x, widths=widths, depths=depths, samples=samples, seed=own
         )
-        quietest = build([int(max(widths))] * int(min(depths)))
+        quietest = build([int(across[-1])] * deeper[0])
         kept[name] = symmetries(quietest, x, samples=max(samples // 5, 64), seed=own)
     return Comparison(limits, kept)

@@ -142,7 +142,7 @@ def corrections(
         tolerance: The relative error to aim for in each Gaussian integral.
         memory: The budget for working memory.
     """
-    tolerance = _checks.real("tolerance", tolerance, 1e-10, 1e-2)
+    tolerance, ntk = _checks.real("tolerance", tolerance, 1e-10, 1e-2), _checks.flag("ntk", ntk)
     return _calculate(net, x, at, normalize, tolerance, memory, shift=True, ntk=ntk)
 
 
@@ -192,7 +192,7 @@ def _calculate(
     shift: bool,
     ntk: bool,
 ) -> Corrections:
-    net = nn.as_network(net)
+    net, normalize = nn.as_network(net), _checks.flag("normalize", normalize)
     # The matrices are small and layers already run in parallel, so BLAS threads would only wait.
     with np.errstate(over="ignore", invalid="ignore"), sampling.one_blas_thread():
         if is_dense(net, any_weights=True):

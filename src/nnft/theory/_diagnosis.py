@@ -3,29 +3,36 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, activations, kernels, nn, sampling
+from nnft import _checks, activations, kernels, nn
 from nnft.activations import CriticalInit
 from nnft.errors import InputError, NoCriticalPointError, NoTheoryError
 from nnft.sampling import Estimate
+from nnft.theory._display import Brief
 from nnft.theory._fixed_point import CRITICAL_BAND, FixedPoint, classify, fixed_point
 from nnft.theory._flow import Flow, flow
-from nnft.theory._probes import affordable, build, first_three
+from nnft.theory._probes import affordable, build, relative_variance
 from nnft.theory._stages import Stage, stages
 
-NEAR_GAUSSIAN, STRONGLY_COUPLED = 0.01, 1.0
-"""Crossovers in u, chosen by convention."""
+NEAR_GAUSSIAN = 0.01
+"""By convention, a network with a smaller u is called near-Gaussian."""
+STRONGLY_COUPLED = 1.0
+"""By convention, a network with a larger u is called strongly coupled."""
 TARGET_COUPLING = 0.1
+"""The u that advice on width aims for."""
 
 _MOST_UNITS_MEASURED = 2**21
+_MOST_KINDS = 32
 _LOG_VARIANCE_MEASURED = 130.0
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+@dataclass(frozen=True, repr=False)
+class Diagnosis(Brief):
     """What `diagnose` found."""
 
     first: nn.Dense
@@ -79,10 +86,17 @@ class Diagnosis:
         """The factor on every width that would bring u to `TARGET_COUPLING`."""
         return self.u / TARGET_COUPLING
 
-    @property
+    @cached_property
     def critical_by_activation(self) -> dict[str, CriticalInit | None]:
-        by_name = {stage.activation.name: stage for stage in self.hidden}
-        return {name: critical_values(stage)[0] for name, stage in by_name.items()}
+        """The critical values for each activation, and for each of its σb if it has several."""
+        distinct, places = activations.unique(stage.activation for stage in self.hidden)
+        names = activations.labels(distinct)
+        kinds = {(places[i], stage.sigma_b): stage for i, stage in enumerate(self.hidden)}
+        counts = Counter(place for place, _ in kinds)
+        return {
+            names[place] + f" at σb = {bias:g}" * (counts[place] > 1): critical_values(stage)[0]
+            for (place, bias), stage in islice(kinds.items(), _MOST_KINDS)
+        }
 
     @property
     def in_range(self) -> bool:
@@ -98,6 +112,7 @@ def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0)
     """
     first, hidden = stages(net)
     x, seed = _checks.inputs("x", x), _checks.seed(seed)
+    nn.check_rows("x", x.shape)
     if not hidden:
         raise NoTheoryError(
             "The network has no hidden layer, so it is exactly Gaussian and has no phase. "
@@ -136,14 +151,13 @@ def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0)
         return found
     samples = affordable(6e7, units, 3, most=20_000)
     draws = kernels.sample(
-        build(first, hidden), first_three(used), samples, seed, every_layer=True, ntk=False
+        build(first, hidden), used[:1], samples, seed, every_layer=True, ntk=False
     ).nngp
-    variances = draws[:, :, 0, 0]
-    at = [(layer, layer) for layer in range(len(hidden) + 1)]
-    spread = sampling.cumulants(variances, 2, at=at)
-    mean = sampling.mean(variances)
-    u = sampling.derive(lambda v, m: v / np.where(m > 0, m, np.nan) ** 2, spread, mean)
-    return replace(found, measured_u=u)
+    return replace(found, measured_u=relative_variance(draws[:, :, 0, 0]))
+
+
+def checked_diagnosis(found: Diagnosis) -> Diagnosis:
+    return _checks.instance("found", found, Diagnosis, "the result of theory.diagnose")
 
 
 def choose_rows(x: np.ndarray, count: int, seed: int) -> np.ndarray:

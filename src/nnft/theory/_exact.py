@@ -26,6 +26,7 @@ def exact_cumulant(
     `normalize` divides by the variance to the power order/2.
     """
     order = _checks.integer("order", order, 1, MAX_ORDER)
+    normalize = _checks.flag("normalize", normalize)
     first, hidden = stages(net)
     rows = embedded(first, x)
     if len(rows) != 1:

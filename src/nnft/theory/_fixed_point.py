@@ -39,16 +39,16 @@ class FixedPoint:
     @property
     def depth_scale(self) -> float:
         """The layers in which c − c* shrinks e-fold; infinite if it follows a power law."""
-        return depth_scale(self.chi_correlation)
+        return float(depth_scale(self.chi_correlation))
 
     @property
     def variance_depth_scale(self) -> float:
-        return depth_scale(self.chi_parallel)
+        return float(depth_scale(self.chi_parallel))
 
     @property
     def gradient_depth_scale(self) -> float:
         """The layers in which squared gradients shrink or grow e-fold."""
-        return depth_scale(self.chi_perp)
+        return float(depth_scale(self.chi_perp))
 
     @property
     def finite_variance(self) -> float:
@@ -56,9 +56,10 @@ class FixedPoint:
         return {0: VANISHING, math.inf: UNBOUNDED}.get(self.variance, self.variance)
 
 
-def depth_scale(chi: float) -> float:
-    rate = abs(math.log(abs(chi))) if chi else math.inf
-    return 1 / rate if rate > 1e-9 else math.inf
+def depth_scale(chi: ArrayLike) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        rate = np.abs(np.log(np.abs(chi)))
+        return 1 / np.where(rate > 1e-9, rate, 0)
 
 
 def classify(chi_perp: float, exploding: bool) -> Phase:
@@ -112,9 +113,13 @@ def correlation_map(
     correlation: ArrayLike,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The correlation after one more layer, and its slope, for two inputs of equal variance."""
-    phi, std = activations.get(activation), math.sqrt(variance)
+    phi, std = activations.get(activation), math.sqrt(_checks.real("variance", variance, 1e-300))
+    sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
+    correlation = _checks.array("correlation", correlation, -1 - 1e-3, 1 + 1e-3)
     means = pair_means(phi, std, std, np.append(correlation, 1.0))
     covariance = sigma_b**2 + sigma_w**2 * means.value
+    if not 0 < covariance[-1] < math.inf:
+        raise activations.unresolved(phi, std**2)
     mapped = np.stack([covariance, sigma_w**2 * means.by_correlation])[:, :-1] / covariance[-1]
     return mapped[0].reshape(np.shape(correlation)), mapped[1].reshape(np.shape(correlation))
 

@@ -9,14 +9,15 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, nn
 from nnft.errors import NumericalError
+from nnft.theory._display import Brief
 from nnft.theory._stages import Stage, embedded, stages
 
 # Beyond e^±230 a variance only rescales the activation, so it is followed by its logarithm.
 _LOG_LIMIT = 230.0
 
 
-@dataclass(frozen=True)
-class Flow:
+@dataclass(frozen=True, repr=False)
+class Flow(Brief):
     """Arrays of shape (Dense layers, P). G is a layer's empirical variance, and K its limit."""
 
     log_variance: np.ndarray
@@ -39,6 +40,8 @@ class Flow:
 
     def output_cumulant(self, order: int, *, normalize: bool = False) -> np.ndarray:
         """The cumulant of order 4, 6 or 8 at each input; over K^(order/2) if `normalize`."""
+        if (order := _checks.integer("order", order, 4, 8)) % 2:
+            return np.zeros_like(self.u[-1])
         coupling = math.prod(range(1, order, 2)) * {4: self.u, 6: self.u3, 8: self.u4}[order][-1]
         return coupling * (1 if normalize else in_range(self.log_variance[-1] / 2, order) ** order)
 

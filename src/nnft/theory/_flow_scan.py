@@ -8,12 +8,14 @@ import numpy as np
 from nnft import sampling
 from nnft.sampling import Estimate
 from nnft.theory._beta import BetaFunction, beta_function
-from nnft.theory._diagnosis import Diagnosis
+from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
+from nnft.theory._display import Brief
 from nnft.theory._fixed_point import Phase, fixed_point
 from nnft.theory._flow import flow_from
 from nnft.theory._probes import (
     WIDEST_MEASURED,
     affordable,
+    checked_effort,
     kernels_from,
     observe,
     on_circle,
@@ -27,8 +29,8 @@ _FACTORS = (0.8, 1.0, 1.25)
 _SMALL_ANGLE = 5e-4
 
 
-@dataclass(frozen=True)
-class FlowCase:
+@dataclass(frozen=True, repr=False)
+class FlowCase(Brief):
     """One σw. Arrays run over layers, from the first."""
 
     sigma_w: float
@@ -49,8 +51,8 @@ class FlowCase:
     """The zeros of the exact beta function on `grid`."""
 
 
-@dataclass(frozen=True)
-class FlowScan:
+@dataclass(frozen=True, repr=False)
+class FlowScan(Brief):
     coupling: str
     """"decorrelation" if there is a chaotic phase at a finite variance, else "variance"."""
     cases: list[FlowCase]
@@ -58,6 +60,7 @@ class FlowScan:
 
 def scan_flows(found: Diagnosis, *, effort: float = 1.0) -> FlowScan:
     """Follow the network's commonest layer through twenty repeats, at three values of σw."""
+    found, effort = checked_diagnosis(found), checked_effort(effort)
     centre = ordered_edge(found) or found.bulk.sigma_w
     width = min(found.bulk.width, WIDEST_MEASURED)
     three = [found.bulk._replace(width=width, sigma_w=centre * factor) for factor in _FACTORS]

@@ -9,14 +9,15 @@ from numpy.typing import ArrayLike
 from nnft import _checks, nn, sampling
 from nnft.errors import InputError, NumericalError
 from nnft.sampling import Estimate
-from nnft.theory._probes import readout_kernels
+from nnft.theory._display import Brief
+from nnft.theory._probes import readout_kernels, whole_numbers
 
 Builder = Callable[[list[int]], nn.Sequential]
 """Makes a network from its hidden widths, as `nn.mlp` does."""
 
 
-@dataclass(frozen=True)
-class GaussianLimit:
+@dataclass(frozen=True, repr=False)
+class GaussianLimit(Brief):
     """Rₘ = κₘ/κ₂^(m/2) of the output at one input, and its laws."""
 
     widths: np.ndarray
@@ -73,8 +74,8 @@ def gaussian_limit(
 ) -> GaussianLimit:
     """Measure the first row of `x` at each width and the least depth, and at each depth."""
     x, seed = _checks.inputs("x", x)[:1], _checks.seed(seed)
-    across = np.unique([_checks.integer("widths", width) for width in widths])
-    deeper = np.unique([_checks.integer("depths", depth) for depth in depths])
+    _checks.instance("build", build, Callable, "a function of the hidden widths, such as nn.mlp")
+    across, deeper = whole_numbers("widths", widths), whole_numbers("depths", depths, 10_000)
     if len(across) < 3 or len(deeper) < 2:
         raise InputError("The fits need three different `widths` and two different `depths`.")
     sizes = [(width, deeper[0]) for width in across] + [(across[-1], depth) for depth in deeper[1:]]

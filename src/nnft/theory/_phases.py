@@ -9,15 +9,16 @@ from numpy.typing import ArrayLike
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike, Units, pair_means
 from nnft.errors import InputError
-from nnft.theory._fixed_point import CRITICAL_BAND, UNBOUNDED, VANISHING
+from nnft.theory._display import Brief
+from nnft.theory._fixed_point import CRITICAL_BAND, UNBOUNDED, VANISHING, depth_scale
 
 _LOG_VARIANCES = np.linspace(np.log(1e-10), np.log(UNBOUNDED), 384)
 _ROUNDING = 1e-12
 _CELLS_AT_ONCE = 4096
 
 
-@dataclass(frozen=True)
-class PhaseDiagram:
+@dataclass(frozen=True, repr=False)
+class PhaseDiagram(Brief):
     """The fields of `FixedPoint` as arrays of shape (len(sigma_b), len(sigma_w))."""
 
     activation: str
@@ -32,21 +33,15 @@ class PhaseDiagram:
 
     @property
     def depth_scale(self) -> np.ndarray:
-        return _depth_scales(self.chi_correlation)
+        return depth_scale(self.chi_correlation)
 
     @property
     def variance_depth_scale(self) -> np.ndarray:
-        return _depth_scales(self.chi_parallel)
+        return depth_scale(self.chi_parallel)
 
     @property
     def gradient_depth_scale(self) -> np.ndarray:
-        return _depth_scales(self.chi_perp)
-
-
-def _depth_scales(chi: np.ndarray) -> np.ndarray:
-    with np.errstate(divide="ignore"):
-        rate = np.abs(np.log(np.abs(chi)))
-        return 1 / np.where(rate > 1e-9, rate, 0)
+        return depth_scale(self.chi_perp)
 
 
 def phase_diagram(
@@ -70,15 +65,16 @@ def phase_diagram(
         ["critical", "ordered", "unstable"],
         "chaotic",
     )
-    return PhaseDiagram(phi.name, sigma_w, sigma_b, phase, *columns)
+    return PhaseDiagram(phi.label, sigma_w, sigma_b, phase, *columns)
 
 
 def _axis(name: str, values: ArrayLike, low: float) -> np.ndarray:
-    if np.ndim(values) > 1 or not np.size(values):
+    axis = np.atleast_1d(_checks.array(name, values, low, 1e3))
+    if axis.ndim > 1 or not axis.size:
         raise InputError(
             f"`{name}` must list one or more values, such as np.linspace(0.5, 3, 100)."
         )
-    return np.array([_checks.real(name, value, low, 1e3) for value in np.atleast_1d(values)])
+    return axis
 
 
 class _Table:

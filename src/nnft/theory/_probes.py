@@ -1,15 +1,27 @@
 """Small experiments on finite networks, which the scans put beside the theory."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from nnft import kernels, nn, sampling
+from nnft import _checks, kernels, nn, sampling
 from nnft.errors import InputError
 from nnft.sampling import Estimate
 from nnft.theory._stages import Stage
 
 WIDEST_MEASURED = 4096
+
+
+def checked_effort(effort: float) -> float:
+    return _checks.real("effort", effort, 0.01, 1e4)
+
+
+def whole_numbers(name: str, values: Any, most: int = 10**12) -> np.ndarray:
+    """The different ones among a list of sizes, in order."""
+    if not (listed := _checks.array(name, values).ravel().tolist()):
+        raise InputError(f"`{name}` is empty. List whole numbers, such as [32, 64, 128].")
+    return np.unique([_checks.integer(name, value, 1, most) for value in listed])
 
 
 def affordable(numbers: float, units: int, points: int, most: int = 50_000) -> int:
@@ -18,7 +30,7 @@ def affordable(numbers: float, units: int, points: int, most: int = 50_000) -> i
 
 
 def first_three(x: np.ndarray) -> np.ndarray:
-    """Three rows, repeated if need be. All probes use three, and so share compiled code."""
+    """Three rows, repeated if need be. The scans use three, and so share compiled code."""
     return x[np.arange(3) % len(x)]
 
 
@@ -44,6 +56,13 @@ def readout_kernels(net: nn.Sequential, x: np.ndarray, samples: int, seed: int) 
     if not nn.as_network(net).conditionally_gaussian:
         raise InputError("The network must end in a Dense layer with Gaussian weights.")
     return kernels.sample(net, x, samples, seed, ntk=False).nngp
+
+
+def relative_variance(draws: np.ndarray) -> Estimate:
+    """u for each column of drawn variances."""
+    spread = sampling.cumulants(draws, 2, at=[(i, i) for i in range(draws.shape[1])])
+    mean = sampling.mean(draws)
+    return sampling.derive(lambda v, m: v / np.where(m > 0, m, np.nan) ** 2, spread, mean)
 
 
 def on_circle(variance: float, angles: Sequence[float]) -> np.ndarray:

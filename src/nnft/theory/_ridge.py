@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks
 from nnft.errors import InputError
+from nnft.theory._display import Brief
 
 
-@dataclass(frozen=True)
-class RenormalisedRidge:
+@dataclass(frozen=True, repr=False)
+class RenormalisedRidge(Brief):
     """It assumes Gaussian features and many samples."""
 
     eigenvalues: np.ndarray
@@ -43,10 +44,11 @@ def renormalised_ridge(eigenvalues: ArrayLike, samples: int, ridge: float) -> Re
     `eigenvalues` are the kernel's under the data distribution: for a kernel matrix of M inputs,
     its eigenvalues over M. `ridge` is the number added to the training kernel's diagonal.
     """
-    if np.ndim(eigenvalues) != 1:
+    spectrum = _checks.array("eigenvalues", eigenvalues, -1e100, 1e100)
+    if spectrum.ndim != 1 or not spectrum.size:
         raise InputError("`eigenvalues` must be a list, such as np.linalg.eigvalsh(K) / len(K).")
-    spectrum = np.sort(_checks.inputs("eigenvalues", np.asarray(eigenvalues)[:, None])[:, 0])[::-1]
-    samples, ridge = _checks.integer("samples", samples), _checks.real("ridge", ridge, 0)
+    spectrum = np.sort(spectrum)[::-1]
+    samples, ridge = _checks.integer("samples", samples, 1, 10**18), _checks.real("ridge", ridge, 0)
     if spectrum[-1] < -1e-10 * spectrum[0]:
         raise InputError(f"A kernel has no negative eigenvalue, but one is {spectrum[-1]:g}.")
     spectrum = np.where(spectrum > 0, spectrum, 0)

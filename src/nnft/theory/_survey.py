@@ -13,6 +13,8 @@ from nnft import _checks, kernels, nn, sampling
 from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
 from nnft.sampling import Estimate
 from nnft.theory._diagnosis import choose_rows
+from nnft.theory._display import Brief
+from nnft.theory._probes import checked_effort, relative_variance
 
 _NUMBERS_DRAWN = 1.5e8
 _MOST_NUMBERS_PER_NETWORK = 3e7
@@ -37,8 +39,8 @@ class Measured(NamedTuple):
     """The last layer's, shape (P, P)."""
 
 
-@dataclass(frozen=True)
-class Survey:
+@dataclass(frozen=True, repr=False)
+class Survey(Brief):
     """What `survey` found. A part that is None has its reason in `missing`."""
 
     net: nn.Sequential
@@ -72,6 +74,7 @@ def survey(
     """Follow `rows` rows of `x` through the layers, at infinite width and in sampled networks."""
     net, inputs, seed = nn.as_network(net), nn.checked_inputs("x", x), _checks.seed(seed)
     net.check_shape("x", inputs.shape)
+    effort = checked_effort(effort)
     if net.deterministic or len(inputs) < 2:
         raise InputError("A survey needs a network with parameters, and at least two inputs.")
     own_graphs = any(
@@ -127,9 +130,7 @@ def _measure(net: nn.Sequential, x: np.ndarray, first: int, seed: int, effort: f
         draws[:, -1, :-1] += readout.sigma_b**2
     draws = draws[:, first:]
     grams = draws[..., :-1].reshape(samples, -1, len(x), len(x))
-    mean = sampling.mean(grams[..., 0, 0])
-    spread = sampling.cumulants(grams[..., 0, 0], 2, at=[(i, i) for i in range(len(mean))])
-    u = sampling.derive(lambda v, m: v / np.where(m > 0, m, np.nan) ** 2, spread, mean)
+    u = relative_variance(grams[..., 0, 0])
     means = sampling.mean(grams)
     profile = Profile(*(sampling.derive(lambda g, i=i: _profile(g)[i], means) for i in range(2)))
     return Measured(profile, u, sampling.mean(draws[..., -1]), means[-1])

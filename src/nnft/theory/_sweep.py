@@ -13,6 +13,7 @@ from nnft import _checks, activations, kernels, nn, sampling
 from nnft.activations import ActivationLike
 from nnft.errors import InputError, NoCriticalPointError, NumericalError
 from nnft.sampling import Estimate
+from nnft.theory._display import Tabular
 from nnft.theory._fixed_point import fixed_point
 from nnft.theory._flow import flow
 from nnft.theory._stages import stages
@@ -40,8 +41,8 @@ class Row(NamedTuple):
     samples: int | None
 
 
-@dataclass(frozen=True)
-class Sweep:
+@dataclass(frozen=True, repr=False)
+class Sweep(Tabular):
     """`pandas.DataFrame(sweep.rows)` is the table."""
 
     rows: list[Row]

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnft import sampling
 from nnft.sampling import Estimate
 from nnft.theory._descent import Record
+from nnft.theory._display import Tabular
 
 _BLOCKS = 64
+_SHOWN = ("train_error", "test_error", "ntk_drift", "output_kurtosis", "correlation_depth")
 
 
 class KernelLimit(NamedTuple):
@@ -23,8 +25,8 @@ class KernelLimit(NamedTuple):
     test_error: np.ndarray
 
 
-@dataclass(frozen=True)
-class Training:
+@dataclass(frozen=True, repr=False)
+class Training(Tabular):
     """An ensemble at each of `steps`, which is the first axis of every estimate.
 
     Outputs are recorded at the first test inputs, and kernels at the first few of those (the
@@ -171,6 +173,10 @@ class Training:
     def kurtosis(self) -> Estimate:
         """The same average of κ₄, over that of κ₂². The quartic coupling is −kurtosis/κ₂²."""
         return self._cumulants[2]
+
+    def _table(self) -> tuple[list[str], list[Any]]:
+        found = {name: both[1] for name, both in self.quantities().items() if name in _SHOWN}
+        return ["steps", *found], list(zip(self.steps, *found.values(), strict=True))
 
     def quantities(self) -> dict[str, tuple[np.ndarray | None, Estimate]]:
         """Each number that is followed over time: its kernel limit, if known, and its estimate."""

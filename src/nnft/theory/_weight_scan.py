@@ -8,11 +8,13 @@ import numpy as np
 from nnft import activations, sampling
 from nnft.activations import Activation
 from nnft.sampling import Estimate
-from nnft.theory._diagnosis import Diagnosis
+from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
+from nnft.theory._display import Brief
 from nnft.theory._fixed_point import FixedPoint, correlation_map, fixed_point, never_settles
 from nnft.theory._probes import (
     WIDEST_MEASURED,
     affordable,
+    checked_effort,
     kernels_from,
     on_circle,
     squared_distance,
@@ -23,8 +25,8 @@ _CURVE_POINTS, _MEASURED_EVERY = 41, 5
 _NUDGE = 1e-4
 
 
-@dataclass(frozen=True)
-class WeightScan:
+@dataclass(frozen=True, repr=False)
+class WeightScan(Brief):
     """The theory on a grid of σw, and one finite layer measured at some of them."""
 
     own: Stage
@@ -52,6 +54,7 @@ class WeightScan:
 
 def scan_weights(found: Diagnosis, *, effort: float = 1.0) -> WeightScan:
     """Vary σw of the network's commonest layer around the edge of the ordered phase."""
+    found, effort = checked_diagnosis(found), checked_effort(effort)
     own, start = found.bulk, _start(found)
     own = own._replace(width=min(own.width, WIDEST_MEASURED))
     edge = ordered_edge(found)

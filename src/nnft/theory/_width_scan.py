@@ -1,7 +1,7 @@
 """The approach to the Gaussian limit: one network, measured at several widths."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,22 +9,33 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from nnft import _checks, kernels, nn, sampling
+from nnft import kernels, nn, sampling
 from nnft.errors import NumericalError
 from nnft.sampling import Estimate
 from nnft.theory._corrections import vertex_only
-from nnft.theory._diagnosis import Diagnosis
+from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
+from nnft.theory._display import Brief
 from nnft.theory._flow import flow_from
-from nnft.theory._probes import WIDEST_MEASURED, affordable, build, first_three
+from nnft.theory._probes import (
+    WIDEST_MEASURED,
+    affordable,
+    build,
+    checked_effort,
+    first_three,
+    whole_numbers,
+)
 
 ORDERS = (4, 6, 8)
 _BIN_EDGES = np.linspace(-4.5, 4.5, 26)
 _NORMAL_QUANTILES = np.linspace(-4, 4, 17)
-_MOST_DISTRIBUTIONS = 10_000
+_MOST_DISTRIBUTIONS, _BLOCKS = 10_240, 64
+_WIDEST_ASKED = 10**7
+_MOST_UNITS = 320_000
+"""In the widest network of the default scan, of which at least 128 are drawn."""
 
 
-@dataclass(frozen=True)
-class WidthScan:
+@dataclass(frozen=True, repr=False)
+class WidthScan(Brief):
     """Measurements at each of `widths`, and the theory at the network's own `width`.
 
     All hidden widths are scaled together. Statistics at one input use the diagnosis's first row.
@@ -78,15 +89,15 @@ def scan_widths(
     found: Diagnosis, widths: Sequence[int] | None = None, *, effort: float = 1.0
 ) -> WidthScan:
     """Measure the network at several widths. Time and sample counts grow with `effort`."""
+    found, effort = checked_diagnosis(found), checked_effort(effort)
     if not found.in_range:
         raise NumericalError(
             "The signal grows or shrinks by so many orders of magnitude that its correlators leave "
             "the range of float64. Move sigma_w towards criticality, or use fewer layers."
         )
     own = found.bulk.width
-    chosen = _default_widths(own, found.u) if widths is None else widths
-    scanned = np.array(sorted({_checks.integer("widths", width) for width in chosen}))
-    effort = _checks.real("effort", effort, 0.01, 1e4)
+    chosen = _default_widths(found, effort) if widths is None else widths
+    scanned = whole_numbers("widths", chosen, _WIDEST_ASKED)
     x = found.x if len(found.x) >= 3 else first_three(found.x)
     net = build(found.first, found.hidden)
     few = first_three(x)
@@ -140,12 +151,14 @@ def _kernel_and_vertex(
     return found.kernel[: len(pairs)].reshape(len(x), -1), found.V[len(pairs) :]
 
 
-def _default_widths(own: int, u: float) -> list[int]:
-    """Widths a factor of two apart, around the network's own and not too strongly coupled."""
-    centre = min(own, WIDEST_MEASURED)
-    narrowest = min(max(8, own * u / 2), centre, WIDEST_MEASURED / 8)
+def _default_widths(found: Diagnosis, effort: float) -> list[int]:
+    """Widths a factor of two apart around the network's own, affordable and weakly coupled."""
+    own = found.bulk.width
+    widest = np.clip(max(effort, 1) * _MOST_UNITS / found.depth, 32, WIDEST_MEASURED)
+    centre = own if own <= widest else 2 ** int(np.log2(widest))
+    narrowest = min(max(8, own * found.u / 2), centre, widest / 8)
     ladder = [round(centre * 2.0**power) for power in range(-4, 6)]
-    return [width for width in ladder if narrowest <= width <= WIDEST_MEASURED][:6]
+    return [width for width in ladder if narrowest <= width <= widest][:6]
 
 
 def _at_width(found: Diagnosis, width: int) -> tuple[nn.Sequential, int]:
@@ -191,5 +204,6 @@ def _distribution(variances: np.ndarray) -> tuple[Estimate, Estimate]:
 
     # The standardisation needs the mean of G, so it inherits any doubt about that mean.
     doubt = 0 * sampling.mean(variances)
-    both = sampling.jackknife(columns, standardise) + doubt
+    blocks = columns[: len(columns) // _BLOCKS * _BLOCKS].reshape(-1, _BLOCKS, columns.shape[1])
+    both = replace(sampling.jackknife(blocks.mean(0), standardise), samples=len(columns)) + doubt
     return both[: len(_BIN_EDGES) - 1], both[len(_BIN_EDGES) - 1 :]
