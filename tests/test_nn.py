@@ -1,6 +1,8 @@
 import json
+from contextlib import suppress
 
 import equinox as eqx
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,8 @@ from support import X, assert_within_errors
 import nnft
 from nnft import nn, sampling, theory
 from nnft.errors import InputError, NoCriticalPointError, NoTheoryError
+from nnft.nn import _spec
+from nnft.nn._settings import parameters
 
 
 def test_finite_network_follows_the_convention(x64):
@@ -33,6 +37,11 @@ def test_gradients_of_finite_networks_average_to_the_ntk(x64):
 
     draws = jax.jit(jax.vmap(empirical))(jax.random.split(jax.random.key(0), 4000))
     assert_within_errors(sampling.mean(draws), nnft.kernel(net, X).ntk)
+
+
+def test_parameters_are_the_same_inside_and_outside_jit():
+    net, key = nn.Sequential(nn.repeat(3, nn.Dense(4), "relu")), jax.random.key(0)
+    assert eqx.tree_equal(jax.jit(lambda key: net.init(key, 4))(key), net.init(key, 4), atol=1e-6)
 
 
 def test_mlp_defaults_are_critical():
@@ -109,6 +118,45 @@ def test_any_json_gives_a_network_or_an_input_error(spec):
     except InputError:
         return
     assert eqx.tree_equal(nn.from_spec(nn.to_spec(net)), net)
+
+
+def settings(kind):
+    """Any of a layer's own keys, with values that are plausible for some of them."""
+    value = (
+        st.sampled_from([1, 2, 0.5, True, [2, 2], [[1, 0], [0, 1]], "same", "tanh", None]) | JSON
+    )
+    inner = st.deferred(lambda: LAYERS)
+    own = {"layers": inner, "branches": st.lists(inner, min_size=2, max_size=2)}
+    keys = {key: (own.get(key, value), p.default is p.empty) for key, p in parameters(kind).items()}
+    required, optional = (
+        {k: v for k, (v, r) in keys.items() if r is need} for need in (True, False)
+    )
+    return required, optional
+
+
+LAYERS = st.lists(
+    st.one_of(
+        st.fixed_dictionaries({"type": st.just(name), **required}, optional=optional)
+        for name, kind in _spec._kinds().items()
+        if kind.__module__.startswith("nnft")
+        for required, optional in [settings(kind)]
+    ),
+    min_size=1,
+    max_size=2,
+)
+
+
+@hypothesis.settings(max_examples=200)
+@given(LAYERS)
+def test_any_settings_of_any_layer_survive_json_or_give_an_input_error(spec):
+    try:
+        net = nn.from_spec(spec)
+    except InputError:
+        return
+    assert eqx.tree_equal(nn.from_spec(json.loads(json.dumps(nn.to_spec(net)))), net)
+    for shape in (4,), (4, 2), (4, 4, 2):
+        with suppress(InputError):
+            assert min(net.output_shape(shape)) > 0
 
 
 class Doubled(nn.Layer):

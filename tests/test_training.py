@@ -2,6 +2,9 @@
 
 import csv
 import json
+import pickle
+from concurrent.futures import Executor, Future
+from contextlib import nullcontext
 
 import explicit
 import jax
@@ -12,7 +15,8 @@ from matplotlib.figure import Figure
 from support import X, assert_within_errors
 
 from nnft import kernels, nn, plot, report, sampling, theory
-from nnft.errors import InputError, NumericalError
+from nnft.errors import CheckpointError, InputError, NumericalError
+from nnft.sampling import _runner
 
 RNG = np.random.default_rng(0)
 INPUTS = RNG.normal(size=(16, 4))
@@ -114,6 +118,76 @@ def test_mistakes_in_training():
         theory.train(mlp(8), *DATA, optimizer="adam")
 
 
+def test_the_default_rate_is_near_half_the_stable_one():
+    rate = theory.train(mlp(128), *DATA, steps=1, networks=8).learning_rate
+    assert 0.2 < rate / kernels.max_learning_rate(kernels.kernel(mlp(128), DATA[0]).ntk) < 0.5
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """The labels of the chunks that have been calculated."""
+    done = []
+    monkeypatch.setattr(
+        _runner, "progress_bar", lambda label, _: nullcontext(lambda: done.append(label))
+    )
+    return done
+
+
+class Elsewhere(Executor):
+    """As another machine would, it sees only what has been pickled."""
+
+    def submit(self, function, *arguments):
+        function, arguments = pickle.loads(pickle.dumps((function, arguments)))
+        future = Future()
+        future.set_result(pickle.loads(pickle.dumps(function(*arguments))))
+        return future
+
+
+def test_more_networks_extend_a_checkpoint_on_any_executor(trained, chunks, tmp_path):
+    settings = {"learning_rate": 0.5, "steps": [1, 10, 100], "checkpoint": tmp_path / "run"}
+    theory.train(mlp(128), *DATA, **settings, networks=20, executor=Elsewhere())
+    assert chunks.count("Training") == 2
+    more = theory.train(mlp(128), *DATA, **settings, networks=40)
+    assert (chunks.count("Training"), chunks.count("Kernel limits")) == (3, 1)
+    np.testing.assert_array_equal(more.outputs, trained.outputs[:40])
+    np.testing.assert_array_equal(more.prediction.kernel, trained.prediction.kernel)
+    with pytest.raises(CheckpointError, match="`seed`"):
+        theory.train(mlp(128), *DATA, **settings, seed=1)
+
+
+def test_a_larger_sweep_extends_its_checkpoint_and_compiles_nothing(chunks, tmp_path, caplog):
+    def sweep(sigma_w=(1.2, 1.3), **counts):
+        return theory.sweep(*DATA, activation="erf", width=128, depth=1, sigma_w=sigma_w, **counts)
+
+    sweep(samples=1024, networks=8, steps=2, checkpoint=tmp_path / "run", executor=Elsewhere())
+    chunks.clear()
+    more = sweep(samples=1500, networks=24, steps=2, checkpoint=tmp_path / "run")
+    assert [chunks.count(label) for label in ("Theory", "Sweep", "Training")] == [0, 2, 2]
+    assert more.rows == sweep(samples=1500, networks=24, steps=2).rows
+    with jax.log_compiles():
+        sweep(0.9, sigma_b=0.2, samples=99, networks=9, steps=3, learning_rate=0.1, seed=7)
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda **where: theory.coarse_grain(mlp(128), X[:3], samples=200, **where).coupling,
+        lambda **where: theory.measure_beta("erf", 1.3, 0.3, samples=64, **where).change,
+        lambda **where: theory.survey(mlp(4), X, effort=0.01, **where).measured.gain,
+        lambda **where: report.make(mlp(128), X[:3], effort=0.01, **where).weights.chi_perp,
+    ],
+    ids=["coarse_grain", "measure_beta", "survey", "report"],
+)
+def test_a_finished_job_is_read_from_its_checkpoint(job, chunks, tmp_path):
+    first = job(checkpoint=tmp_path / "run", executor=Elsewhere())
+    assert "Sampling" in chunks
+    chunks.clear()
+    again = job(checkpoint=tmp_path / "run")
+    assert "Sampling" not in chunks
+    np.testing.assert_array_equal([first.value, again.value], [job().value] * 2)
+
+
 def test_report_with_training(trained):
     made = report.make(mlp(128), INPUTS, training=trained)
     assert "kernel limit predicts" in " ".join(str(made).split())
@@ -177,7 +251,9 @@ def test_sweep_and_report_train_on_a_column_of_classes(run, tmp_path):
     assert [(row["learning_rate"], row["steps"]) for row in errors] == [(0.5, 1), (0.5, 50)]
     assert errors[1]["measured"] == pytest.approx(errors[1]["theory"], rel=0.1)
     assert "2 classes" in found["notes"][0] and "diverged" in found["notes"][1]
-    made = json.loads(run(f"report {shared} --train --learning-rate 0.5 --steps 50")[1])
+    line = f"report {shared} --train --learning-rate 0.5 --steps 50 --checkpoint run"
+    assert run(f"{line} --networks 8")[0] == 0 and "`seed`" in run(f"{line} --seed 1")[2]
+    made = json.loads(run(line)[1])
     last = made["training"]["train_error"]["measured"]["value"][-1]
     assert last == pytest.approx(errors[1]["measured"])
 
@@ -191,6 +267,8 @@ def test_sweep_and_report_train_on_a_column_of_classes(run, tmp_path):
         ("sweep --sigma-w 1:2:100 --sigma-b 0:1:100", "limit is 2,500"),
         ("sweep --networks 100", "applies to training"),
         ("sweep --csv table.txt", "end in .csv"),
+        ("sweep --csv a.csv --checkpoint a.csv", "another option's file"),
+        ("report --workers 2 --scheduler=", "not both"),
         ("report --steps 10", "needs --train"),
         ("report --train --optimizer adam", "needs a --learning-rate"),
     ],

@@ -51,6 +51,7 @@ class Activation(eqx.Module):
 
     @property
     def name(self) -> str:
+        """What `nn.mlp` and specs call it: by default the class's name in lower case."""
         return type(self).__name__.lower()
 
     @property
@@ -67,6 +68,7 @@ class Activation(eqx.Module):
 
     @property
     def continuous(self) -> bool:
+        """Whether φ has no jumps."""
         return self.landmarks.continuous
 
     @property

@@ -72,9 +72,13 @@ def _critical_points(activation: Activation) -> list[CriticalInit]:
 
 
 def critical_init(activation: ActivationLike, sigma_b: float | None = None) -> CriticalInit:
-    """The critical point of an activation or, given `sigma_b`, the σw on its critical line.
+    """The critical point of an activation, or the σw on its critical line.
 
     Raises `NoCriticalPointError`, which says what to use instead, if there is none.
+
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_b: A place on the critical line, where χ⊥ = 1. Left out, χ∥ = 1 is asked too.
     """
     activation = get(activation)
     if sigma_b is not None:

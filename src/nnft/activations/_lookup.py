@@ -86,7 +86,7 @@ def get(activation: ActivationLike) -> Activation:
     known = by_name()
     if not isinstance(activation, str) or activation.lower() not in known:
         raise InputError(
-            f"Unknown activation {reprlib.repr(activation)}. Choose one of {', '.join(known)}, or in Python "
-            "pass a function."
+            f"Unknown activation {reprlib.repr(activation)}. Choose one of {', '.join(known)}, "
+            "or in Python pass a function."
         )
     return known[activation.lower()]()

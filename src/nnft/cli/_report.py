@@ -1,12 +1,13 @@
 """`nnft report`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from nnft.cli import _learning as learning
 from nnft.cli import _options as options
 from nnft.cli import _positions as positions
+from nnft.cli import _scale as scale
 from nnft.errors import InputError
 
 
@@ -41,11 +42,15 @@ def report(
         float | None, typer.Option(min=1e-12, help="The step size.  [default: a safe one, for gd]")
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, max=10**9, help="Training steps.  [default: 256]")
+        int | None,
+        typer.Option(min=1, max=10**9, help="Training steps.  [default: 32 to 256, by cost]"),
     ] = None,
     parameterization: learning.Parameterization = None,
     networks: learning.Networks = None,
     seed: options.Seed = 0,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
@@ -56,6 +61,7 @@ def report(
     """
     if out:
         options.check_output(out, data, net, mask, graph)
+    scale.check(scheduler, workers, checkpoint, out, data, net, mask, graph)
     settings = {
         "learning_rate": learning_rate,
         "steps": steps,
@@ -73,24 +79,22 @@ def report(
     inputs, x = positions.load_for(
         network, data, input_shape, mask, graph, target=target, **reading
     )
+    task = learning.task(inputs, data is None, classify, train_rows, seed) if train else None
+    notes = [*inputs.notes, task.note] if task else inputs.notes
 
+    from nnft import sampling
     from nnft.report import make
 
-    training, notes = None, inputs.notes
-    if train:
-        task = learning.task(inputs, data is None, classify, train_rows, seed)
-        training, notes = (
-            learning.train(network, task, optimizer, seed, **settings),
-            [*notes, task.note],
+    # One job, so that one checkpoint holds the training, the diagnosis and the page's scans.
+    @sampling.long_job("networks")
+    def nnft_report(
+        net: Any, data: Any, task: Any, optimizer: Any, rows: int, seed: int, **settings: Any
+    ) -> None:
+        trained = task and learning.train(net, task, optimizer, seed, **settings)
+        described: dict[str, Any] = {"source": inputs.name, "notes": notes, "training": trained}
+        options.deliver(
+            make(net, data, rows=rows, seed=seed, effort=effort, **described), out, as_json
         )
-    result = make(
-        network,
-        x,
-        rows=rows,
-        seed=seed,
-        effort=effort,
-        source=inputs.name,
-        notes=notes,
-        training=training,
-    )
-    options.deliver(result, out, as_json)
+
+    with scale.placed(scheduler, workers, checkpoint) as where:
+        nnft_report(network, x, task, optimizer, rows, seed, **settings, **where)

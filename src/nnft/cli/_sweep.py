@@ -8,6 +8,7 @@ import typer
 
 from nnft.cli import _learning as learning
 from nnft.cli import _options as options
+from nnft.cli import _scale as scale
 from nnft.errors import InputError
 
 _MOST_VALUES = 2500
@@ -40,6 +41,9 @@ def sweep(
         int, typer.Option(min=0, help="Networks to draw at each setting; 0 for theory alone.")
     ] = 4000,
     seed: options.Seed = 0,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
     csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Write a tidy table.")] = None,
     out: options.Out = None,
     as_json: options.Json = False,
@@ -62,6 +66,7 @@ def sweep(
         options.check_output(out, data)
     if csv:
         options.check_output(csv, data, option="--csv", suffixes=(".csv",))
+    scale.check(scheduler, workers, checkpoint, out, csv, data)
 
     from nnft.cli._data import load
 
@@ -89,7 +94,8 @@ def sweep(
 
     from nnft import report, theory
 
-    found = theory.sweep(*arrays, **settings, samples=samples, seed=seed)
+    with scale.placed(scheduler, workers, checkpoint) as where:
+        found = theory.sweep(*arrays, **settings, samples=samples, seed=seed, **where)
     result = report.SweepReport(found, inputs.name, notes)
     if csv:
         options.write_output(csv, result.csv())

@@ -45,11 +45,18 @@ def mlp(
     parameterization: str = "ntk",
     weights: str = "gaussian",
 ) -> Sequential:
-    """Hidden layers of the given widths, then a linear read-out, all with the same sigmas.
+    """Dense hidden layers, then a linear read-out, all with the same sigmas.
 
-    Sigmas left out take their critical values: both those of the critical point, or `sigma_w` that
-    of the critical line at the given `sigma_b`. With `sigma_w` alone, `sigma_b` is that of the
-    critical point, which is zero except for gelu, silu and their like, or zero if there is none.
+    Args:
+        widths: The width of each hidden layer, such as [128] * 10.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in. Left out, it is critical: at the
+            critical point, or on the critical line if `sigma_b` is given.
+        sigma_b: The biases' standard deviation. Left out, it is that of the critical point, which
+            is zero except for gelu, silu and their like, or zero if there is none.
+        outputs: The number of output units.
+        parameterization: "ntk" or "standard", which changes the NTK only.
+        weights: "gaussian", "orthogonal", "uniform" or "rademacher".
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b, fewest=0)
     widths.append(size("outputs", outputs))
@@ -69,9 +76,17 @@ def cnn(
     readout: str = "mean",
     outputs: int = 1,
 ) -> Sequential:
-    """Convolutions with these numbers of channels. Sigmas default as in `mlp`.
+    """Convolutions, each followed by the activation, then a linear read-out.
 
-    `readout` is "mean", "sum", "flatten", "last", or "none" for an output at every position.
+    Args:
+        widths: The channels of each convolution.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        kernel: The filter's size along each position axis.
+        padding: "same", "valid", "circular", or a pair (low, high) for each axis.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     blocks = (Sequential(Conv(width, kernel, None, padding, *sigmas), phi) for width in widths)
@@ -87,7 +102,16 @@ def myrtle(
     *,
     outputs: int = 1,
 ) -> Sequential:
-    """Myrtle-5, 7 or 10: three stages of 3×3 convolutions, with average pools between and after."""
+    """Myrtle-5, 7 or 10: three stages of 3×3 convolutions, with average pools between and after.
+
+    Args:
+        depth: 5, 7 or 10.
+        width: The channels of each convolution.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        outputs: The number of output units.
+    """
     stages = _MYRTLE_STAGES[_checks.choice("depth", str(depth), _MYRTLE_STAGES)]
     _, phi, sigmas = _settings([size("width", width)], activation, sigma_w, sigma_b)
     block = Sequential(Conv(width, (3, 3), None, "same", *sigmas), phi)
@@ -110,10 +134,20 @@ def resnet(
     readout: str = "mean",
     outputs: int = 1,
 ) -> Sequential:
-    """One block h + scale·W₂φ(W₁h) for each width, dense or with convolutions of size `kernel`.
+    """One block h + scale·W₂φ(W₁h) for each width.
 
-    `scale` is 1/√blocks, or 1 with `norm`, which starts each branch with a layer norm. The layers
-    that make or change the width, and W₁, keep the variance: they have σw = 1.
+    The layers that make or change the width, and W₁, keep the variance: they have σw = 1.
+
+    Args:
+        widths: The width of each hidden block.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        kernel: The size of the convolutions. Left out, the layers are dense.
+        norm: Start each branch with a layer norm.
+        scale: By default 1/√blocks, or 1 with `norm`.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     norm = _checks.flag("norm", norm)
@@ -146,7 +180,18 @@ def rnn(
     readout: str = "last",
     outputs: int = 1,
 ) -> Sequential:
-    """Stacked recurrent layers. `cell` is "lstm", "gru" or "simple", which alone has formulas."""
+    """Stacked recurrent layers, on inputs of shape (inputs, steps, channels).
+
+    Args:
+        widths: The width of each hidden block.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        sigma_u: The input weights' standard deviation, times √channels.
+        cell: "lstm", "gru" or "simple", which alone has formulas and uses `activation`.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
+    """
     widths, phi, (sigma_w, sigma_b) = _settings(widths, activation, sigma_w, sigma_b)
     gated = {"simple": None, "lstm": Lstm, "gru": Gru}
     kind = gated[_checks.choice("cell", cell, gated)]
@@ -171,7 +216,17 @@ def gnn(
     readout: str = "mean",
     outputs: int = 1,
 ) -> Sequential:
-    """Blocks of aggregation, Dense and the activation, on `graph` or on each input's own."""
+    """Blocks of aggregation, Dense and the activation, on inputs (inputs, nodes, channels).
+
+    Args:
+        widths: The width of each hidden block.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        graph: A graph that all inputs share. Left out, each brings its own in `Inputs`.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
+    """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     aggregate = Aggregate(graph)
     blocks = (Sequential(aggregate, Dense(width, *sigmas), phi) for width in widths)
@@ -194,8 +249,19 @@ def transformer(
 ) -> Sequential:
     """An embedding, then for each width a block of attention and a four times wider MLP.
 
-    Layer norms come "pre" or "post". `heads` defaults to about √width, since the infinite-width
-    kernel needs many heads and large keys at once.
+    Args:
+        widths: The width of each hidden block.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: That of the MLPs' weights; None for critical.
+        sigma_b: The biases' standard deviation.
+        heads: By default about √width, since the infinite-width kernel needs many heads and large
+            keys at once.
+        scaling: "linear" or "sqrt", as in `Attention`.
+        causal: Whether a position attends only to itself and those before it.
+        norm: Whether layer norms come "pre" or "post".
+        sigma_position: The standard deviation of the positional embedding.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     before = _checks.choice("norm", norm, ("pre", "post")) == "pre"

@@ -90,10 +90,22 @@ class PositionalEmbedding(Layer):
 class Attention(ContextLayer):
     """Multi-head self-attention over all positions. Infinite width has infinitely many heads.
 
-    With `scaling="linear"`, logits are divided by `key_dim`, and queries share the keys' weights.
-    With "sqrt" they are divided by its root and the weights are independent, as in most models; the
-    kernels then have a formula only for `mechanism="identity"`. `embedding` is added to the input
-    of queries and keys alone. A `causal` position attends to itself and those before it.
+    Args:
+        width: The output's channels.
+        heads: The number of heads.
+        key_dim: The size of each head's keys; by default width/heads.
+        value_dim: The same for its values.
+        scaling: With "linear", logits are divided by `key_dim`, and queries share the keys'
+            weights. With "sqrt" they are divided by its root and the weights are independent, as in
+            most models; the kernels then have a formula only for `mechanism="identity"`.
+        mechanism: "softmax", "identity", "abs" or "relu", applied to the logits.
+        sigma_q: The standard deviation of the queries' weights, times √fan_in.
+        sigma_k: That of the keys'.
+        sigma_v: That of the values'.
+        sigma_o: That of the output's.
+        sigma_b: The biases' standard deviation.
+        causal: Whether a position attends only to itself and those before it.
+        embedding: Added to the input of queries and keys alone.
     """
 
     spec_type: ClassVar[str] = "attention"

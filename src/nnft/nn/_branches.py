@@ -146,7 +146,10 @@ class _Join(ContextLayer):
 
 
 class Sum(_Join):
-    """The sum of branches. For kernels, all but one must have weights of their own."""
+    """The sum of branches, each a layer or a list of them. An empty list passes the signal on.
+
+    For kernels, all but one must have weights of their own.
+    """
 
     spec_type: ClassVar[str] = "sum"
 
@@ -163,7 +166,13 @@ class Sum(_Join):
 
 
 class Residual(Sum):
-    """skip·h + scale·f(h), where f is `layers` in order."""
+    """skip·h + scale·f(h), where f is `layers` in order.
+
+    Args:
+        layers: The branch, which must keep the shape.
+        skip: The factor on the signal that passes by.
+        scale: The factor on the branch.
+    """
 
     spec_type: ClassVar[str] = "residual"
 
@@ -193,7 +202,7 @@ class Residual(Sum):
 
 
 class Product(_Join):
-    """The product of branches. For kernels, all but one must have weights of their own."""
+    """The product of branches, which are given as for `Sum`."""
 
     spec_type: ClassVar[str] = "product"
 

@@ -20,8 +20,18 @@ Sizes = int | Sequence[int]
 class Conv(Affine):
     """A convolution, in cross-correlation order, over as many axes as `kernel` has numbers.
 
-    `padding` is "same", "valid", "circular" or a pair (low, high) for each axis. The fan-in counts
-    every tap, also at the border. The other arguments are those of `Dense`.
+    The fan-in counts every tap, also at the border.
+
+    Args:
+        channels: The number of filters.
+        kernel: The filter's size along each position axis.
+        strides: The step along each axis.
+        padding: "same", "valid", "circular", or a pair (low, high) for each axis.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        dilation: The distance between taps along each axis.
+        parameterization: "ntk" or "standard", which changes the NTK only.
+        weights: "gaussian", "orthogonal", "uniform" or "rademacher".
     """
 
     spec_type: ClassVar[str] = "conv"

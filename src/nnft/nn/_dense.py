@@ -16,8 +16,13 @@ from nnft.nn._tile import Own, Shape, Tile
 class Dense(Affine):
     """z = σw·W h/√fan_in + σb·b at each position, with W and b of variance one.
 
-    The sigmas are not variances. With `parameterization="standard"` the parameters are σw·W/√fan_in
-    and σb·b, which changes the NTK only. `weights` may be "orthogonal", "uniform" or "rademacher".
+    Args:
+        width: The number of units.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        parameterization: "ntk" takes W and b for the parameters, and "standard" takes σw·W/√fan_in
+            and σb·b. That changes the NTK only.
+        weights: "gaussian", "orthogonal", "uniform" or "rademacher".
     """
 
     spec_type: ClassVar[str] = "dense"

@@ -205,6 +205,7 @@ def _grown(array: Any, like: Any) -> Any:
 
 
 def check_rows(name: str, shape: tuple[int, ...]) -> None:
+    """Refuse inputs of this shape unless they are flat: (inputs, features)."""
     if len(shape) != 2:
         raise InputError(
             f"`{name}` must have shape (inputs, features), but has shape {shape}. Start the "

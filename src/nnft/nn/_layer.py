@@ -84,6 +84,7 @@ class Layer(eqx.Module):
         return max(self.parameter_count(shape), points * math.prod(self.output_shape(shape)))
 
     def parameter_count(self, shape: Shape) -> int:
+        """The number of parameters, given the shape of one input."""
         return 0
 
     # The infinitely wide layer

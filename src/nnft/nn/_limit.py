@@ -67,6 +67,7 @@ def _blank(left: Any, right: Any) -> Tile:
 
 
 def law_of(inputs: Inputs, points: int) -> Law:
+    """What is known of these inputs before the first layer, in a job of `points` inputs."""
     edges = inputs.graph.weights.shape[-1] if isinstance(inputs.graph, Edges) else 0
     masked, graphless = inputs.mask is not None, inputs.graph is None
     return Law(inputs.shape[1:], points, masked, None if graphless else edges, full=True)

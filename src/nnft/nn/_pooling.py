@@ -86,7 +86,14 @@ class SumPool(_Pool, PositionMap):
 
 
 class AvgPool(SumPool):
-    """The mean over each window. Padding counts as zeros, unless `count_padding` is false."""
+    """The mean over each window.
+
+    Args:
+        window: Its size along each position axis.
+        strides: By default the window's size.
+        padding: "same", "valid", "circular", or a pair (low, high) for each axis.
+        count_padding: Whether padding counts, as zeros.
+    """
 
     spec_type: ClassVar[str] = "avg_pool"
 

@@ -117,6 +117,13 @@ class Recurrent(_Cell):
     """zₜ = σw·W φ(zₜ₋₁)/√width + σu·U xₜ/√channels + σb·b, with no σw term at the first step.
 
     It gives z at every step, so an activation usually follows.
+
+    Args:
+        width: The number of units.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_u: The input weights' standard deviation, times √channels.
+        sigma_b: The biases' standard deviation.
     """
 
     spec_type: ClassVar[str] = "recurrent"

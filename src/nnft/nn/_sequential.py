@@ -115,6 +115,7 @@ class Sequential(Layer, Ensemble):
         return inputs
 
     def output_shape(self, shape: Shape) -> Shape:
+        """The shape of one output, given that of one input."""
         return self.shapes(shape)[-1]
 
     def shapes(self, shape: Shape) -> list[Shape]:
@@ -128,6 +129,7 @@ class Sequential(Layer, Ensemble):
         return shapes
 
     def parameter_count(self, shape: Shape) -> int:
+        """The number of parameters, given the shape of one input."""
         each = zip(self.layers, self.shapes(shape), strict=False)
         return sum(layer.parameter_count(before) for layer, before in each)
 

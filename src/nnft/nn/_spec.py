@@ -31,8 +31,8 @@ def from_spec(spec: Any) -> Sequential:
             )
         if spec["version"] != SPEC_VERSION:
             raise InputError(
-                f"The spec has version {reprlib.repr(spec['version'])}, but this nnft reads version "
-                f"{SPEC_VERSION}. Upgrade nnft, or correct the version."
+                f"The spec has version {reprlib.repr(spec['version'])}, but this nnft reads "
+                f"version {SPEC_VERSION}. Upgrade nnft, or correct the version."
             )
         spec = spec["layers"]
     if not isinstance(spec, list | tuple) or not 0 < len(spec) <= MAX_LAYERS:
@@ -44,7 +44,7 @@ def from_spec(spec: Any) -> Sequential:
 
 
 def to_spec(net: Sequential) -> dict[str, Any]:
-    """The data from which `from_spec` rebuilds `net`."""
+    """The data from which `from_spec` rebuilds `net`. `json.dumps` makes a spec file of it."""
     names = {kind: name for name, kind in _kinds().items()}
 
     def write(part: Any) -> Any:

@@ -1,18 +1,23 @@
 """Two-panel figures from results. Each takes two matplotlib axes, or makes a figure of its own."""
 
-from nnft.plot._depth import coupling_flows, criticality, overview, propagation
-from nnft.plot._flows import architectures, phase_diagram, running_coupling
-from nnft.plot._kernels import kernel_spectrum, layer_response, layer_signal, output_kernels
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from nnft.plot._style import new_axes
-from nnft.plot._sweep import swept
-from nnft.plot._training import training_couplings, training_drift, training_errors
-from nnft.plot._width import (
-    fourth_cumulant,
-    kernel_convergence,
-    kernel_matrices,
-    output_distribution,
-    width_suppression,
-)
+
+if TYPE_CHECKING:
+    from nnft.plot._depth import coupling_flows, criticality, overview, propagation
+    from nnft.plot._flows import architectures, phase_diagram, running_coupling
+    from nnft.plot._kernels import kernel_spectrum, layer_response, layer_signal, output_kernels
+    from nnft.plot._sweep import swept
+    from nnft.plot._training import training_couplings, training_drift, training_errors
+    from nnft.plot._width import (
+        fourth_cumulant,
+        kernel_convergence,
+        kernel_matrices,
+        output_distribution,
+        width_suppression,
+    )
 
 __all__ = [
     "architectures",
@@ -37,3 +42,12 @@ __all__ = [
     "training_errors",
     "width_suppression",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Figures of networks load on first use, since the others need neither `nn` nor `theory`."""
+    modules = ("_depth", "_flows", "_kernels", "_sweep", "_training", "_width")
+    for module in modules if name in __all__ else ():
+        if figure := vars(import_module(f"nnft.plot.{module}")).get(name):
+            return figure
+    raise AttributeError(f"module 'nnft.plot' has no attribute {name!r}")

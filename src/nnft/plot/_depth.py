@@ -12,6 +12,7 @@ from nnft.plot._style import (
     ORANGE,
     RED,
     Panels,
+    checked,
     label,
     log_range,
     mark,
@@ -26,6 +27,7 @@ _PHASE_SHADES = {"ordered": "#DCEEF8", "chaotic or unstable": "#F6D3BD"}
 _COUPLINGS = {"decorrelation": "1 − c", "variance": "K"}
 
 
+@checked
 def overview(found: Diagnosis, scan: WeightScan, axes: Panels = None) -> Figure:
     """The network in the (σw, σb) plane; and its interaction strength, layer by layer."""
     figure, left, right = two_panels(axes)
@@ -61,6 +63,7 @@ def overview(found: Diagnosis, scan: WeightScan, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def criticality(scan: WeightScan, axes: Panels = None) -> Figure:
     """The depth scales against σw; and the susceptibilities crossing 1."""
     figure, left, right = two_panels(axes)
@@ -105,6 +108,7 @@ def _mark_sigmas(ax: Axes, scan: WeightScan) -> None:
     mark(ax, scan.own.sigma_w)
 
 
+@checked
 def propagation(scan: WeightScan, flows: FlowScan, axes: Panels = None) -> Figure:
     """The correlation map; and the distance between nearby inputs in three phases."""
     figure, left, right = two_panels(axes)
@@ -127,6 +131,7 @@ def propagation(scan: WeightScan, flows: FlowScan, axes: Panels = None) -> Figur
     return figure
 
 
+@checked
 def coupling_flows(flows: FlowScan, axes: Panels = None) -> Figure:
     """An irrelevant, a marginal and a relevant flow; and their beta functions."""
     figure, left, right = two_panels(axes)

@@ -1,32 +1,32 @@
 """Figures of phase diagrams, running couplings and the approach to the Gaussian limit."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 
-from nnft import theory
+from nnft import _checks, theory
 from nnft.plot._style import (
-    BLUE,
-    GREEN,
     INK,
-    ORANGE,
-    RED,
+    SERIES,
     Panels,
+    checked,
     label,
     log_axis,
     log_range,
     measured,
+    plain,
     two_panels,
     whole_numbers,
 )
 from nnft.sampling import Estimate
 
-SERIES = (BLUE, RED, GREEN, ORANGE, "#CC79A7", "#56B4E9", INK, "#8C6D31")
 _PHASES = {"ordered": "#DCEEF8", "critical": "#7FCEB9", "chaotic": "#F6D3BD", "unstable": "#D9D9D9"}
 
 
+@checked
 def phase_diagram(diagram: theory.PhaseDiagram, axes: Panels = None) -> Figure:
     """The phases in the plane of σw and σb; and the correlation depth scale."""
     figure, left, right = two_panels(axes)
@@ -39,7 +39,7 @@ def phase_diagram(diagram: theory.PhaseDiagram, axes: Panels = None) -> Figure:
     if min(diagram.phase.shape) > 1 and diagram.chi_perp.min() < 1 < diagram.chi_perp.max():
         left.contour(*grid, diagram.chi_perp, [1], colors=INK, linewidths=1.2)
         left.plot([], [], color=INK, lw=1.2, label="χ⊥ = 1")
-    label(left, f"Phases of {diagram.activation}", "σw", "σb", loc="upper left")
+    label(left, f"Phases of {plain(diagram.activation)}", "σw", "σb", loc="upper left")
     scales = np.clip(diagram.depth_scale, 0.3, 300)
     image = right.pcolormesh(*grid, scales, norm=LogNorm(0.3, 300), rasterized=True)
     right.figure.colorbar(image, ax=right, format="%g", extend="both", pad=0.03)
@@ -51,28 +51,33 @@ def running_coupling(
     flows: theory.CoarseGraining | Mapping[str, theory.CoarseGraining], axes: Panels = None
 ) -> Figure:
     """The quartic coupling against the modes kept; and the same for each mode."""
+    named: Mapping[str, Any] = (
+        flows if isinstance(flows, Mapping) and flows else {getattr(flows, "basis", ""): flows}
+    )
+    for flow in named.values():
+        _checks.instance("flows", flow, theory.CoarseGraining, "from theory.coarse_grain")
     figure, left, right = two_panels(axes)
-    named = flows if isinstance(flows, Mapping) else {flows.basis: flows}
     for number, (name, flow) in enumerate(named.items()):
         colour = SERIES[number % len(SERIES)]
         for ax, values in (left, flow.coupling), (right, flow.per_mode):
             if isinstance(values, Estimate):
-                measured(ax, flow.kept, values, colour, name)
+                measured(ax, flow.kept, values, colour, plain(name))
             else:
-                ax.plot(flow.kept, values, color=colour, lw=1.4, label=name)
+                ax.plot(flow.kept, values, color=colour, lw=1.4, label=plain(name))
             whole_numbers(ax)
     label(left, "Running quartic coupling", "modes kept, k", "g(k)")
     label(right, "The same for each mode", "modes kept, k", "g(k) / k(k + 2)")
     return figure
 
 
+@checked
 def architectures(comparison: theory.Comparison, axes: Panels = None) -> Figure:
     """The excess kurtosis of each architecture against width; and against depth."""
     figure, left, right = two_panels(axes)
     limits = list(comparison.limits.values())
     for number, (name, limit) in enumerate(comparison.limits.items()):
         colour = SERIES[number % len(SERIES)]
-        measured(left, limit.widths, limit.couplings[:, 0], colour, name)
+        measured(left, limit.widths, limit.couplings[:, 0], colour, plain(name))
         left.plot(limit.widths, limit.amplitude.value / limit.widths, color=colour, lw=1)
         measured(right, limit.depths, limit.by_depth, colour)
         right.plot(limit.depths, limit.by_depth.value, color=colour, lw=1, ls=":")

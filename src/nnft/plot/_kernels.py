@@ -4,25 +4,37 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from nnft import _checks
+from nnft.errors import InputError
 from nnft.plot._style import (
     BLUE,
     Panels,
+    checked,
     heatmap,
     label,
     log_axis,
     log_range,
     measured,
+    plain,
     two_panels,
     whole_numbers,
 )
 from nnft.sampling import Estimate
 from nnft.theory import Survey
 
+_LARGEST_SIDE = 4096
+
 
 def kernel_spectrum(matrix: np.ndarray, name: str = "Kernel", axes: Panels = None) -> Figure:
     """A kernel matrix; and its singular values, which for a square one are its eigenvalues."""
+    matrix = _checks.array("matrix", matrix)
+    if matrix.ndim != 2 or not 0 < min(matrix.shape) <= max(matrix.shape) <= _LARGEST_SIDE:
+        raise InputError(
+            f"`matrix` must have two axes of 1 to {_LARGEST_SIDE:,} entries, but has shape "
+            f"{matrix.shape}. Of a larger kernel, plot some of the rows and columns."
+        )
     figure, left, right = two_panels(axes)
-    heatmap(left, matrix, name, "viridis", matrix.min(), matrix.max())
+    heatmap(left, matrix, plain(name), "viridis", matrix.min(), matrix.max())
     values = np.linalg.svd(matrix, compute_uv=False)
     right.plot(np.arange(1, len(values) + 1), values, ".-", color=BLUE)
     log_axis(right, "x")
@@ -31,6 +43,7 @@ def kernel_spectrum(matrix: np.ndarray, name: str = "Kernel", axes: Panels = Non
     return figure
 
 
+@checked
 def layer_signal(found: Survey, axes: Panels = None) -> Figure:
     """The size of the signal after each layer; and the cosine between different inputs."""
     figure, left, right = two_panels(axes)
@@ -42,6 +55,7 @@ def layer_signal(found: Survey, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def layer_response(found: Survey, axes: Panels = None) -> Figure:
     """The response of each layer to a change of the inputs; and its spread over networks."""
     figure, left, right = two_panels(axes)
@@ -53,6 +67,7 @@ def layer_response(found: Survey, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def output_kernels(found: Survey, axes: Panels = None) -> Figure:
     """The infinite-width kernel; and the mean over sampled networks."""
     figure, left, right = two_panels(axes)

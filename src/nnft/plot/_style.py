@@ -1,7 +1,10 @@
 """The look that all figures share: theory as lines, measurements as points with error bars."""
 
-from collections.abc import Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,16 +12,39 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, NullLocator
 from numpy.typing import ArrayLike
 
+from nnft import _checks
 from nnft.errors import InputError
 from nnft.sampling import Estimate
 
 Panels = Sequence[Axes] | None
+F = TypeVar("F", bound=Callable[..., Figure])
 
 # The Okabe–Ito palette, which stays distinct under colour blindness.
 BLUE, GREEN, RED, ORANGE = "#0072B2", "#009E73", "#D55E00", "#E69F00"
 GREY, INK = "#8A8F98", "#1F2328"
+SERIES = (BLUE, RED, GREEN, ORANGE, "#CC79A7", "#56B4E9", INK, "#8C6D31")
 SIZE = (10.0, 3.9)
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+def checked(draw: F) -> F:
+    """Refuse any result that is not of the class that `draw` is annotated with."""
+    signature = inspect.signature(draw)
+
+    @wraps(draw)
+    def checking(*args: Any, **keywords: Any) -> Figure:
+        for name, value in signature.bind(*args, **keywords).arguments.items():
+            if is_dataclass(kind := signature.parameters[name].annotation):
+                _checks.instance(name, value, kind, f"a theory.{kind.__name__}")  # type: ignore[union-attr]
+        return draw(*args, **keywords)
+
+    return cast(F, checking)
+
+
+def plain(name: object) -> str:
+    """A user's name for something, which matplotlib neither reads as a formula nor hides."""
+    text = str(name).replace("$", r"\$")
+    return f" {text}" if text.startswith("_") else text
 
 
 def new_axes(figure: Figure | None = None) -> Sequence[Axes]:
@@ -27,7 +53,7 @@ def new_axes(figure: Figure | None = None) -> Sequence[Axes]:
         from matplotlib import pyplot
 
         figure = pyplot.figure()
-    figure.set_size_inches(SIZE)
+    _checks.instance("figure", figure, Figure, "a matplotlib Figure").set_size_inches(SIZE)
     return figure.subplots(
         1, 2, gridspec_kw={"left": 0.08, "right": 0.97, "bottom": 0.14, "top": 0.91, "wspace": 0.27}
     )
@@ -35,7 +61,7 @@ def new_axes(figure: Figure | None = None) -> Sequence[Axes]:
 
 def two_panels(axes: Panels) -> tuple[Any, Axes, Axes]:
     axes = new_axes() if axes is None else axes
-    if np.shape(np.asarray(axes, object)) != (2,):
+    if np.shape(np.asarray(axes, object)) != (2,) or not all(isinstance(a, Axes) for a in axes):
         raise InputError("`axes` must be two matplotlib axes, as from plt.subplots(1, 2).")
     return axes[0].figure, axes[0], axes[1]
 

@@ -7,8 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from nnft.plot._flows import SERIES
-from nnft.plot._style import Panels, label, log_axis, log_range, two_panels
+from nnft import _checks
+from nnft.errors import InputError
+from nnft.plot._style import SERIES, Panels, checked, label, log_axis, log_range, plain, two_panels
 from nnft.theory import Row, Sweep
 
 _SYMBOLS = {
@@ -20,13 +21,20 @@ _SYMBOLS = {
 }
 
 
+@checked
 def swept(sweep: Sweep, quantities: Sequence[str], axes: Panels = None) -> Figure:
     """One or two quantities against the setting that has the most values.
 
     Other settings give a colour each. Beyond eight colours, two settings make a map instead.
     """
+    known = list(dict.fromkeys(row.quantity for row in sweep.rows))
+    quantities = list(quantities) if isinstance(quantities, list | tuple) else [str(quantities)]
+    if not 0 < len(quantities) <= 2:
+        raise InputError(f"`quantities` must list one or two of {', '.join(known)}.")
+    for name in quantities:
+        _checks.choice("quantities", name, known)
     figure, *panels = two_panels(axes)
-    for ax, quantity in zip_longest(panels, quantities[:2]):
+    for ax, quantity in zip_longest(panels, quantities):
         rows = [row for row in sweep.rows if row.quantity == quantity]
         if not rows:
             ax.set_visible(False)
@@ -51,7 +59,12 @@ def swept(sweep: Sweep, quantities: Sequence[str], axes: Panels = None) -> Figur
 
 
 def _setting(name: str, value: str | float) -> str:
-    return value if isinstance(value, str) else f"{_SYMBOLS.get(name, name)} {value:.4g}"
+    return plain(value) if isinstance(value, str) else f"{_SYMBOLS.get(name, name)} {value:.4g}"
+
+
+def _places(rows: Sequence[Row], setting: str) -> np.ndarray:
+    values = [getattr(row, setting) for row in rows]
+    return np.array(list(map(plain, values)) if setting == "activation" else values)
 
 
 def _column(rows: Sequence[Row], name: str) -> np.ndarray:
@@ -61,7 +74,7 @@ def _column(rows: Sequence[Row], name: str) -> np.ndarray:
 
 def _curve(ax: Axes, rows: list[Row], across: str, colour: str, name: str | None) -> None:
     rows = sorted(rows, key=lambda row: getattr(row, across))
-    x = np.array([getattr(row, across) for row in rows])
+    x = _places(rows, across)
     joined = across != "activation" and len(rows) > 1
     style = {"lw": 1.4} if joined else {"ls": "", "marker": "_", "ms": 24}
     ax.plot(x, _column(rows, "theory"), color=colour, label=name, **style)
@@ -88,8 +101,7 @@ def _scale(ax: Axes, rows: list[Row], across: str) -> None:
 
 def _map(ax: Axes, rows: list[Row], across: str, up: str, title: str) -> None:
     (x, column), (y, line) = (
-        np.unique([getattr(row, name) for row in rows], return_inverse=True)
-        for name in (across, up)
+        np.unique(_places(rows, name), return_inverse=True) for name in (across, up)
     )
     source = "theory" if rows[0].measured is None else "measured"
     values = np.full((len(y), len(x)), np.nan)

@@ -12,6 +12,7 @@ from nnft.plot._style import (
     ORANGE,
     RED,
     Panels,
+    checked,
     label,
     log_range,
     measured,
@@ -21,6 +22,7 @@ from nnft.sampling import Estimate, derive
 from nnft.theory import Training
 
 
+@checked
 def training_errors(trained: Training, axes: Panels = None) -> Figure:
     """The training and test errors; and the variance of the outputs over networks."""
     figure, left, right = two_panels(axes)
@@ -35,6 +37,7 @@ def training_errors(trained: Training, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def training_couplings(trained: Training, axes: Panels = None) -> Figure:
     """The outputs' skewness and kurtosis; and the correlations between outputs at the probes."""
     figure, left, right = two_panels(axes)
@@ -52,6 +55,7 @@ def training_couplings(trained: Training, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def training_drift(trained: Training, axes: Panels = None) -> Figure:
     """The drift of the NTK; and the depth scale of correlations."""
     figure, left, right = two_panels(axes)

@@ -12,6 +12,7 @@ from nnft.plot._style import (
     ORANGE,
     RED,
     Panels,
+    checked,
     heatmap,
     label,
     log_axis,
@@ -26,6 +27,7 @@ from nnft.theory import NEAR_GAUSSIAN, STRONGLY_COUPLED, WidthScan
 _WIDTH_COLOURS = (RED, ORANGE, BLUE, GREEN)
 
 
+@checked
 def kernel_convergence(scan: WidthScan, axes: Panels = None) -> Figure:
     """The kernel's error against width; and one network's residual G − K."""
     figure, left, right = two_panels(axes)
@@ -37,6 +39,7 @@ def kernel_convergence(scan: WidthScan, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def kernel_matrices(scan: WidthScan, axes: Panels = None) -> Figure:
     """The infinite-width kernel; and one finite network's."""
     figure, left, right = two_panels(axes)
@@ -47,6 +50,7 @@ def kernel_matrices(scan: WidthScan, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def fourth_cumulant(scan: WidthScan, axes: Panels = None) -> Figure:
     """The normalised κ₄ of two inputs against width; and the excess kurtosis at one."""
     figure, left, right = two_panels(axes)
@@ -57,6 +61,7 @@ def fourth_cumulant(scan: WidthScan, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def output_distribution(scan: WidthScan, axes: Panels = None) -> Figure:
     """Histograms of the output at several widths; and their quantiles against a Gaussian's."""
     figure, left, right = two_panels(axes)
@@ -86,6 +91,7 @@ def output_distribution(scan: WidthScan, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def width_suppression(scan: WidthScan, axes: Panels = None) -> Figure:
     """The couplings R₄, R₆ and R₈ against width; and u over the plane of width and depth."""
     figure, left, right = two_panels(axes)

@@ -1,12 +1,13 @@
 """The report's figures: what each shows, and how to read it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
 from nnft import plot
-from nnft.report._page import as_image
+from nnft.errors import NnftError
+from nnft.report._page import Picture, as_image
 
 
 class Entry(NamedTuple):
@@ -17,7 +18,7 @@ class Entry(NamedTuple):
     reading: str
 
 
-OVERVIEW = Entry(
+_OVERVIEW = Entry(
     "Where the network stands",
     plot.overview,
     ("diagnosis", "weights"),
@@ -26,7 +27,7 @@ OVERVIEW = Entry(
     "growing at a critical point. The line is the leading order, and falls short at large u.",
 )
 
-FIGURES = (
+_FIGURES = (
     Entry(
         "The kernel converges with width",
         plot.kernel_convergence,
@@ -93,5 +94,17 @@ FIGURES = (
 )
 
 
-def drawn(entry: Entry, results: list[object]) -> str:
-    return as_image(entry.draw(*results, axes=plot.new_axes(Figure())))
+def pictures(results: dict[str, Any], newest: str) -> dict[int, Picture]:
+    """The figures that the newest of the results completes, by their number."""
+    found = {}
+    for number, entry in enumerate((_OVERVIEW, *_FIGURES)):
+        if newest not in entry.needs or not results.keys() >= set(entry.needs):
+            continue
+        title = f"{number}. {entry.title}" if number else entry.title
+        needed = [results[name] for name in entry.needs]
+        if failure := next((str(r) for r in needed if isinstance(r, NnftError)), None):
+            found[number] = Picture(title, failure)
+        else:
+            figure = entry.draw(*needed, axes=plot.new_axes(Figure()))
+            found[number] = Picture(title, entry.reading, as_image(figure))
+    return found

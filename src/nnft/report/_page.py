@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
@@ -16,9 +17,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 RESULT_VERSION = 1
+"""The `version` of every JSON result."""
 
 
 class Picture(NamedTuple):
+    """One figure of a `Page`."""
+
     title: str
     reading: str
     """How to read the figure or, without an image, why it is left out."""
@@ -27,12 +31,14 @@ class Picture(NamedTuple):
 
 
 class Table(NamedTuple):
+    """One table of a `Page`."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Page:
     """A self-contained web page, with its parts in this order. All text is escaped."""
 
@@ -48,7 +54,13 @@ class Page:
     tone: str = ""
     """Colours the headline: green for "critical", orange for "chaotic" and "unstable"."""
 
+    def _repr_html_(self) -> str:
+        """In a frame, so that its style stays out of the notebook."""
+        style = "width: 100%; height: 48rem; border: 0"
+        return f'<iframe sandbox style="{style}" srcdoc="{escape(self.html())}"></iframe>'
+
     def html(self) -> str:
+        """The text of the page. Save it as UTF-8."""
         pages = jinja2.Environment(loader=jinja2.PackageLoader("nnft.report", "."), autoescape=True)
         return pages.get_template("page.html").render(vars(self))
 

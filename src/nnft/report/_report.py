@@ -1,6 +1,7 @@
 """A report: the results behind it, and its three forms."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,16 +9,19 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling, theory
-from nnft._terminal import facts, wrap
-from nnft.errors import NnftError, NoTheoryError, NumericalError, TooLargeError
+from nnft._files import PathLike
+from nnft._terminal import Shown, facts, wrap
+from nnft.errors import NoTheoryError, NumericalError, TooLargeError
 from nnft.report import _training, _words
 from nnft.report._page import RESULT_VERSION, Page, Picture, strict_json
 from nnft.report._survey import SurveyReport
 
+_SCANS = ("weights", "flows", "widths")
 
-@dataclass
-class Report:
-    """The diagnosis of one network. The scans behind the figures run on first use."""
+
+@dataclass(repr=False)
+class Report(Shown):
+    """What `make` found for an MLP. The scans behind the figures run on first use."""
 
     diagnosis: theory.Diagnosis
     source: str = "given"
@@ -27,14 +31,17 @@ class Report:
 
     @cached_property
     def widths(self) -> theory.WidthScan:
+        """The network measured at several widths."""
         return theory.scan_widths(self.diagnosis, effort=self.effort)
 
     @cached_property
     def weights(self) -> theory.WeightScan:
+        """Its commonest layer at several σw."""
         return theory.scan_weights(self.diagnosis, effort=self.effort)
 
     @cached_property
     def flows(self) -> theory.FlowScan:
+        """That layer's flows below, at and above criticality."""
         return theory.scan_flows(self.diagnosis, effort=self.effort)
 
     def __str__(self) -> str:
@@ -81,7 +88,7 @@ class Report:
                 "regime": found.regime,
                 "critical": critical and {"sigma_w": critical.sigma_w, "sigma_b": critical.sigma_b},
                 "network": {
-                    "activation": found.bulk.activation.name,
+                    "activation": found.bulk.activation.label,
                     "width": found.bulk.width,
                     "sigma_w": found.bulk.sigma_w,
                     "sigma_b": found.bulk.sigma_b,
@@ -102,25 +109,12 @@ class Report:
         )
 
     def html(self) -> str:
-        """One self-contained page. A figure that cannot be calculated gives way to the reason."""
-        from nnft.report import _figures  # matplotlib loads only for a page
+        """The text of one self-contained page."""
+        return self.page().html()
 
-        found, entries = self.diagnosis, (_figures.OVERVIEW, *_figures.FIGURES)
-        scans = ("widths", "weights", "flows")
-        results: dict[str, Any] = {"diagnosis": found}
-        pictures = []
-        with sampling.progress_bar("Report", len(scans) + len(entries)) as advance:
-            for name in scans:
-                results[name] = _attempt(self, name)
-                advance()
-            for number, entry in enumerate(entries):
-                title = f"{number}. {entry.title}" if number else entry.title
-                needed = [results[name] for name in entry.needs]
-                if failure := next((str(r) for r in needed if isinstance(r, NnftError)), None):
-                    pictures.append(Picture(title, failure))
-                else:
-                    pictures.append(Picture(title, entry.reading, _figures.drawn(entry, needed)))
-                advance()
+    def page(self) -> Page:
+        """The page, which a notebook shows. A figure that fails gives way to the reason."""
+        found, pictures = self.diagnosis, self._pictures()
         trained = [] if self.training is None else [self.training]
         pictures += [picture for own in trained for picture in _training.pictures(own)]
         mixed = " The phase diagram and figures 5 to 7 repeat the commonest layer."
@@ -135,7 +129,22 @@ class Report:
             pictures=pictures,
             footer=[_words.NOTATION, _words.rows_used(found)],
             tone=found.fixed_point.phase,
-        ).html()
+        )
+
+    def _pictures(self) -> list[Picture]:
+        """Figures are drawn on a thread of their own, while the next scan is still sampling."""
+        results: dict[str, Any] = {"diagnosis": self.diagnosis}
+        with (
+            ThreadPoolExecutor(1) as artist,
+            sampling.progress_bar("Report", len(_SCANS)) as advance,
+        ):
+            drawing = [artist.submit(_draw, dict(results), "diagnosis")]
+            for name in _SCANS:
+                results[name] = _attempt(self, name)
+                drawing.append(artist.submit(_draw, dict(results), name))
+                advance()
+            numbered = {n: picture for some in drawing for n, picture in some.result().items()}
+        return [numbered[number] for number in sorted(numbered)]
 
 
 def make(
@@ -148,19 +157,44 @@ def make(
     source: str = "given",
     notes: Sequence[str] = (),
     training: theory.Training | None = None,
+    executor: sampling.Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Report | SurveyReport:
-    """Diagnose `net` on `rows` rows of `x`. Print the result, or save its `.html()`.
+    """Diagnose a network on your data, as `nnft report` does.
 
-    `effort` scales the number of networks behind the figures. `source` names the data.
-    `training`, from `theory.train`, adds a section on that ensemble. A network that is no MLP gets
-    a survey of its layers, without a phase.
+    Args:
+        net: Any network. One that is no MLP gets a survey of its layers, without a phase.
+        x: The inputs, one for each row.
+        rows: How many of them to use, from 2 to 64.
+        seed: Fixes the choice of rows and all draws.
+        effort: Scales the number of networks behind the figures, from 0.01 to 10,000.
+        source: The name of the data.
+        notes: Sentences to add at the end.
+        training: An ensemble from `theory.train`, which gets a section of its own.
+        executor: Where to draw networks: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `effort` extends it. With this or
+            `executor`, the scans behind the figures run now, and not on first use.
+
+    Returns:
+        A result to print, or to turn into `to_dict()`, `html()` or, in a notebook, `page()`.
     """
     effort = _checks.real("effort", effort, 0.01, 1e4)
-    if not theory.is_dense(net):
-        found = theory.survey(net, x, rows=rows, seed=seed, effort=effort)
-        return SurveyReport(found, source, notes, training)
-    x = nn.checked_inputs("x", x).x
-    return Report(theory.diagnose(net, x, rows=rows, seed=seed), source, notes, effort, training)
+    _checks.instance("source", source, str, "text")
+    _checks.instance("notes", notes, list | tuple, "a list of sentences")
+    _checks.instance("training", training, theory.Training | None, "the result of theory.train")
+
+    @sampling.long_job("effort")
+    def report(net: Any, x: Any, rows: int, seed: int, effort: float, **where: Any) -> Any:
+        if not theory.is_dense(net):
+            found = theory.survey(net, x, rows=rows, seed=seed, effort=effort)
+            return SurveyReport(found, source, notes, training)
+        diagnosis = theory.diagnose(net, nn.checked_inputs("x", x).x, rows=rows, seed=seed)
+        made = Report(diagnosis, source, notes, effort, training)
+        for scan in _SCANS if executor is not None or checkpoint is not None else ():
+            _attempt(made, scan)
+        return made
+
+    return report(net, x, rows, seed, effort, executor=executor, checkpoint=checkpoint)
 
 
 def _attempt(report: Report, scan: str) -> Any:
@@ -168,3 +202,9 @@ def _attempt(report: Report, scan: str) -> Any:
         return getattr(report, scan)
     except (NumericalError, NoTheoryError, TooLargeError) as error:
         return error
+
+
+def _draw(results: dict[str, Any], newest: str) -> dict[int, Picture]:
+    from nnft.report import _figures  # matplotlib loads only for a page
+
+    return _figures.pictures(results, newest)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nnft import nn, theory
-from nnft._terminal import facts, wrap
+from nnft._terminal import Shown, facts, wrap
 from nnft.report import _training, _words
 from nnft.report._page import RESULT_VERSION, Page, Picture, as_image, strict_json
 
 _TOLERATED_FACTOR, _COLLAPSED = 100, 0.999
 _NO_PHASE = (
     "These, with depth scales and the flows of couplings, belong to one Gaussian dense layer "
-    "that repeats, which this network is not. `nnft sweep` measures how it changes with width, "
-    "depth and the sigmas."
+    "that repeats, which this network is not. `theory.gaussian_limit` measures how it changes "
+    "with width and depth."
 )
 _PICTURES = {
     "layer_signal": (
@@ -35,8 +35,8 @@ _PICTURES = {
 }
 
 
-@dataclass
-class SurveyReport:
+@dataclass(frozen=True, repr=False)
+class SurveyReport(Shown):
     """A `Report` for any network: what it does to the data, without a phase."""
 
     survey: theory.Survey
@@ -132,6 +132,7 @@ class SurveyReport:
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """The result as strict JSON data, in which None stands for infinite or undefined."""
         found = self.survey
         sampled = found.measured and found.measured._asdict()
         return strict_json(
@@ -154,6 +155,11 @@ class SurveyReport:
         )
 
     def html(self) -> str:
+        """The text of one self-contained page."""
+        return self.page().html()
+
+    def page(self) -> Page:
+        """The page, which a notebook shows."""
         from matplotlib.figure import Figure
 
         from nnft import plot
@@ -176,4 +182,4 @@ class SurveyReport:
             [*pictures, *(Picture(*item) for item in self._left_out().items())],
             [_words.rows_used(found)],
             tone="unstable" if self._faults() else "critical",
-        ).html()
+        )

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nnft import theory
-from nnft._terminal import wrap
-from nnft.report._page import Page, Picture, Table, as_image, strict_json
+from nnft import _checks, theory
+from nnft._terminal import Shown, wrap
+from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
 from nnft.report._words import aligned, number
 
 _MOST_SHOWN = 40
@@ -60,11 +60,16 @@ _IN_TEXT = {
 }
 
 
-@dataclass(frozen=True)
-class SweepReport:
+@dataclass(frozen=True, repr=False)
+class SweepReport(Shown):
+    """The result of `theory.sweep` as text, JSON, CSV and a page, as `nnft sweep` gives it."""
+
     sweep: theory.Sweep
     source: str = "given"
     notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        _checks.instance("sweep", self.sweep, theory.Sweep, "the result of theory.sweep")
 
     @property
     def _headline(self) -> str:
@@ -108,9 +113,10 @@ class SweepReport:
         )
 
     def to_dict(self) -> dict[str, Any]:
+        """The result as strict JSON data, in which None stands for infinite or undefined."""
         return strict_json(
             {
-                "version": 1,
+                "version": RESULT_VERSION,
                 "source": self.source,
                 "seed": self.sweep.seed,
                 "swept": self.sweep.swept,
@@ -122,10 +128,16 @@ class SweepReport:
     def csv(self) -> str:
         """One line for each setting and quantity. Cells that do not apply are empty."""
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows([theory.Row._fields, *self.sweep.rows])
+        rows = (row._replace(activation=_inert(row.activation)) for row in self.sweep.rows)
+        csv.writer(text, lineterminator="\n").writerows([theory.Row._fields, *rows])
         return text.getvalue()
 
     def html(self) -> str:
+        """The text of one self-contained page."""
+        return self.page().html()
+
+    def page(self) -> Page:
+        """The page, which a notebook shows."""
         from matplotlib.figure import Figure
 
         from nnft import plot
@@ -148,7 +160,12 @@ class SweepReport:
             "has heavy tails.",
             pictures=pictures,
             footer=[f"Seed {self.sweep.seed}."],
-        ).html()
+        )
+
+
+def _inert(name: str) -> str:
+    """Text that no spreadsheet runs as a formula."""
+    return name if name[:1].isalnum() or name[:1] == "_" else f"'{name}"
 
 
 def _cell(value: str | float) -> str:

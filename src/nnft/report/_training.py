@@ -8,7 +8,6 @@ from nnft.report._words import aligned, number
 from nnft.theory import Training
 
 _LAZY_DRIFT = 0.1
-_COLUMNS = ("train_error", "test_error", "ntk_drift", "output_kurtosis", "correlation_depth")
 _NAMES = {"ntk": "NTK", "standard": "standard", "mup": "maximal-update"}
 
 
@@ -34,10 +33,10 @@ def paragraph(trained: Training) -> str:
 
 
 def table(trained: Training) -> Table:
-    found = {name: both[1] for name, both in trained.quantities().items() if name in _COLUMNS}
-    shown = sorted({*range(0, len(trained.steps), 3), len(trained.steps) - 1})
-    rows = [[f"{trained.steps[i]:,}", *(str(own[i]) for own in found.values())] for i in shown]
-    return Table("Training", ["steps", *(name.replace("_", " ") for name in found)], rows)
+    columns, rows = trained.table()
+    shown = sorted({*range(0, len(rows), 3), len(rows) - 1})
+    names = [name.replace("_", " ") for name in columns]
+    return Table("Training", names, [[f"{rows[i][0]:,}", *map(str, rows[i][1:])] for i in shown])
 
 
 def record(trained: Training) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def network(found: Diagnosis) -> str:
         else f"widths {min(widths):,} to {max(widths):,}"
     )
     bulk, layers = found.bulk, f"{found.depth:,} hidden layer{'s' * (found.depth > 1)}"
-    settings = f"{bulk.activation.name}, σw = {bulk.sigma_w:.6g}, σb = {bulk.sigma_b:.6g}"
+    settings = f"{bulk.activation.label}, σw = {bulk.sigma_w:.6g}, σb = {bulk.sigma_b:.6g}"
     return f"{layers} of {width}; {settings if found.uniform else f'mixed, most often {settings}'}"
 
 

@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.errors import InputError, NumericalError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._corrections import corrections
 from nnft.theory._display import Brief
 from nnft.theory._probes import readout_kernels
@@ -42,7 +43,13 @@ class Action(Brief):
 def effective_action(
     net: nn.Sequential, x: ArrayLike, *, memory: Memory = DEFAULT_MEMORY
 ) -> Action:
-    """The couplings of the output's distribution at the rows of `x`."""
+    """The quadratic and quartic couplings of the output's distribution, to order 1/width.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, none of them repeated, proportional or zero.
+        memory: The budget for working memory.
+    """
     found = corrections(net, x, ntk=False, tolerance=1e-9, memory=memory)
     _check_invertible(found.kernel, "Remove repeated, proportional or zero inputs")
     inverse, raised = np.linalg.inv(found.kernel), found.four_point
@@ -54,6 +61,8 @@ def effective_action(
 
 @dataclass(frozen=True, repr=False)
 class PosteriorMean(Brief):
+    """The Bayesian prediction at each test input."""
+
     infinite_width: np.ndarray
     """The mean of the Gaussian process."""
     correction: np.ndarray
@@ -61,6 +70,7 @@ class PosteriorMean(Brief):
 
     @property
     def mean(self) -> np.ndarray:
+        """The sum of the two."""
         return self.infinite_width + self.correction
 
 
@@ -73,9 +83,17 @@ def posterior_mean(
     noise: float,
     memory: Memory = DEFAULT_MEMORY,
 ) -> PosteriorMean:
-    """The Bayesian prediction of one output at `x_test`, to order 1/width.
+    """The Bayesian prediction of one output, to order 1/width.
 
-    The prior is the network's initialisation, and `y` has Gaussian noise of variance `noise`.
+    The prior is the network's initialisation.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The training inputs, of shape (P, features).
+        y: One target for each row of `x`.
+        x_test: The inputs at which to predict.
+        noise: The variance of the Gaussian noise on `y`.
+        memory: The budget for working memory.
     """
     x, y, x_test, noise = _problem(x, y, x_test, noise)
     train, test = slice(len(x)), slice(len(x), None)
@@ -94,6 +112,7 @@ def posterior_mean(
     return PosteriorMean(*np.concatenate(parts, axis=1))
 
 
+@sampling.long_job()
 def measure_posterior_mean(
     net: nn.Sequential,
     x: ArrayLike,
@@ -103,8 +122,22 @@ def measure_posterior_mean(
     noise: float,
     samples: int = 10_000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Estimate:
-    """The same at any width: each drawn kernel's prediction, weighted by its evidence."""
+    """`posterior_mean` at any width: each drawn kernel's prediction, weighted by its evidence.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The training inputs, of shape (P, features).
+        y: One target for each row of `x`.
+        x_test: The inputs at which to predict.
+        noise: The variance of the Gaussian noise on `y`.
+        samples: How many networks to draw.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
+    """
     x, y, x_test, noise = _problem(x, y, x_test, noise)
     draws = readout_kernels(net, np.vstack([x, x_test]), samples, seed)
     noisy = draws[:, : len(x), : len(x)] + noise * np.eye(len(x))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike, moments
-from nnft.errors import NoTheoryError
+from nnft.errors import NoTheoryError, NumericalError
 from nnft.theory._fixed_point import (
     CRITICAL_BAND,
     VANISHING,
@@ -61,6 +61,7 @@ class BetaFunction:
 
     @property
     def kind(self) -> Kind:
+        """ "relevant", "marginal" or "irrelevant", as y is above, within 1e-3 of, or below zero."""
         return kind_of(self.y)
 
     @property
@@ -93,6 +94,10 @@ class BetaFunction:
         ]
         for _ in range(_checks.integer("layers", layers, 0, 10**5)):
             values.append(self.step(values[-1]))
+            if not np.all(values[-1] < 1e300):
+                raise NumericalError(
+                    f"The flow overflows after {len(values) - 1} layers. Use fewer."
+                )
         return np.array(values)
 
 
@@ -108,10 +113,15 @@ def beta_function(
     coupling: str = "decorrelation",
     width: int | None = None,
 ) -> BetaFunction:
-    """The flow of one coupling with depth.
+    """The flow of one coupling with depth, in an MLP of equal layers.
 
-    `coupling` is "variance" (K), "decorrelation" (1 − c, at the fixed variance) or "quartic"
-    (u = V/K², at the fixed variance, which needs `width`).
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        coupling: "variance" (K), "decorrelation" (1 − c) or "quartic" (u = V/K²). The last two flow
+            at the fixed variance.
+        width: The layers' width, which the quartic coupling needs.
     """
     coupling = _checks.choice("coupling", coupling, COUPLINGS)
     phi = activations.get(activation)

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, sampling
+from nnft._files import PathLike
 from nnft.activations import ActivationLike
 from nnft.errors import InputError, NoTheoryError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._beta import COUPLINGS, Kind, kind_of
 from nnft.theory._display import Brief
 from nnft.theory._fixed_point import CRITICAL_BAND, fixed_point
@@ -64,10 +65,16 @@ def fit_beta(
     centre: float = 0.0,
     source: bool = False,
 ) -> FittedBeta:
-    """Fit the measured change in one layer at each `coupling`, from any kind of network.
+    """Fit a beta function to measurements of your own, from any kind of network.
 
     Two higher powers are fitted too if there are enough points, so that they do not bias y and a.
-    Without `source`, the centre is taken to be a fixed point.
+
+    Args:
+        coupling: The values of g that were fed to a layer.
+        change: The measured g⁺ − g at each.
+        power: That of the second term: 2, or 1.5 for an activation with a kink.
+        centre: The value of g to expand about.
+        source: Fit a constant too. Without it, the centre is taken to be a fixed point.
     """
     g, power = _checks.array("coupling", coupling), _checks.real("power", power, 1.1, 4)
     centre, source = _checks.real("centre", centre), _checks.flag("source", source)
@@ -96,6 +103,7 @@ def fit_beta(
     return FittedBeta(g, change, fit[0], fit[1], fit[2], power, centre)
 
 
+@sampling.long_job()
 def measure_beta(
     activation: ActivationLike,
     sigma_w: float,
@@ -105,8 +113,22 @@ def measure_beta(
     width: int = 256,
     samples: int = 10_000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> FittedBeta:
-    """Fit `beta_function`'s form to finite layers. The theory only says which variance to feed."""
+    """Fit `beta_function`'s form to finite layers. The theory only says which variance to feed.
+
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        coupling: As in `beta_function`.
+        width: The number of units.
+        samples: How many layers to draw at each value of the coupling.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
+    """
     coupling, phi = _checks.choice("coupling", coupling, COUPLINGS), activations.get(activation)
     point = fixed_point(phi, sigma_w, sigma_b)
     stage = Stage(_checks.integer("width", width), phi, sigma_w, sigma_b)

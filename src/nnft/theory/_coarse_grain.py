@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.errors import InputError, NoTheoryError
-from nnft.sampling import Ensemble
+from nnft.sampling import Ensemble, Executor
 from nnft.theory import _modes
 from nnft.theory._corrections import vertex_only
 from nnft.theory._display import Tabular
@@ -23,7 +24,7 @@ _MOST_LEARNED = 2000
 
 @dataclass(frozen=True, repr=False)
 class CoarseGraining(Tabular):
-    """One item for each cutoff, from the coarsest."""
+    """What `coarse_grain` found: one item for each cutoff, from the coarsest."""
 
     basis: str
     kept: np.ndarray
@@ -40,11 +41,13 @@ class CoarseGraining(Tabular):
         """g/(k(k + 2)). It is u at k = 1, and stays u if the kernel only changes in size."""
         return self.coupling / (self.kept * (self.kept + 2))
 
-    def _table(self) -> tuple[list[str], list[Any]]:
+    def table(self) -> tuple[list[str], list[Any]]:
+        """The names of the columns that `print` shows, and their rows."""
         columns = self.kept, self.scale, self.coupling, self.per_mode
         return ["kept", "scale", "coupling", "per_mode"], list(zip(*columns, strict=True))
 
 
+@sampling.long_job("modes")
 def coarse_grain(
     source: Ensemble | ArrayLike,
     x: ArrayLike,
@@ -57,6 +60,8 @@ def coarse_grain(
     neighbours: int = 5,
     noise: float = 0.1,
     memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> CoarseGraining:
     """Integrate out all but the coarsest k modes, for each k up to `modes`.
 
@@ -72,6 +77,8 @@ def coarse_grain(
         neighbours: For "laplacian", how many neighbours each input is joined to.
         noise: For "learned", the noise on each variable, relative to the mean variance.
         memory: The budget for working memory.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
     """
     x, basis = _checks.inputs("x", x), _checks.choice("basis", basis, BASES)
     most, draws = _checks.integer("modes", modes, 1, 10**9), None

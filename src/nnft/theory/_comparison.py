@@ -6,9 +6,11 @@ from itertools import combinations
 
 from numpy.typing import ArrayLike
 
-from nnft import _checks
+from nnft import _checks, sampling
+from nnft._files import PathLike
 from nnft._terminal import Shown, table
 from nnft.errors import InputError
+from nnft.sampling import Executor
 from nnft.theory._display import Brief
 from nnft.theory._gaussian_limit import Builder, GaussianLimit, gaussian_limit
 from nnft.theory._probes import whole_numbers
@@ -19,6 +21,8 @@ STATISTICS = ("alpha4", "alpha6", "amplitude", "depth_exponent")
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Brief, Shown):
+    """What `compare` found, by the architectures' names. Printing it gives the tables."""
+
     limits: dict[str, GaussianLimit]
     symmetries: dict[str, dict[str, Symmetry]]
 
@@ -58,6 +62,7 @@ class Comparison(Brief, Shown):
         return "\n\n".join([*blocks, "\n".join(verdicts)])
 
 
+@sampling.long_job()
 def compare(
     builders: Mapping[str, Builder],
     x: ArrayLike,
@@ -66,8 +71,21 @@ def compare(
     depths: Sequence[int] = (2, 4, 8),
     samples: int = 20_000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Comparison:
-    """`gaussian_limit` and `symmetries` of each named architecture, on the same inputs."""
+    """`gaussian_limit` and `symmetries` of each named architecture, on the same inputs.
+
+    Args:
+        builders: For each name, a function that makes a network from a list of hidden widths.
+        x: Two inputs or more.
+        widths: Three or more widths.
+        depths: Two or more depths.
+        samples: How many networks to draw at each size.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
+    """
     if not isinstance(builders, Mapping) or not builders:
         raise InputError("`builders` must map names to functions, such as {'mlp': nn.mlp}.")
     limits, kept, seed = {}, {}, _checks.seed(seed)

@@ -154,7 +154,17 @@ def vertex(
     normalize: bool = False,
     memory: Memory = DEFAULT_MEMORY,
 ) -> np.ndarray:
-    """`corrections(…).V` alone. With one hidden layer it is exact."""
+    """V[ab,cd] = Cov(Gab, Gcd) to leading order: `corrections(…).V` alone, and faster.
+
+    With one hidden layer it is exact.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, of shape (P, features).
+        at: Chosen entries (a, b, c, d), in place of the whole tensor.
+        normalize: Divide by the standard deviation at each index.
+        memory: The budget for working memory.
+    """
     return vertex_only(net, x, at, normalize, memory).V
 
 
@@ -166,7 +176,15 @@ def four_point(
     normalize: bool = False,
     memory: Memory = DEFAULT_MEMORY,
 ) -> np.ndarray:
-    """`corrections(…).four_point` alone: the connected four-point function."""
+    """The connected four-point function: `corrections(…).four_point` alone, and faster.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, of shape (P, features).
+        at: Chosen entries (a, b, c, d), in place of the whole tensor.
+        normalize: Divide by the standard deviation at each index.
+        memory: The budget for working memory.
+    """
     return vertex_only(net, x, at, normalize, memory).four_point
 
 

@@ -11,6 +11,9 @@ from jax import Array, lax
 
 from nnft import kernels, nn
 
+RECORDED, PROBES = 64, 4
+"""At how many test inputs the outputs are kept, and at how many the kernels."""
+
 
 class Data(NamedTuple):
     x: Any
@@ -42,8 +45,6 @@ class Descent(eqx.Module):
     rate: np.ndarray
     maximal_update: bool = eqx.field(static=True)
     batch_size: int | None = eqx.field(static=True)
-    recorded: int = eqx.field(static=True)
-    probes: int = eqx.field(static=True)
 
     def width(self, shape: tuple[int, ...]) -> int:
         """The fan-in of the read-out, if the output is divided by its root, and otherwise 1."""
@@ -83,7 +84,8 @@ class Descent(eqx.Module):
                 update = optax.with_extra_args_support(self.optimizer).update
                 extras = {"value": value, "grad": gradient, "value_fn": loss}  # for line searches
                 change, memory = update(gradient, memory, params, **extras)
-            params = jax.tree.map(lambda p, c, s: p + self.rate * s * c, params, change, scales)
+            rate = jnp.asarray(self.rate, y.dtype)
+            params = jax.tree.map(lambda p, c, s: p + rate * s * c, params, change, scales)
             return params, memory, key
 
         return lax.fori_loop(jnp.zeros_like(steps), steps, step, state)
@@ -107,12 +109,12 @@ class Descent(eqx.Module):
         params = state[0]
         outputs = self.predict(params, data.x_test)
         errors = [_errors(self.predict(params, data.x), data.y), _errors(outputs, data.y_test)]
-        probes, stop = data.x_test[: self.probes], _first_with_parameters(params) + 1
+        probes, stop = data.x_test[:PROBES], _first_with_parameters(params) + 1
         draw = kernels.differentiate(self.net, params, probes)
         first = nn.Sequential(*self.net.layers[:stop]).apply(params[:stop], probes)
-        last = (outputs[: self.probes] ** 2).mean() * self.width(probes.shape[1:])
+        last = (outputs[:PROBES] ** 2).mean() * self.width(probes.shape[1:])
         return Record(
-            outputs[: self.recorded],
+            outputs[:RECORDED],
             jnp.array(errors),
             draw.nngp[-1],
             draw.ntk[..., 0, 0],

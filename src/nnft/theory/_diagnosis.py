@@ -9,10 +9,11 @@ from itertools import islice
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, activations, kernels, nn
+from nnft import _checks, activations, kernels, nn, sampling
+from nnft._files import PathLike
 from nnft.activations import CriticalInit
 from nnft.errors import InputError, NoCriticalPointError, NoTheoryError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._display import Brief
 from nnft.theory._fixed_point import CRITICAL_BAND, FixedPoint, classify, fixed_point
 from nnft.theory._flow import Flow, flow
@@ -62,6 +63,7 @@ class Diagnosis(Brief):
 
     @property
     def depth(self) -> int:
+        """The number of hidden layers."""
         return len(self.hidden)
 
     @property
@@ -71,6 +73,7 @@ class Diagnosis(Brief):
 
     @property
     def regime(self) -> str:
+        """ "near-Gaussian", "perturbative" or "strongly coupled"."""
         if self.u < NEAR_GAUSSIAN:
             return "near-Gaussian"
         return "perturbative" if self.u <= STRONGLY_COUPLED else "strongly coupled"
@@ -105,10 +108,27 @@ class Diagnosis(Brief):
         return bool(np.abs(log_variance[np.isfinite(log_variance)]).max() < _LOG_VARIANCE_MEASURED)
 
 
-def diagnose(net: nn.Sequential, x: ArrayLike, *, rows: int = 12, seed: int = 0) -> Diagnosis:
-    """Calculate the phase and the interaction strength, and measure the latter.
+@sampling.long_job()
+def diagnose(
+    net: nn.Sequential,
+    x: ArrayLike,
+    *,
+    rows: int = 12,
+    seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
+) -> Diagnosis:
+    """Calculate an MLP's phase and interaction strength, and measure the latter.
 
-    Only `rows` rows of `x` are used: a typical one, and a seeded choice of the others.
+    `report.make` puts the result in words.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, of shape (P, features).
+        rows: How many rows of `x` to use, from 2 to 64: a typical one, and a seeded choice.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws.
     """
     first, hidden = stages(net)
     x, seed = _checks.inputs("x", x), _checks.seed(seed)

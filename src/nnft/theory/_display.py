@@ -33,11 +33,11 @@ class Tabular(Brief, _terminal.Shown, abc.ABC):
     """A result that prints as a table, and is one in a notebook."""
 
     @abc.abstractmethod
-    def _table(self) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
+    def table(self) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
         """The names of the columns, and the rows."""
 
     def _cells(self) -> tuple[Sequence[str], list[list[str]]]:
-        columns, rows = self._table()
+        columns, rows = self.table()
         if len(rows) > _MOST_ROWS:
             rows = [*rows[: _MOST_ROWS // 2], ["…"] * len(columns), *rows[-_MOST_ROWS // 2 :]]
         return columns, [list(map(_cell, row)) for row in rows]

@@ -21,9 +21,13 @@ MAX_ORDER = 64
 def exact_cumulant(
     net: nn.Sequential, x: ArrayLike, order: int, *, normalize: bool = False
 ) -> float:
-    """The output's cumulant at the one row of `x`, for relu, leaky_relu, abs and linear networks.
+    """The output's cumulant at one input, to all orders in 1/width.
 
-    `normalize` divides by the variance to the power order/2.
+    Args:
+        net: An MLP of relu, leaky_relu, abs or linear units.
+        x: The input, of shape (1, features).
+        order: From 1 to 64.
+        normalize: Divide by the variance to the power order/2.
     """
     order = _checks.integer("order", order, 1, MAX_ORDER)
     normalize = _checks.flag("normalize", normalize)

@@ -43,6 +43,7 @@ class FixedPoint:
 
     @property
     def variance_depth_scale(self) -> float:
+        """The layers in which K − K* shrinks e-fold."""
         return float(depth_scale(self.chi_parallel))
 
     @property
@@ -73,8 +74,12 @@ def fixed_point(
 ) -> FixedPoint:
     """The phase of an initialisation, with its fixed point and susceptibilities.
 
-    `start` is the first layer's variance. It matters where there are several fixed points, as for
-    gelu and silu. Left out, it is 1, or K* if the sigmas are those of a critical point.
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        start: The first layer's variance. It matters where there are several fixed points, as for
+            gelu and silu. Left out, it is 1, or K* if the sigmas are those of a critical point.
     """
     phi = activations.get(activation)
     sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
@@ -112,7 +117,15 @@ def correlation_map(
     variance: float,
     correlation: ArrayLike,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The correlation after one more layer, and its slope, for two inputs of equal variance."""
+    """The correlation after one more layer, and its slope, for two inputs of equal variance.
+
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        variance: That of both inputs before the layer.
+        correlation: Their correlation there: a number or an array, from −1 to 1.
+    """
     phi, std = activations.get(activation), math.sqrt(_checks.real("variance", variance, 1e-300))
     sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
     correlation = _checks.array("correlation", correlation, -1 - 1e-3, 1 + 1e-3)
@@ -152,7 +165,7 @@ def _settle(phi: Activation, weight: float, bias: float, start: float) -> tuple[
     if abs(first) <= _ROUNDING:
         return start, start
     # Dense near the start, so that a pair of close fixed points is not stepped over.
-    end = max(UNBOUNDED, 1e6 * start * (1 + first)) if first > 0 else VANISHING
+    end = min(max(UNBOUNDED, 1e6 * start * (1 + first)), 1e300) if first > 0 else VANISHING
     path = start * (end / start) ** (np.linspace(0, 1, 384) ** 3)
     drifts = np.empty(0)
     for stretch in np.split(path, 4):

@@ -35,6 +35,7 @@ class Flow(Brief):
 
     @property
     def variance(self) -> np.ndarray:
+        """K."""
         with np.errstate(over="ignore"):
             return np.exp(self.log_variance)
 
@@ -54,7 +55,12 @@ def in_range(log_std: np.ndarray, order: int) -> np.ndarray:
 
 
 def flow(net: nn.Sequential, x: ArrayLike) -> Flow:
-    """Follow each input on its own through the network."""
+    """Follow each input's variance and couplings through an MLP, to leading order in 1/width.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, of shape (P, features).
+    """
     first, hidden = stages(net)
     return flow_from((embedded(first, x) ** 2).sum(1), hidden)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnft import sampling
-from nnft.sampling import Estimate
+from nnft._files import PathLike
+from nnft.sampling import Estimate, Executor
 from nnft.theory._beta import BetaFunction, beta_function
 from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
 from nnft.theory._display import Brief
@@ -53,13 +54,29 @@ class FlowCase(Brief):
 
 @dataclass(frozen=True, repr=False)
 class FlowScan(Brief):
+    """What `scan_flows` found, for `plot.coupling_flows` and `plot.propagation`."""
+
     coupling: str
     """"decorrelation" if there is a chaotic phase at a finite variance, else "variance"."""
     cases: list[FlowCase]
 
 
-def scan_flows(found: Diagnosis, *, effort: float = 1.0) -> FlowScan:
-    """Follow the network's commonest layer through twenty repeats, at three values of σw."""
+@sampling.long_job("effort")
+def scan_flows(
+    found: Diagnosis,
+    *,
+    effort: float = 1.0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
+) -> FlowScan:
+    """Follow the network's commonest layer through twenty repeats, at three values of σw.
+
+    Args:
+        found: The result of `diagnose`.
+        effort: Scales the number of networks drawn, from 0.01 to 10,000.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `effort` extends it.
+    """
     found, effort = checked_diagnosis(found), checked_effort(effort)
     centre = ordered_edge(found) or found.bulk.sigma_w
     width = min(found.bulk.width, WIDEST_MEASURED)

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
+from nnft._files import PathLike
 from nnft.errors import InputError, NumericalError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._display import Brief
 from nnft.theory._probes import readout_kernels, whole_numbers
 
@@ -34,6 +35,7 @@ class GaussianLimit(Brief):
 
     @property
     def alpha6(self) -> Estimate:
+        """The same for R₆."""
         return self._alpha(self.couplings[:, 1])
 
     @property
@@ -63,6 +65,7 @@ def _fit(columns: list[np.ndarray], y: Estimate) -> Estimate:
     return sampling.derive(lambda values: solver @ values, y)
 
 
+@sampling.long_job()
 def gaussian_limit(
     build: Builder,
     x: ArrayLike,
@@ -71,8 +74,23 @@ def gaussian_limit(
     depths: Sequence[int] = (2, 4, 8),
     samples: int = 20_000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> GaussianLimit:
-    """Measure the first row of `x` at each width and the least depth, and at each depth."""
+    """Measure how an architecture's output becomes Gaussian with width, and less so with depth.
+
+    Each width is measured at the least depth, and each depth at the largest width.
+
+    Args:
+        build: Makes a network from a list of hidden widths, as `nn.mlp` does.
+        x: Inputs, of which the first is used.
+        widths: Three or more widths.
+        depths: Two or more depths.
+        samples: How many networks to draw at each size.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
+    """
     x, seed = _checks.inputs("x", x)[:1], _checks.seed(seed)
     _checks.instance("build", build, Callable, "a function of the hidden widths, such as nn.mlp")
     across, deeper = whole_numbers("widths", widths), whole_numbers("depths", depths, 10_000)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, nn
-from nnft.errors import NoTheoryError
+from nnft.errors import NoTheoryError, NumericalError
 
 
 def partial_jacobians(net: nn.Sequential, x: ArrayLike) -> np.ndarray:
@@ -19,7 +19,8 @@ def partial_jacobians(net: nn.Sequential, x: ArrayLike) -> np.ndarray:
     steps: list[np.ndarray] = []
     for index, layer in enumerate(net.layers):
         try:
-            variance, gaussian, factor = _step(layer, variance, gaussian)
+            with np.errstate(over="ignore"):
+                variance, gaussian, factor = _step(layer, variance, gaussian)
         except NoTheoryError as error:
             raise NoTheoryError(
                 f"{net.describe(index)} has no formula for its Jacobian: {error}. Measure it with "
@@ -57,6 +58,8 @@ def _step(
     if not (gaussian or isinstance(layer, nn.RmsNorm)):
         raise NoTheoryError("its input is not Gaussian")
     if isinstance(layer, nn.Pointwise):
+        if np.isinf(variance).any():
+            raise NumericalError("The variance overflows. Lower sigma_w or the depth.")
         averages = activations.moments(layer.activation, variance)
         if np.isnan(averages.square).any():
             raise activations.unresolved(layer.activation, variance.max())

@@ -9,7 +9,7 @@ import numpy as np
 from nnft import kernels, nn
 from nnft._checks import Memory
 from nnft.errors import NoTheoryError, NumericalError, TooLargeError
-from nnft.theory._descent import Data, Descent
+from nnft.theory._descent import PROBES, RECORDED, Data, Descent
 from nnft.theory._trained import KernelLimit
 
 
@@ -38,7 +38,7 @@ def kernel_limit(
         return None, "In the kernel limit this learning rate diverges."
 
     targets, reach, rows = np.vstack([data.y, data.y_test]), ntk @ vectors / values, []
-    probes, recorded = (slice(count, count + n) for n in (descent.probes, descent.recorded))
+    probes, recorded = (slice(count, count + n) for n in (PROBES, RECORDED))
     for time in steps:
         weights = reach * (1 - np.linalg.matrix_power(step, time)[:, 0, 0]) @ vectors.T
         mean, moved = weights @ data.y, weights @ prior[:count, :count] / 2 - prior[:, :count]

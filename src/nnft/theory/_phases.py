@@ -47,9 +47,15 @@ class PhaseDiagram(Brief):
 def phase_diagram(
     activation: ActivationLike, sigma_w: ArrayLike, sigma_b: ArrayLike, *, start: float = 1.0
 ) -> PhaseDiagram:
-    """`fixed_point` for every `sigma_w` and `sigma_b`, from a first-layer variance of `start`.
+    """`fixed_point` for a whole plane of initialisations at once.
 
     The Gaussian averages are tabulated once against the variance, and interpolated to about 1e-6.
+
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: A list of values, up to 1,000.
+        sigma_b: Another.
+        start: The first layer's variance.
     """
     phi, start = activations.get(activation), _checks.real("start", start, 1e-9, 1e9)
     sigma_w, sigma_b = _axis("sigma_w", sigma_w, 1e-20), _axis("sigma_b", sigma_b, 0)

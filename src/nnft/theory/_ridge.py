@@ -13,7 +13,7 @@ from nnft.theory._display import Brief
 
 @dataclass(frozen=True, repr=False)
 class RenormalisedRidge(Brief):
-    """It assumes Gaussian features and many samples."""
+    """What `renormalised_ridge` found. It assumes Gaussian features and many samples."""
 
     eigenvalues: np.ndarray
     """Largest first."""
@@ -39,10 +39,13 @@ class RenormalisedRidge(Brief):
 
 
 def renormalised_ridge(eigenvalues: ArrayLike, samples: int, ridge: float) -> RenormalisedRidge:
-    """The effective ridge of kernel regression on `samples` points.
+    """The effective ridge of kernel regression, once its weak modes are integrated out.
 
-    `eigenvalues` are the kernel's under the data distribution: for a kernel matrix of M inputs,
-    its eigenvalues over M. `ridge` is the number added to the training kernel's diagonal.
+    Args:
+        eigenvalues: The kernel's under the data distribution: for a kernel matrix of M inputs, its
+            eigenvalues over M.
+        samples: The number of training points.
+        ridge: The number added to the training kernel's diagonal.
     """
     spectrum = _checks.array("eigenvalues", eigenvalues, -1e100, 1e100)
     if spectrum.ndim != 1 or not spectrum.size:

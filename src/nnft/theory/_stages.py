@@ -46,7 +46,7 @@ def stages(net: nn.Sequential, *, any_weights: bool = False) -> tuple[nn.Dense, 
 
 
 def is_dense(net: nn.Sequential, *, any_weights: bool = False) -> bool:
-    """Whether the network has `stages`."""
+    """Whether the network is an MLP, with Gaussian weights unless `any_weights`."""
     try:
         stages(net, any_weights=any_weights)
     except NoTheoryError:

@@ -10,8 +10,9 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn, sampling
+from nnft._files import PathLike
 from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._diagnosis import choose_rows
 from nnft.theory._display import Brief
 from nnft.theory._probes import checked_effort, relative_variance
@@ -63,6 +64,7 @@ class _Draw(eqx.Module):
         return self.net.draw_profile(key, x)
 
 
+@sampling.long_job("effort")
 def survey(
     net: nn.Sequential,
     x: ArrayLike | nn.Inputs,
@@ -70,8 +72,20 @@ def survey(
     rows: int = 12,
     seed: int = 0,
     effort: float = 1.0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Survey:
-    """Follow `rows` rows of `x` through the layers, at infinite width and in sampled networks."""
+    """Follow the data through any network's layers, at infinite width and in sampled networks.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The inputs, as an array or as `nn.Inputs`.
+        rows: How many rows of `x` to use, from 2 to 64: a typical one, and a seeded choice.
+        seed: Equal seeds give equal draws.
+        effort: Scales the number of networks drawn, from 0.01 to 10,000.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `effort` extends it.
+    """
     net, inputs, seed = nn.as_network(net), nn.checked_inputs("x", x), _checks.seed(seed)
     net.check_shape("x", inputs.shape)
     effort = checked_effort(effort)

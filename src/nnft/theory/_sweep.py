@@ -3,24 +3,28 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from functools import partial
+from itertools import chain, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, activations, kernels, nn, sampling
+from nnft import _checks, activations, nn, sampling
+from nnft._files import PathLike
 from nnft.activations import ActivationLike
-from nnft.errors import InputError, NoCriticalPointError, NumericalError
-from nnft.sampling import Estimate
+from nnft.errors import InputError, NoCriticalPointError
+from nnft.sampling import Executor
+from nnft.theory._course import Course, plan_course
 from nnft.theory._display import Tabular
-from nnft.theory._fixed_point import fixed_point
-from nnft.theory._flow import flow
 from nnft.theory._stages import stages
-from nnft.theory._training import train
+from nnft.theory._sweep_points import Cells, Point, at_initialisation, cells
+from nnft.theory._training import train_all
 
 SETTINGS = ("activation", "width", "depth", "sigma_w", "sigma_b", "learning_rate", "steps")
+"""What a sweep can vary: the first columns of a `Row`."""
 MOST_NETWORKS = 2500
+_COURSES_AT_ONCE = 64
 
 
 class Row(NamedTuple):
@@ -43,7 +47,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Tabular):
-    """`pandas.DataFrame(sweep.rows)` is the table."""
+    """What `sweep` found. `pandas.DataFrame(found.rows)` is the whole table."""
 
     rows: list[Row]
     swept: list[str]
@@ -52,7 +56,13 @@ class Sweep(Tabular):
     """The settings that gave no result, and why."""
     seed: int
 
+    def table(self) -> tuple[Sequence[str], list[Any]]:
+        """The names of the columns that `print` shows, and their rows."""
+        columns = [*self.swept, "quantity", "theory", "measured", "error"]
+        return columns, [[getattr(row, name) for name in columns] for row in self.rows]
 
+
+@sampling.long_job("networks")
 def sweep(
     x: ArrayLike,
     y: ArrayLike | None = None,
@@ -71,105 +81,122 @@ def sweep(
     networks: int | None = None,
     samples: int = 4000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Sweep:
-    """Try every combination of the settings, each of which takes one value or a list.
+    """Calculate, measure and perhaps train MLPs at every combination of the settings.
 
-    Each network is calculated at the input of median length, and measured there with `samples`
-    draws (0 for none). With targets `y`, an ensemble is also trained, as in `train`.
+    The seven settings from `activation` to `steps` each take one value or a list. A combination
+    that diverges or has no critical point is left out, with a note.
+
+    Args:
+        x: The inputs, of shape (P, features). At initialisation, that of median length is used.
+        y: Targets. With them an ensemble is also trained at each setting, as in `train`.
+        x_test: Inputs that are not trained on.
+        y_test: Their targets.
+        activation: As in `nn.mlp`.
+        width: The units in each hidden layer.
+        depth: The number of hidden layers.
+        sigma_w: By default, critical.
+        sigma_b: By default, critical.
+        learning_rate: By default, as in `train`.
+        steps: The training steps after which to record.
+        optimizer: An optax optimiser. Left out, it is plain gradient descent.
+        parameterization: "ntk", "standard" or "mup".
+        networks: How many to train at each setting.
+        samples: How many to draw at initialisation: at least 64, or 0 for theory alone.
+        seed: Fixes all draws.
+        executor: Where to run: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the work. More `samples` or `networks` extend it.
     """
     x, seed = _checks.inputs("x", x), _checks.seed(seed)
-    samples = samples and _checks.integer("samples", samples, 64)
-    if y is None and (learning_rate is not None or optimizer is not None):
-        raise InputError("A learning rate or an optimiser needs targets `y` to train on.")
+    nn.check_rows("x", x.shape)
+    if samples := _checks.integer("samples", samples, 0):
+        _checks.integer("samples", samples, 64)
+    if y is None and any(
+        a is not None for a in (learning_rate, optimizer, networks, x_test, y_test)
+    ):
+        raise InputError("A learning rate, optimiser, `networks` or test data need targets `y`.")
     given = activation, width, depth, sigma_w, sigma_b, learning_rate, None if y is None else steps
     grid = {name: _listed(name, value) for name, value in zip(SETTINGS, given, strict=True)}
+    outputs = 1 if y is None else math.prod(_checks.array("y", y).shape[1:])
+    points, notes = _points(grid, outputs, seed)
+    plan = partial(
+        plan_course,
+        arrays=(x, y, x_test, y_test),
+        optimizer=optimizer,
+        steps=grid["steps"],
+        parameterization=parameterization,
+    )
+    courses = [
+        (point, plan(point.net, learning_rate=rate, seed=point.seed))
+        for point in points
+        for rate in (() if y is None else grid["learning_rate"])
+    ]
+
+    typical = x[np.argsort((x * x).sum(1))[len(x) // 2]][None]
+    found = chain(
+        at_initialisation(points, typical, samples),
+        _after_training(courses, networks, grid["steps"]),
+    )
+    rows: dict[int, list[Row]] = {point.seed: [] for point in points}
+    for point, row in found:
+        if isinstance(row, str):
+            notes.append(f"{point}: {row}")
+        else:
+            rows[point.seed].append(Row(*point.settings, *row))
+    if not any(rows.values()):
+        raise InputError(f"No setting gave a result. The first was {notes[0]}")
+    swept = sorted((n for n in SETTINGS if len(grid[n]) > 1), key=lambda name: -len(grid[name]))
+    return Sweep([*chain(*rows.values())], swept, notes, seed)
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    many = isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1)
+    values = list(islice(value, MOST_NETWORKS + 1)) if many else [value]
+    if not 0 < len(values) <= MOST_NETWORKS:
+        raise InputError(f"`{name}` must have 1 to {MOST_NETWORKS:,} values.")
+    return values
+
+
+def _points(grid: dict[str, list[Any]], outputs: int, seed: int) -> tuple[list[Point], list[str]]:
+    """The networks of the grid, and notes on those that cannot be built."""
     count = math.prod(len(grid[name]) for name in SETTINGS[:-1])
     if count > MOST_NETWORKS:
         raise InputError(
             f"The sweep has {count:,} combinations, and the limit is {MOST_NETWORKS:,}. Use fewer "
             "values, or theory.phase_diagram for a fine grid of sigmas."
         )
-    grid["activation"] = [activations.get(phi) for phi in grid["activation"]]
-    grid["depth"] = [_checks.integer("depth", value, 1, 10_000) for value in grid["depth"]]
-    grid["width"] = [_checks.integer("width", value) for value in grid["width"]]
-    typical = x[np.argsort((x * x).sum(1))[len(x) // 2]][None]
-    outputs = math.prod(np.asarray(y).shape[1:])
+    phis = [activations.get(phi) for phi in grid["activation"]]
+    axes = (
+        zip(phis, activations.labels(phis), strict=True),
+        [_checks.integer("width", value) for value in grid["width"]],
+        [_checks.integer("depth", value, 1, 10_000) for value in grid["depth"]],
+        grid["sigma_w"],
+        grid["sigma_b"],
+    )
+    points, notes = [], []
+    for number, ((phi, name), width, depth, *sigmas) in enumerate(product(*axes)):
+        try:
+            net = nn.mlp([width] * depth, phi, *sigmas, outputs=outputs)
+        except NoCriticalPointError as error:
+            notes.append(f"{name}, width {width}, depth {depth}: {error}")
+            continue
+        settings = name, width, depth, *stages(net)[1][0][2:]
+        points.append(Point(settings, net, (seed + number) % 2**63))
+    return points, notes
 
-    rows, notes = [], []
-    settings = list(product(*(grid[name] for name in SETTINGS[:5])))
-    with sampling.progress_bar("Sweep", len(settings)) as advance:
-        for number, (phi, units, layers, *sigmas) in enumerate(settings):
-            where = f"{phi.name}, width {units}, depth {layers}"
-            try:
-                net = nn.mlp([units] * layers, phi, *sigmas, outputs=outputs)
-            except NoCriticalPointError as error:
-                notes.append(f"{where}: {error}")
+
+def _after_training(
+    courses: list[tuple[Point, Course]], networks: int | None, steps: list[int]
+) -> Iterator[tuple[Point, Cells]]:
+    for start in range(0, len(courses), _COURSES_AT_ONCE):
+        points, own = zip(*courses[start : start + _COURSES_AT_ONCE], strict=True)
+        for point, trained in zip(points, train_all(list(own), networks), strict=True):
+            if isinstance(trained, str):
+                yield point, trained
                 continue
-            stage = stages(net)[1][0]
-            head = phi.name, units, layers, stage.sigma_w, stage.sigma_b
-            where += f", σw {stage.sigma_w:g}, σb {stage.sigma_b:g}"
-            try:
-                for found in _at_initialisation(net, typical, samples, seed + number):
-                    rows.append(Row(*head, None, None, *_cells(*found)))
-            except NumericalError as error:
-                notes.append(f"{where}: {error}")
-            for rate in grid["learning_rate"] if y is not None else ():
-                try:
-                    trained = train(
-                        *(net, x, y, x_test, y_test),  # type: ignore[arg-type]
-                        optimizer=optimizer,
-                        learning_rate=rate,
-                        steps=grid["steps"],
-                        networks=networks,
-                        parameterization=parameterization,
-                        seed=seed + number,
-                    )
-                except NumericalError as error:
-                    notes.append(f"{where}: {error}")
-                    continue
-                for name, (predicted, measured) in trained.quantities().items():
-                    for i in np.flatnonzero(np.isin(trained.steps, grid["steps"])):
-                        cells = _cells(
-                            name, None if predicted is None else predicted[i], measured[i]
-                        )
-                        rows.append(
-                            Row(*head, trained.learning_rate, int(trained.steps[i]), *cells)
-                        )
-            advance()
-    if not rows:
-        raise InputError(f"No setting gave a result. The first was {notes[0]}")
-    swept = sorted((n for n in SETTINGS if len(grid[n]) > 1), key=lambda name: -len(grid[name]))
-    return Sweep(rows, swept, notes, seed)
-
-
-def _listed(name: str, value: Any) -> list[Any]:
-    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not values:
-        raise InputError(f"`{name}` is an empty list. Give it one value or more.")
-    return values
-
-
-def _at_initialisation(
-    net: nn.Sequential, x: np.ndarray, samples: int, seed: int
-) -> Iterator[tuple[str, float, Estimate | None]]:
-    layers, (_, phi, sigma_w, sigma_b) = flow(net, x), stages(net)[1][0]
-    point = fixed_point(phi, sigma_w, sigma_b, start=np.clip(layers.variance[0, 0], 1e-60, 1e100))
-    yield "chi_perp", point.chi_perp, None
-    yield "depth_scale", point.depth_scale, None
-    draws = kernels.sample(net, x, samples, seed, ntk=False).nngp if samples else None
-    yield "variance", layers.variance[-1, 0], None if draws is None else sampling.mean(draws)[0, 0]
-    for name, order in ("kurtosis", 4), ("sixth_cumulant", 6):
-        measured = None
-        if draws is not None:
-            measured = sampling.cumulants(draws, order, conditional=True, normalize=True)[
-                (0,) * order
-            ]
-        yield name, layers.output_cumulant(order, normalize=True)[0], measured
-
-
-def _cells(name: str, theory: float | None, measured: Estimate | None) -> tuple[Any, ...]:
-    calculated = None if theory is None else float(theory)
-    if measured is None:
-        return name, calculated, None, None, None, None
-    numbers = float(measured.value), float(measured.error), bool(measured.reliable)
-    return name, calculated, *numbers, measured.samples
+            for name, (limit, measured) in trained.quantities().items():
+                for i in np.flatnonzero(np.isin(trained.steps, steps)):
+                    found = cells(name, None if limit is None else limit[i], measured[i])
+                    yield point, (trained.learning_rate, int(trained.steps[i]), *found)

@@ -6,26 +6,44 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn, sampling
+from nnft._files import PathLike
 from nnft.errors import InputError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 
 _ROUNDING = 1e-9
 
 
 class Symmetry(NamedTuple):
+    """What one change of the inputs leaves alone."""
+
     holds_for: Literal["each network", "the ensemble", "neither"]
     """"the ensemble" means that the kernel changes by less than four errors."""
     change: Estimate
     """The largest change of an entry of the kernel, over the mean variance."""
 
 
+@sampling.long_job()
 def symmetries(
-    net: nn.Sequential, x: ArrayLike, *, samples: int = 2000, seed: int = 0
+    net: nn.Sequential,
+    x: ArrayLike,
+    *,
+    samples: int = 2000,
+    seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> dict[str, Symmetry]:
     """Measure the kernel of the first two rows of `x`, before and after each transformation.
 
     They are "sign" (x → −x), "scaling" (f(x) → f(2x)/2), a "rotation" of the channels and, if
     there are positions, a cyclic "shift", a "reversal" and a "permutation" of the first such axis.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: Inputs, of which the first two are used.
+        samples: How many networks to draw.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
     """
     x = _checks.inputs("x", x)[:2]
     if len(x) < 2:

@@ -51,6 +51,7 @@ class Training(Tabular):
 
     @property
     def networks(self) -> int:
+        """The size of the ensemble."""
         return len(self.outputs)
 
     @property
@@ -83,10 +84,12 @@ class Training(Tabular):
 
     @property
     def test_error(self) -> Estimate:
+        """The same on the test data."""
         return self._errors[:, 1, 0]
 
     @property
     def gap(self) -> Estimate:
+        """The test error less the training error."""
         return self.test_error - self.train_error
 
     @property
@@ -174,7 +177,8 @@ class Training(Tabular):
         """The same average of κ₄, over that of κ₂². The quartic coupling is −kurtosis/κ₂²."""
         return self._cumulants[2]
 
-    def _table(self) -> tuple[list[str], list[Any]]:
+    def table(self) -> tuple[list[str], list[Any]]:
+        """The names of the columns that `print` shows, and their rows."""
         found = {name: both[1] for name, both in self.quantities().items() if name in _SHOWN}
         return ["steps", *found], list(zip(self.steps, *found.values(), strict=True))
 

@@ -1,29 +1,28 @@
-"""Training as a deformation of the ensemble: `train` and the prediction that it is set against."""
+"""Training as a deformation of the ensemble: `train`, and its chunks on the runner."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnft import _checks, kernels, nn, sampling
+from nnft import nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
-from nnft.errors import InputError, NumericalError
-from nnft.theory._descent import Data, Descent, Record, advance_all, start_all
+from nnft._files import PathLike
+from nnft.errors import NumericalError
+from nnft.sampling import Executor
+from nnft.theory._course import FEWEST_NETWORKS, Course, plan_course
+from nnft.theory._descent import Record, advance_all, start_all
 from nnft.theory._kernel_limit import kernel_limit
-from nnft.theory._trained import Training
+from nnft.theory._trained import KernelLimit, Training
 
-PARAMETERIZATIONS = ("ntk", "standard", "mup")
-_FEWEST_NETWORKS, _MOST_BY_DEFAULT = 8, 256
-_DEFAULT_WORK = 5e10
-"""Parameters times rows times steps times networks."""
-_RECORDED, _PROBES, _CHECKPOINTS = 64, 4, 13
-_NUMBERS_AT_ONCE = {"cpu": 2**18, "accelerator": 2**27}
-_LIVE_COPIES = 6
+_ROWS_JUDGED = 8
 
 
+@sampling.long_job("networks")
 def train(
     net: nn.Sequential,
     x: ArrayLike | nn.Inputs,
@@ -33,13 +32,15 @@ def train(
     *,
     optimizer: Any = None,
     learning_rate: float | None = None,
-    steps: int | Sequence[int] = 256,
+    steps: int | Sequence[int] | None = None,
     networks: int | None = None,
     parameterization: str | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     dtype: DTypeLike = "float64",
     memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Training:
     """Train independent networks on half the mean over inputs of |f(x) − y|². See `Training`.
 
@@ -52,167 +53,136 @@ def train(
         optimizer: Any optax optimiser. Left out, it is plain gradient descent.
         learning_rate: A factor on the optimiser's updates. For plain gradient descent the default
             is one that is safely stable at initialisation, and otherwise it is 1.
-        steps: How long to train, or a list of the steps at which to record.
+        steps: How long to train, or a list of the steps at which to record. By default 256, or as
+            few as 32 for a costly network.
         networks: The size of the ensemble. By default from 8 to 256, the more the cheaper they are.
         parameterization: "ntk", "standard" or "mup" (maximal update). By default, the layers' own.
         batch_size: Rows in each step, drawn for each network with replacement. By default, all.
         seed: Network i depends only on the seed and on i.
         dtype: The precision of training.
         memory: The budget for working memory.
+        executor: Where to train: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the trained networks' records. More `networks` extend it.
     """
-    net, seed = _reparameterised(nn.as_network(net), parameterization), _checks.seed(seed)
-    data, times = _data(net, x, y, x_test, y_test, dtype), _checkpoints(steps)
-    if batch_size is not None:
-        batch_size = _checks.integer("batch_size", batch_size, 1, len(data.x))
-    if networks is None:
-        rows = (batch_size or len(data.x)) * math.prod(data.x.shape[1:-1])
-        work = net.parameter_count(data.x.shape[1:]) * (rows + 32) * (times[-1] + 1.0)
-        networks = 2 ** int(
-            np.log2(np.clip(_DEFAULT_WORK / work, _FEWEST_NETWORKS, _MOST_BY_DEFAULT))
-        )
-    networks = _checks.integer("networks", networks, _FEWEST_NETWORKS, 10**7)
-    if optimizer is not None:
-        optimizer = _checked_optimizer(optimizer)
-    at_once, workers = _plan(net, data, networks, len(times), memory)
-    if learning_rate is None:
-        learning_rate = 1.0 if optimizer else _safe_rate(net, data.x, seed)
-    rate, maximal = _checks.real("learning_rate", learning_rate, 0), parameterization == "mup"
-    descent = Descent(
-        net, optimizer, np.asarray(rate, data.y.dtype), maximal, batch_size, _RECORDED, _PROBES
-    )
-
-    def job(chunk: int) -> list[Record]:
-        on_device = jax.device_put(data)
-        numbers = np.arange(chunk * at_once, (chunk + 1) * at_once)
-        states, records = start_all(descent, np.asarray(seed), numbers, on_device), []
-        for time, more in zip(times, np.diff(times, prepend=0), strict=True):
-            states, record = advance_all(descent, states, on_device, np.asarray(more))
-            records.append(jax.tree.map(np.asarray, record))
-            _check_stable(records, time, rate)
-        return jax.tree.map(lambda *leaves: np.stack(leaves, 1), *records)
-
-    chunks = sampling.run(job, -(-networks // at_once), "Training", most_workers=workers)
-    records = jax.tree.map(lambda *parts: np.concatenate(parts)[:networks], *chunks)
-    prediction, note = kernel_limit(descent, data, times, memory)
-    return Training(
-        steps=times,
-        learning_rate=rate,
-        parameterization=parameterization or net.layers[-1].parameterization,  # type: ignore[attr-defined]
-        depth=_depth(net, data.x.shape[1:]),
-        classifies=_classifies(data.y),
-        has_test=x_test is not None,
-        prediction=prediction,
-        prediction_note=note,
-        records=records,
+    course = plan_course(
+        net,
+        (x, y, x_test, y_test),
+        optimizer=optimizer,
+        learning_rate=learning_rate,
+        steps=steps,
+        parameterization=parameterization,
         seed=seed,
+        batch_size=batch_size,
+        dtype=dtype,
+        memory=memory,
     )
+    (found,) = train_all([course], networks)
+    if isinstance(found, str):
+        raise NumericalError(found)
+    return found
+
+
+def train_all(courses: list[Course], networks: int | None) -> list[Training | str]:
+    """Each course's ensemble, or why it failed. The chunks of all of them run side by side."""
+    sizes = [course.ensemble_size(networks) for course in courses]
+    gather = partial(sampling.gather, most_workers=min(course.workers for course in courses))
+    rates = gather(partial(_rate, courses), len(courses), "Learning rates")
+    courses = [
+        replace(course, descent=nn.replaced(course.descent, rate=np.asarray(rate)))
+        for course, rate in zip(courses, rates, strict=True)
+    ]
+    # In the order of their first networks, so that larger ensembles only add chunks at the end.
+    chunks = sorted(
+        (first, index)
+        for index, course in enumerate(courses)
+        for first in range(0, sizes[index], course.at_once)
+    )
+    done = gather(partial(_train_chunk, courses), len(chunks), "Training", item=chunks.__getitem__)
+    parts: list[list[Any]] = [[] for _ in courses]
+    for (_, index), part in zip(chunks, done, strict=True):
+        parts[index].append(part)
+    limits = gather(partial(_limit, courses), len(courses), "Kernel limits")
+    return list(map(_ensemble, courses, sizes, parts, limits))
+
+
+def _ensemble(course: Course, networks: int, parts: list[Any], limit: Any) -> Training | str:
+    if failure := next((part for part in parts if isinstance(part, str)), None):
+        return failure
+    return Training(
+        steps=course.times,
+        learning_rate=float(course.descent.rate),
+        parameterization=course.parameterization,
+        depth=_depth(course.descent.net, course.data.x.shape[1:]),
+        classifies=_classifies(course.data.y),
+        has_test=course.has_test,
+        prediction=KernelLimit(*limit[0]) if limit[0] else None,
+        prediction_note=limit[1],
+        records=Record(*(np.concatenate(own)[:networks] for own in zip(*parts, strict=True))),
+        seed=course.seed,
+    )
+
+
+def _limit(courses: list[Course], index: int) -> tuple[list[np.ndarray], str]:
+    course = courses[index]
+    prediction, note = kernel_limit(course.descent, course.data, course.times, course.memory)
+    return list(prediction or ()), note
+
+
+def _train_chunk(courses: list[Course], chunk: tuple[int, int]) -> list[np.ndarray] | str:
+    """The fields of `Record` for the networks from number `chunk[0]` on, or why they diverged."""
+    course, records = courses[chunk[1]], []
+    data, rate = jax.device_put(course.data), float(course.descent.rate)
+    states = _start(course, chunk[0], data)
+    for time, more in zip(course.times, np.diff(course.times, prepend=0), strict=True):
+        states, record = advance_all(course.descent, states, data, np.asarray(more))
+        records.append(jax.tree.map(np.asarray, record))
+        first, last = (record.errors[:, 0, 0] for record in (records[0], records[-1]))
+        if (
+            not all(np.isfinite(part).all() for part in records[-1])
+            or last.max() > 1e6 * first.max()
+        ):
+            remedy = f"the learning rate from {rate:g}" if time else "sigma_w or the depth"
+            return f"A network's output diverged by step {time:,}. Lower {remedy}."
+    return [np.stack(field, 1) for field in zip(*records, strict=True)]
+
+
+def _start(course: Course, first: int, data: Any) -> Any:
+    numbers = first + np.arange(course.at_once)
+    return start_all(course.descent, np.asarray(course.seed), numbers, data)
+
+
+def _rate(courses: list[Course], index: int) -> float:
+    """The rate given, or half the largest that is stable on eight rows in the first networks.
+
+    Training records the NTK of a few test inputs. With training inputs in their place, the same
+    compiled code serves here.
+    """
+    course, largest = courses[index], 0.0
+    if not np.isnan(course.descent.rate):
+        return float(course.descent.rate)
+    x, rng = course.data.x, np.random.default_rng(0)
+    for first in range(0, max(FEWEST_NETWORKS, 2 * course.at_once), course.at_once):
+        rows = np.resize(rng.permutation(len(x)), len(course.data.x_test))
+        data = jax.device_put(course.data._replace(x_test=x[rows]))
+        record = advance_all(course.descent, _start(course, first, data), data, np.asarray(0))[1]
+        ntk = np.asarray(record.ntk, float)
+        if not np.isfinite(ntk).all():
+            return 0.0  # training then reports the overflow
+        top, probes = np.linalg.eigvalsh(ntk)[:, -1], ntk.shape[-1]
+        # Each further row adds about as much to the top eigenvalue as those after the first did.
+        added = (top - np.trace(ntk, 0, 1, 2) / probes) / (probes - 1) if probes > 1 else top
+        count = max(min(_ROWS_JUDGED, len(x)), probes)
+        largest = max(largest, ((top + (count - probes) * added) / count).max())
+    if largest <= 0:
+        raise NumericalError(
+            "The output has no gradient at `x`. Raise sigma_w, or the inputs' size."
+        )
+    return float(f"{1 / largest:.2g}")
 
 
 def _depth(net: nn.Sequential, shape: tuple[int, ...]) -> int:
     each = zip(net.layers, net.shapes(shape), strict=False)
     return sum(layer.parameter_count(before) > 0 for layer, before in each) - 1
-
-
-def _reparameterised(net: nn.Sequential, parameterization: str | None) -> nn.Sequential:
-    if len(net.layers) < 2 or not isinstance(net.layers[-1], nn.Dense):
-        raise InputError("Training needs hidden layers, and a Dense layer last as the read-out.")
-    if parameterization is None:
-        return net
-    standard = _checks.choice("parameterization", parameterization, PARAMETERIZATIONS) == "standard"
-
-    fixed = nn.Attention | nn.Recurrent | nn.Lstm | nn.Gru
-    if standard and any(isinstance(layer, fixed) for layer in net.walk()):
-        raise InputError(
-            "Attention and recurrent layers have no standard parameterisation. Use 'ntk' or 'mup'."
-        )
-
-    def has_setting(part: Any) -> bool:
-        return isinstance(part, nn.Layer) and hasattr(part, "parameterization")
-
-    def converted(part: Any) -> Any:
-        name = "standard" if standard else "ntk"
-        return nn.replaced(part, parameterization=name) if has_setting(part) else part
-
-    return jax.tree.map(converted, net, is_leaf=has_setting)
-
-
-def _data(net: nn.Sequential, x: Any, y: Any, x_test: Any, y_test: Any, dtype: DTypeLike) -> Data:
-    if (x_test is None) != (y_test is None):
-        raise InputError("Give both `x_test` and `y_test`, or neither.")
-    parts: list[Any] = []
-    test = (x, y) if x_test is None else (x_test, y_test)
-    for suffix, (inputs, targets) in ("", (x, y)), ("_test", test):
-        inputs = nn.checked_inputs(f"x{suffix}", inputs, dtype)
-        net.check_shape(f"x{suffix}", inputs.shape)
-        targets = np.asarray(targets)
-        targets = _checks.inputs(
-            f"y{suffix}", targets[:, None] if targets.ndim == 1 else targets, dtype
-        )
-        wanted = len(inputs), math.prod(net.output_shape(inputs.shape[1:]))
-        if targets.shape != wanted:
-            raise InputError(
-                f"`y{suffix}` must have shape {wanted}, one row for each input and one column for "
-                f"each output, but has shape {targets.shape}. Set the outputs with "
-                "nn.mlp(…, outputs=…)."
-            )
-        parts += [inputs, targets]
-    if parts[0].shape[1:] != parts[2].shape[1:]:
-        raise InputError(f"Inputs have shape {parts[0].shape[1:]} in `x`, but not in `x_test`.")
-    return Data(*parts)
-
-
-def _checkpoints(steps: int | Sequence[int]) -> np.ndarray:
-    if np.ndim(steps) == 0:
-        last = _checks.integer("steps", steps, 1, 10**9)
-        return np.union1d(0, np.geomspace(1, last, _CHECKPOINTS).round()).astype(int)
-    return np.union1d(0, [_checks.integer("steps", s, 0, 10**9) for s in np.ravel(steps)]).astype(
-        int
-    )
-
-
-def _checked_optimizer(optimizer: Any) -> Any:
-    if not (callable(getattr(optimizer, "init", None)) and hasattr(optimizer, "update")):
-        raise InputError(
-            f"`optimizer` must be an optax optimiser such as optax.adam(1e-3), not {optimizer!r}."
-        )
-    return optimizer
-
-
-def _plan(
-    net: nn.Sequential, data: Data, networks: int, checkpoints: int, memory: Memory
-) -> tuple[int, int]:
-    """How many networks one job trains, and how many jobs may run at once."""
-    shape, rows = data.x.shape[1:], max(len(data.x), len(data.x_test))
-    parameters = net.parameter_count(shape)
-    units = rows * max(map(math.prod, net.shapes(shape))) * sum(1 for _ in net.walk())
-    size = data.y.itemsize * (_LIVE_COPIES + _PROBES) * (parameters + units)
-    _checks.within_budget("Training one network", size, memory, "Use fewer rows or less width")
-    kept = 24 * networks * checkpoints * _RECORDED * data.y.shape[1]
-    _checks.within_ram("Keeping the outputs", kept, "Use fewer `networks` or `steps`")
-    room = _checks.memory_bytes(memory) // size
-    at_once = np.clip(_NUMBERS_AT_ONCE[sampling.device_kind()] // (parameters + units), 1, 32)
-    at_once = 2 ** int(np.log2(min(at_once, room, networks // 2)))
-    return at_once, room // at_once
-
-
-def _safe_rate(net: nn.Sequential, x: nn.Inputs, seed: int) -> float:
-    """Half the largest stable rate on a few rows, in the worst of a few networks."""
-    few = x[np.linspace(0, len(x) - 1, min(len(x), 8)).astype(int)]
-    ntk = kernels.sample(net, few, 32, seed, method="weights").ntk
-    largest = np.linalg.eigvalsh(ntk).max() / len(few)
-    if largest <= 0:
-        raise InputError("The output has no gradient at these inputs, so it cannot be trained.")
-    return float(f"{1 / largest:.2g}")
-
-
-def _check_stable(records: list[Record], time: int, rate: float) -> None:
-    first, last = (record.errors[:, 0, 0] for record in (records[0], records[-1]))
-    finite = all(np.isfinite(part).all() for part in records[-1])
-    if not finite or last.max() > 1e6 * first.max():
-        remedy = (
-            f"Lower the learning rate from {rate:g}." if time else "Lower sigma_w or the depth."
-        )
-        raise NumericalError(f"A network's output diverged by step {time:,}. {remedy}")
 
 
 def _classifies(y: np.ndarray) -> bool:

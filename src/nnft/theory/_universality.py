@@ -31,6 +31,8 @@ class Law(NamedTuple):
 
 @dataclass(frozen=True)
 class Universality:
+    """A universality class, its critical initialisation and its power laws in the depth."""
+
     name: Class
     init: CriticalInit | None = None
     laws: dict[str, Law] = field(default_factory=dict)
@@ -42,7 +44,12 @@ class Universality:
 
 
 def universality(activation: ActivationLike, sigma_b: float | None = None) -> Universality:
-    """The class of an activation's critical point or, given `sigma_b`, of its line there."""
+    """The universality class of an activation at criticality, with its power laws.
+
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_b: A place on the critical line. Left out, the critical point is used.
+    """
     phi = activations.get(activation)
     try:
         init = activations.critical_init(phi, sigma_b)
@@ -123,10 +130,16 @@ def suggest_width(
     coupling: float = TARGET_COUPLING,
     start: float | None = None,
 ) -> int:
-    """The least width at which `depth` hidden layers keep u = V/K² within `coupling`.
+    """The least width at which an MLP stays weakly coupled.
 
-    The sigmas default as in `nn.mlp`. `start` is the first layer's variance: by default K* where
-    that is finite and positive, and otherwise 1.
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        depth: The number of hidden layers, up to 100,000.
+        sigma_w: By default critical, as in `nn.mlp`.
+        sigma_b: Likewise.
+        coupling: The largest u = V/K² to allow at the output.
+        start: The first layer's variance: by default K* where that is finite and positive, and
+            otherwise 1.
     """
     depth, coupling = (
         _checks.integer("depth", depth, 1, 10**5),

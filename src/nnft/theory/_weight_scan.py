@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnft import activations, sampling
+from nnft._files import PathLike
 from nnft.activations import Activation
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
 from nnft.theory._display import Brief
 from nnft.theory._fixed_point import FixedPoint, correlation_map, fixed_point, never_settles
@@ -52,8 +53,22 @@ class WeightScan(Brief):
     """Whether χ⊥ = 1 there. Elsewhere the variance jumps to infinity instead."""
 
 
-def scan_weights(found: Diagnosis, *, effort: float = 1.0) -> WeightScan:
-    """Vary σw of the network's commonest layer around the edge of the ordered phase."""
+@sampling.long_job("effort")
+def scan_weights(
+    found: Diagnosis,
+    *,
+    effort: float = 1.0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
+) -> WeightScan:
+    """Vary σw of the network's commonest layer around the edge of the ordered phase.
+
+    Args:
+        found: The result of `diagnose`.
+        effort: Scales the number of networks drawn, from 0.01 to 10,000.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `effort` extends it.
+    """
     found, effort = checked_diagnosis(found), checked_effort(effort)
     own, start = found.bulk, _start(found)
     own = own._replace(width=min(own.width, WIDEST_MEASURED))

@@ -1,17 +1,16 @@
 """The approach to the Gaussian limit: one network, measured at several widths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
 from nnft import kernels, nn, sampling
+from nnft._files import PathLike
 from nnft.errors import NumericalError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._corrections import vertex_only
 from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
 from nnft.theory._display import Brief
@@ -85,10 +84,24 @@ class WidthScan(Brief):
         return z + self.couplings_theory[0] * self.width / width * (z**3 - 3 * z) / 24
 
 
+@sampling.long_job("effort")
 def scan_widths(
-    found: Diagnosis, widths: Sequence[int] | None = None, *, effort: float = 1.0
+    found: Diagnosis,
+    widths: Sequence[int] | None = None,
+    *,
+    effort: float = 1.0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> WidthScan:
-    """Measure the network at several widths. Time and sample counts grow with `effort`."""
+    """Measure the network at several widths, beside the theory.
+
+    Args:
+        found: The result of `diagnose`.
+        widths: By default up to six, a factor of two apart, around the network's own.
+        effort: Scales the number of networks drawn, from 0.01 to 10,000.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `effort` extends it.
+    """
     found, effort = checked_diagnosis(found), checked_effort(effort)
     if not found.in_range:
         raise NumericalError(
@@ -109,14 +122,10 @@ def scan_widths(
         samples = affordable(3e7 * effort, units, len(few), most=round(50_000 * effort) + 128)
         return kernels.sample(scaled, few, samples, found.seed + index, ntk=False).nngp
 
-    jobs: list[Callable[[], Any]] = [
-        partial(_kernel_and_vertex, net, x, entries),
-        partial(kernels.sample, _at_width(found, scanned[nearest])[0], x, 1, found.seed, ntk=False),
-        *(partial(draws_at, index) for index in range(len(scanned))),
-    ]
-    (kernel, vertex), one, *draws = sampling.run(lambda i: jobs[i](), len(jobs), "Widths")
+    kernel, vertex = _kernel_and_vertex(net, x, entries)
+    one = kernels.sample(_at_width(found, scanned[nearest])[0], x, 1, found.seed, ntk=False)
     corner, spread = kernel[: len(few), : len(few)], vertex[1:].reshape(len(few), -1)
-    columns = [_statistics(many, corner) for many in draws]
+    columns = [_statistics(draws_at(index), corner) for index in range(len(scanned))]
     error, kappa4, couplings, density, quantiles = map(sampling.stack, zip(*columns, strict=True))
     deeper = found.hidden + [found.bulk] * max(3 * found.depth, 30)
     return WidthScan(
