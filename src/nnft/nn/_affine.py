@@ -17,7 +17,7 @@ from nnft.algebra import gram_root
 from nnft.nn._layer import Layer
 from nnft.nn._settings import replaced, size
 from nnft.nn._tile import Law, Shape, Tile
-from nnft.nn._weights import DISTRIBUTIONS, draw_weights, orthonormal
+from nnft.nn._weights import DISTRIBUTIONS, draw_weights, gaussian, orthonormal
 from nnft.sampling import normal
 
 
@@ -62,7 +62,7 @@ class Affine(Layer):
         weight_key, bias_key = jax.random.split(key)
         units, fan_in = (*self._copies(shape), self.width), self.fan_in(shape)
         weight = draw_weights(weight_key, self.weights, (*units, fan_in), dtype)
-        bias = jax.random.normal(bias_key, units, dtype)
+        bias = gaussian(bias_key, units, dtype)
         if self.parameterization == "standard":
             gain, offset = self._scales(weight)
             weight, bias = gain * weight, offset * bias
@@ -117,9 +117,9 @@ class Affine(Layer):
         standard = self.parameterization == "standard"
         fan_in = np.float64(self.fan_in(law.shape)) if standard else None
         # Independent weights of another law sum to a Gaussian only over many channels.
-        gaussian = law.wide or self.weights in ("gaussian", "orthogonal")
+        summed = law.wide or self.weights in ("gaussian", "orthogonal")
         wide = replaced(self, width=1, weights="gaussian", finite_fan_in=fan_in)
-        return wide, law.redrawn(gaussian)
+        return wide, law.redrawn(summed)
 
     def _affine_map(self, seen: Tile) -> Tile:
         dtype = seen.nngp.dtype

@@ -19,6 +19,7 @@ from nnft.nn._inputs import Inputs
 from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer, positions_of
 from nnft.nn._settings import numbers, replaced, size
 from nnft.nn._tile import Law, Own, Shape, Tile
+from nnft.nn._weights import gaussian
 
 _MECHANISMS = {"identity": lambda s: s, "abs": jnp.abs, "relu": jax.nn.relu, "softmax": None}
 
@@ -64,7 +65,7 @@ class PositionalEmbedding(Layer):
         return math.prod(shape)
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
-        return {"vectors": jax.random.normal(key, (math.prod(shape[:-1]), shape[-1]), dtype)}
+        return {"vectors": gaussian(key, (math.prod(shape[:-1]), shape[-1]), dtype)}
 
     def apply(self, params: dict[str, Array], h: Array) -> Array:
         vectors = params["vectors"]
@@ -182,9 +183,7 @@ class Attention(ContextLayer):
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Any]:
         shapes = self._parameter_shapes(shape)
         last, *keys = jax.random.split(key, len(shapes) + 1)
-        params = {
-            n: jax.random.normal(k, shapes[n], dtype) for n, k in zip(shapes, keys, strict=True)
-        }
+        params = {n: gaussian(k, shapes[n], dtype) for n, k in zip(shapes, keys, strict=True)}
         return params | {"embedding": self.embedding and self.embedding.init(last, shape, dtype)}
 
     def _gains(self, dtype: DTypeLike) -> tuple[Array, Array, Array]:

@@ -19,6 +19,7 @@ from nnft.nn._inputs import Inputs
 from nnft.nn._layer import ContextLayer, Layer, positions_of
 from nnft.nn._settings import replaced, size
 from nnft.nn._tile import Law, Own, Shape, Tile
+from nnft.nn._weights import gaussian
 
 
 class _Cell(ContextLayer):
@@ -58,9 +59,9 @@ class _Cell(ContextLayer):
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
         units, keys = (self.gates, self.width), jax.random.split(key, 3)
         return {
-            "recurrent": jax.random.normal(keys[0], (*units, self.width), dtype),
-            "input": jax.random.normal(keys[1], (*units, shape[-1]), dtype),
-            "bias": jax.random.normal(keys[2], units, dtype),
+            "recurrent": gaussian(keys[0], (*units, self.width), dtype),
+            "input": gaussian(keys[1], (*units, shape[-1]), dtype),
+            "bias": gaussian(keys[2], units, dtype),
         }
 
     def _sigmas(self, dtype: DTypeLike) -> list[Array]:

@@ -1,6 +1,7 @@
 """Distributions of weights. All have entries of mean zero and variance one."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,19 +9,29 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
+from nnft.sampling import normal
+
 DISTRIBUTIONS = ("gaussian", "orthogonal", "uniform", "rademacher")
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def gaussian(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Standard normal numbers. JAX's own are several times slower in float64."""
+    if jax.dtypes.canonicalize_dtype(dtype) != jnp.float64:
+        return jax.random.normal(key, shape, dtype)
+    return normal(key, (math.prod(shape),), dtype).reshape(shape)
 
 
 def draw_weights(key: PRNGKeyArray, kind: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     if kind == "gaussian":
-        return jax.random.normal(key, shape, dtype)
+        return gaussian(key, shape, dtype)
     if kind == "uniform":
         return jax.random.uniform(key, shape, dtype, -math.sqrt(3), math.sqrt(3))
     if kind == "rademacher":
         return jax.random.rademacher(key, shape, dtype)
     short, long = sorted(shape[-2:])
     frame = jnp.vectorize(orthonormal, signature="(m,n)->(m,n)")
-    rows = math.sqrt(long) * frame(jax.random.normal(key, (*shape[:-2], short, long), dtype))
+    rows = math.sqrt(long) * frame(gaussian(key, (*shape[:-2], short, long), dtype))
     return rows if shape[-2] == short else rows.mT
 
 
