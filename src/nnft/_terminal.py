@@ -1,9 +1,13 @@
 """The layout of plain text."""
 
 import dataclasses
+import html
 import textwrap
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+_MOST_ROWS = 24
 
 
 class Shown:
@@ -27,8 +31,35 @@ def _brief(value: Any) -> str:
         return f"<{'×'.join(map(str, shape))}>"
     if isinstance(value, list | dict):
         return f"<{len(value)} items>"
-    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+    text = _cell(value) or str(value)
     return text if len(text) <= 60 else f"<{type(value).__name__}>"
+
+
+class Tabular(Brief, Shown, ABC):
+    """A result that prints as a table, and is one in a notebook."""
+
+    @abstractmethod
+    def table(self) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
+        """The names of the columns, and the rows."""
+
+    def _cells(self) -> tuple[Sequence[str], list[list[str]]]:
+        columns, rows = self.table()
+        if len(rows) > _MOST_ROWS:
+            rows = [*rows[: _MOST_ROWS // 2], ["…"] * len(columns), *rows[-_MOST_ROWS // 2 :]]
+        return columns, [list(map(_cell, row)) for row in rows]
+
+    def __str__(self) -> str:
+        return table(*self._cells())
+
+    def _repr_html_(self) -> str:
+        columns, rows = self._cells()
+        lines = [("th", columns), *(("td", row) for row in rows)]
+        cells = ("".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in row) for tag, row in lines)
+        return f"<table>{''.join(f'<tr>{line}</tr>' for line in cells)}</table>"
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def paragraphs(*parts: str) -> str:

@@ -73,9 +73,10 @@ def sweep(
     inputs = load(
         data, drop=drop or [], header=header, key=key, standardize=standardize, target=target
     )
-    arrays, notes = (inputs.x,), inputs.notes
+    arrays: tuple[Any, ...] = (inputs.x,)
+    notes = inputs.notes
     if target or learning_rate or steps:
-        arrays, note = learning.task(inputs, data is None, classify, train_rows, seed)  # type: ignore[assignment]
+        arrays, note = learning.task(inputs, data is None, classify, train_rows, seed)
         notes = [*notes, note]
         settings |= {
             "optimizer": learning.optimizer(optimizer, learning_rate is not None),

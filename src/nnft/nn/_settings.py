@@ -22,7 +22,7 @@ def size(name: str, value: Any) -> int:
 
 def sizes(name: str, value: Any, count: int | None = None, most: int = 10**6) -> tuple[int, ...]:
     """One size for each position axis. A single number stands for `count` equal ones."""
-    many = isinstance(value, Iterable) and getattr(value, "ndim", 1)
+    many = isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
     values = list(islice(value, _MOST_AXES + 1)) if many else [value] * (count or 1)
     if not 0 < len(values) <= _MOST_AXES or len(values) != (count or len(values)):
         raise InputError(

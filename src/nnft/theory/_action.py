@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.errors import InputError, NumericalError
 from nnft.sampling import Estimate, Executor
 from nnft.theory._corrections import corrections
-from nnft.theory._display import Brief
 from nnft.theory._probes import readout_kernels
 
 _LARGEST_CONDITION = 1e10

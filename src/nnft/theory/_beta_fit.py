@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, sampling
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.activations import ActivationLike
 from nnft.errors import InputError, NoTheoryError
 from nnft.sampling import Estimate, Executor
 from nnft.theory._beta import COUPLINGS, Kind, kind_of
-from nnft.theory._display import Brief
 from nnft.theory._fixed_point import CRITICAL_BAND, fixed_point
 from nnft.theory._probes import kernels_from, observe, on_circle, relative_variance
 from nnft.theory._stages import Stage

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
+from nnft._terminal import Tabular
 from nnft.errors import InputError, NoTheoryError
 from nnft.sampling import Ensemble, Executor
 from nnft.theory import _modes
 from nnft.theory._corrections import vertex_only
-from nnft.theory._display import Tabular
 
 BASES = ("kernel", "fourier", "laplacian", "learned")
 _LEAST_NEW_VARIANCE = 1e-7

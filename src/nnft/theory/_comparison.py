@@ -8,10 +8,9 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft._files import PathLike
-from nnft._terminal import Shown, table
+from nnft._terminal import Brief, Shown, table
 from nnft.errors import InputError
 from nnft.sampling import Executor
-from nnft.theory._display import Brief
 from nnft.theory._gaussian_limit import Builder, GaussianLimit, gaussian_limit
 from nnft.theory._probes import whole_numbers
 from nnft.theory._symmetry import Symmetry, symmetries

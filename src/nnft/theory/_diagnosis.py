@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, kernels, nn, sampling
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.activations import CriticalInit
 from nnft.errors import InputError, NoCriticalPointError, NoTheoryError
 from nnft.sampling import Estimate, Executor
-from nnft.theory._display import Brief
 from nnft.theory._fixed_point import CRITICAL_BAND, FixedPoint, classify, fixed_point
 from nnft.theory._flow import Flow, flow
 from nnft.theory._probes import affordable, build, relative_variance

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, nn
+from nnft._terminal import Brief
 from nnft.errors import NumericalError
-from nnft.theory._display import Brief
 from nnft.theory._stages import Stage, embedded, stages
 
 # Beyond e^±230 a variance only rescales the activation, so it is followed by its logarithm.

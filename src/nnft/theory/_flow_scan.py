@@ -7,10 +7,10 @@ import numpy as np
 
 from nnft import sampling
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.sampling import Estimate, Executor
 from nnft.theory._beta import BetaFunction, beta_function
 from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
-from nnft.theory._display import Brief
 from nnft.theory._fixed_point import Phase, fixed_point
 from nnft.theory._flow import flow_from
 from nnft.theory._probes import (

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.errors import InputError, NumericalError
 from nnft.sampling import Estimate, Executor
-from nnft.theory._display import Brief
 from nnft.theory._probes import readout_kernels, whole_numbers
 
 Builder = Callable[[list[int]], nn.Sequential]
@@ -92,7 +92,7 @@ def gaussian_limit(
         checkpoint: A file that keeps the draws. More `samples` extend it.
     """
     x, seed = _checks.inputs("x", x)[:1], _checks.seed(seed)
-    _checks.instance("build", build, Callable, "a function of the hidden widths, such as nn.mlp")
+    _checks.function("build", build)
     across, deeper = whole_numbers("widths", widths), whole_numbers("depths", depths, 10_000)
     if len(across) < 3 or len(deeper) < 2:
         raise InputError("The fits need three different `widths` and two different `depths`.")

@@ -1,5 +1,6 @@
 """What gradient descent would do at infinite width, to set beside a trained ensemble."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,27 +29,30 @@ def kernel_limit(
         whole = kernels.kernel(descent.net, both, memory=memory)
     except (NoTheoryError, NumericalError, TooLargeError) as error:
         return None, f"There is no kernel limit to compare with. {error}"
-    prior, ntk = whole.nngp / descent.width(data.x.shape[1:]), whole.ntk[:, :count]
-    values, vectors = kernels.Predictor("precomputed", ntk[:count], data.y).solver("ntk").spectrum
-    # One step multiplies each eigenmode's residual and velocity by this matrix.
-    step = np.array([[1, -rate * momentum], [0, momentum]]) + np.multiply.outer(
-        values / count, np.array([[-rate, 0], [1, 0]])
-    )
-    if np.abs(np.linalg.eigvals(step)).max(initial=0) > 1 + 1e-12:
-        return None, "In the kernel limit this learning rate diverges."
+    whole = whole._replace(nngp=whole.nngp / descent.width(data.x.shape[1:]))
 
-    targets, reach, rows = np.vstack([data.y, data.y_test]), ntk @ vectors / values, []
-    probes, recorded = (slice(count, count + n) for n in (PROBES, RECORDED))
-    for time in steps:
-        weights = reach * (1 - np.linalg.matrix_power(step, time)[:, 0, 0]) @ vectors.T
-        mean, moved = weights @ data.y, weights @ prior[:count, :count] / 2 - prior[:, :count]
-        variance = np.diagonal(prior) + 2 * np.vecdot(weights, moved)
-        change = weights[probes] @ moved[probes].T
-        errors = ((mean - targets) ** 2).mean(1) + variance
-        summary = variance[recorded].mean(), errors[:count].mean(), errors[count:].mean()
-        rows.append((mean[probes], prior[probes, probes] + change + change.T, *summary))
+    def against_training(rows: slice) -> kernels.Kernel:
+        return kernels.Kernel(*(matrix[rows, :count] for matrix in whole))
+
+    predict = partial(
+        kernels.Predictor("precomputed", against_training(slice(count)), data.y).gradient_descent,
+        steps=steps,
+        learning_rate=max(rate * data.y.shape[1], 1e-300),  # its loss is a mean over outputs too
+        discrete=True,
+        momentum=momentum,
+    )
+    probes = slice(count, count + PROBES)
+    try:
+        each = predict(against_training(slice(None)), prior=np.diagonal(whole.nngp))
+        few = predict(
+            against_training(probes), spread="covariance", prior=whole.nngp[probes, probes]
+        )
+    except NumericalError:
+        return None, "In the kernel limit this learning rate diverges."
+    errors = ((each.mean - np.vstack([data.y, data.y_test])) ** 2).mean(-1) + each.variance
+    parts = each.variance[:, count : count + RECORDED], errors[:, :count], errors[:, count:]
     note = "The kernel limit is that of full batches." if descent.batch_size else ""
-    return KernelLimit(*map(np.array, zip(*rows, strict=True))), note
+    return KernelLimit(few.mean, few.covariance, *(part.mean(1) for part in parts)), note
 
 
 def _heavy_ball(optimizer: Any) -> tuple[float, float] | None:
@@ -70,4 +74,5 @@ def _heavy_ball(optimizer: Any) -> tuple[float, float] | None:
     rate = changes[0][1] / gradients[0, 1]
     momentum = (changes[1][1] - rate * gradients[1, 1]) / (changes[0][1] or 1)
     expected = rate * gradients + momentum * np.array([0 * changes[0], *changes[:-1]])
-    return (rate, momentum) if np.allclose(changes, expected, atol=0) else None
+    plain = rate >= 0 and -1e-9 < momentum < 1 - 1e-9 and np.allclose(changes, expected, atol=0)
+    return (rate, max(momentum, 0.0)) if plain else None

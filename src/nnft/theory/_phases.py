@@ -7,9 +7,9 @@ import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations
+from nnft._terminal import Brief
 from nnft.activations import Activation, ActivationLike, Units, pair_means
 from nnft.errors import InputError
-from nnft.theory._display import Brief
 from nnft.theory._fixed_point import CRITICAL_BAND, UNBOUNDED, VANISHING, depth_scale
 
 _LOG_VARIANCES = np.linspace(np.log(1e-10), np.log(UNBOUNDED), 384)

@@ -7,8 +7,8 @@ import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._terminal import Brief
 from nnft.errors import InputError
-from nnft.theory._display import Brief
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +51,7 @@ def renormalised_ridge(eigenvalues: ArrayLike, samples: int, ridge: float) -> Re
     if spectrum.ndim != 1 or not spectrum.size:
         raise InputError("`eigenvalues` must be a list, such as np.linalg.eigvalsh(K) / len(K).")
     spectrum = np.sort(spectrum)[::-1]
-    samples, ridge = _checks.integer("samples", samples, 1, 10**18), _checks.real("ridge", ridge, 0)
+    samples, ridge = _checks.integer("samples", samples), _checks.real("ridge", ridge, 0)
     if spectrum[-1] < -1e-10 * spectrum[0]:
         raise InputError(f"A kernel has no negative eigenvalue, but one is {spectrum[-1]:g}.")
     spectrum = np.where(spectrum > 0, spectrum, 0)

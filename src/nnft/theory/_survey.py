@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn, sampling
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
 from nnft.sampling import Estimate, Executor
 from nnft.theory._diagnosis import choose_rows
-from nnft.theory._display import Brief
 from nnft.theory._probes import checked_effort, relative_variance
 
 _NUMBERS_DRAWN = 1.5e8

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, nn, sampling
 from nnft._files import PathLike
+from nnft._terminal import Tabular
 from nnft.activations import ActivationLike
 from nnft.errors import InputError, NoCriticalPointError
 from nnft.sampling import Executor
 from nnft.theory._course import Course, plan_course
-from nnft.theory._display import Tabular
 from nnft.theory._stages import stages
 from nnft.theory._sweep_points import Cells, Point, at_initialisation, cells
 from nnft.theory._training import train_all
@@ -152,7 +152,11 @@ def sweep(
 
 
 def _listed(name: str, value: Any) -> list[Any]:
-    many = isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1)
+    many = (
+        isinstance(value, Iterable)
+        and not isinstance(value, str)
+        and getattr(value, "ndim", None) != 0
+    )
     values = list(islice(value, MOST_NETWORKS + 1)) if many else [value]
     if not 0 < len(values) <= MOST_NETWORKS:
         raise InputError(f"`{name}` must have 1 to {MOST_NETWORKS:,} values.")

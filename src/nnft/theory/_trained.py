@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnft import sampling
+from nnft._terminal import Tabular
 from nnft.sampling import Estimate
 from nnft.theory._descent import Record
-from nnft.theory._display import Tabular
 
 _BLOCKS = 64
 _SHOWN = ("train_error", "test_error", "ntk_drift", "output_kurtosis", "correlation_depth")

@@ -7,10 +7,10 @@ import numpy as np
 
 from nnft import activations, sampling
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.activations import Activation
 from nnft.sampling import Estimate, Executor
 from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
-from nnft.theory._display import Brief
 from nnft.theory._fixed_point import FixedPoint, correlation_map, fixed_point, never_settles
 from nnft.theory._probes import (
     WIDEST_MEASURED,

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 
 from nnft import kernels, nn, sampling
 from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.errors import NumericalError
 from nnft.sampling import Estimate, Executor
 from nnft.theory._corrections import vertex_only
 from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
-from nnft.theory._display import Brief
 from nnft.theory._flow import flow_from
 from nnft.theory._probes import (
     WIDEST_MEASURED,
