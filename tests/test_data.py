@@ -44,6 +44,7 @@ FORMS = {
     "spaces after commas": BODY.replace(",", ", "),
     "trailing commas": ("a,b,c\n" + BODY).replace("\n", ",\n"),
     "quoted": '"a, first","b","c"\n' + "".join(f'"{a}","{b}","{c}"\n' for a, b, c in VALUES),
+    "Excel's hint": "sep=,\n" + BODY,
     "title, no header": "My measurements\n" + BODY,
     "title with a comma": "Run 3, March\n\na,b,c\n" + BODY,
     "quoted decimal commas": "".join(f'"{a}","{b}","{c}"\n' for a, b, c in VALUES).replace(
@@ -73,8 +74,8 @@ def test_every_combination_of_spreadsheet_habits_is_read_or_explained(columns, s
         ]
         lines = [marks[0].join(row) + "\r\n"[end:] for row in rows + blank]
         path = saved("\ufeff" * bom + "".join(lines))
-        if columns == 1 and marks[1] == ",":
-            with pytest.raises(InputError, match="may be decimal marks"):
+        if columns == 1 and (marks[1] == "," or (title and gaps and not header)):
+            with pytest.raises(InputError, match=r"may be (decimal marks|a missing value)"):
                 read(path)
         else:
             np.testing.assert_array_equal(read(path).x, values, err_msg=repr(lines))
@@ -112,6 +113,13 @@ def test_dropping_columns(saved):
         read(named, drop=["1,2,3,4"])
 
 
+def test_a_second_file_is_matched_to_the_first_by_its_header(saved):
+    columns = read(saved("a,b\n1.5,2\n")).columns
+    assert load(saved("b,a\n2,1.5\n"), columns=columns).x.tolist() == [[1.5, 2]]
+    with pytest.raises(InputError, match="only one of the two files has a column 'b'"):
+        load(saved("c,a\n2,1.5\n"), columns=columns)
+
+
 def test_a_label_column_that_is_kept_gets_a_note(saved):
     assert "--drop 3" in read(saved("a,b,target\n" + BODY)).notes[0]
 
@@ -130,6 +138,8 @@ def test_a_label_column_that_is_kept_gets_a_note(saved):
         ("1,2,cat\n3,4,dog\n", "row 1, column 3 holds 'cat'"),
         ("1,2,3\n4,5\n", "row 2, column 3 is empty"),
         ("1,2\n3,4,5\n", "line 2"),
+        ("h\n#DIV/0!\n2.5\n", "row 2, column 1 .*#DIV"),
+        ("h\n\n2.5\n", "row 2 is empty"),
         ("1,5\n2,25\n", "decimal marks or separate two columns"),
         ("a;b\n1.234;2\n", "decimals or thousands"),
         ("2019,2020,2021\n" + BODY, "counts up.*--header"),

@@ -23,6 +23,8 @@ class Inputs(NamedTuple):
     """What was done to the data, or deserves a look."""
     y: np.ndarray | None = None
     """The target column, as numbers or else as text."""
+    columns: Sequence[str] = ()
+    """The features' names, if the file names each differently."""
 
 
 def load(
@@ -34,8 +36,12 @@ def load(
     standardize: bool = False,
     target: str | None = None,
     shape: tuple[int, ...] | None = None,
+    columns: Sequence[str] = (),
 ) -> Inputs:
-    """`shape` is that of one input. Left out, inputs are flat; empty, they stay as in the file."""
+    """`shape` is that of one input. Left out, inputs are flat; empty, they stay as in the file.
+
+    `columns` are those of another file, whose order this one is brought into.
+    """
     if path is None:
         if drop or header is not None or key or target:
             raise InputError(
@@ -44,7 +50,7 @@ def load(
         inputs = Inputs(half_circle(shape or (2,)), "built-in", [])
     else:
         try:
-            inputs = _read(path, drop, header, key, target, shape)
+            inputs = _read(path, drop, header, key, target, shape, columns)
         except (InputError, TooLargeError) as error:
             raise type(error)(f"{path}: {error}") from None
         except OSError as error:
@@ -79,6 +85,7 @@ def _read(
     key: str | None,
     target: str | None,
     shape: tuple[int, ...] | None,
+    columns: Sequence[str],
 ) -> Inputs:
     suffix = path.suffix.lower()
     if suffix not in (".csv", ".tsv", ".npy", ".npz"):
@@ -103,6 +110,7 @@ def _read(
     kept = np.delete(np.arange(len(table.names)), [*dropped, *targets, *table.ignored])
     if not len(kept):
         raise InputError("no column is left. Drop fewer.")
+    kept, columns = _in_order(table.names, kept, columns)
     x = _numbers(table, kept)
     notes = table.notes + [
         f"Column {name!r} is used as a feature. If it is not one, add --drop {c + 1}."
@@ -118,7 +126,21 @@ def _read(
     if len(stored) > 1 and shape != stored:
         notes.append(f"Each input of shape {stored} was read as {shape}.")
     y = _target(table, targets) if targets else None
-    return Inputs(x.reshape(-1, *shape), path.name, notes, y)
+    return Inputs(x.reshape(-1, *shape), path.name, notes, y, columns)
+
+
+def _in_order(
+    names: list[str], kept: np.ndarray, wanted: Sequence[str]
+) -> tuple[np.ndarray, Sequence[str]]:
+    """The kept columns and their names, in the wanted order if both sides have names."""
+    places = {names[column]: column for column in kept if names[column]} if any(names) else {}
+    if len(places) < len(kept):
+        return kept, ()
+    if wanted and (odd := sorted(places.keys() ^ set(wanted))):
+        raise InputError(
+            f"only one of the two files has a column {odd[0]!r}. Give both the same header."
+        )
+    return np.array([places[name] for name in wanted or places]), wanted or list(places)
 
 
 def _numbers(table: Table, columns: np.ndarray) -> np.ndarray:

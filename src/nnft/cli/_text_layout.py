@@ -50,6 +50,10 @@ def find_layout(head: list[str], header: bool | None) -> Layout:
     if header is None:
         header = _has_header(rows[first], body, first + 1)
     names, start = (rows[first], (later or [first + 1])[0]) if header else ([], first)
+    if header and columns == 1 and start > first + 1:
+        raise InputError(
+            f"row {first + 2} is empty, and may be a missing value. Fill or remove it."
+        )
     data = body if header else [rows[first], *body]
     if separator == "," and len(names) < 2:
         _refuse_split_numbers(data, start + 1)
@@ -104,12 +108,13 @@ def _is_title(rows: list[Row], index: int) -> bool:
     cells = [cell for cell in row if cell]
     if not _is_text(cells[0]):
         return False
-    if cells[0].startswith("#") and len(row) != len(rows[-1]):
+    if cells[0].startswith("# ") and (len(cells) == 1 or len(row) != len(rows[-1])):
         return True
-    above_names = not any(map(_is_number, below)) or _counts(below)
-    if len(cells) == 1:
-        return above_names or len(row) == 1 < len(below)
     following = next(filter(any, rows[index + 1 :]), ["0"])
+    if len(following) == 1:  # in a single column, a bad first cell must not pass for the header
+        return _is_text(following[0]) and not re.search(r"[#\d]", following[0])
+    if len(cells) == 1:
+        return not any(map(_is_number, below)) or _counts(below) or len(row) < len(below)
     return not any(map(_is_number, following)) and len(cells) < sum(map(bool, following))
 
 
