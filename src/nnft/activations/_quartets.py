@@ -28,7 +28,7 @@ from nnft.algebra import (
 
 WORST_ACCEPTED_ERROR = 1e-3
 _WORTH_QUADRATURE, _MOST_POOR_REDONE = 10, 4096
-_PAIRS_AT_ONCE = 512
+_PAIRS_AT_ONCE = 64
 
 
 def quartet_means(
@@ -125,11 +125,12 @@ def _two_inputs(
     first, a, b = quartets == quartets[:, :1], quartets[:, :1], quartets[:, 3:]
     left, right = (place[own.sum(1)[:, None], own @ patterns.T] for own in (first, ~first))
     means = np.empty(left.shape)
-    for start in range(0, len(quartets), _PAIRS_AT_ONCE):
-        own = slice(start, start + _PAIRS_AT_ONCE)
-        powers = power_table(correlation[a[own], b[own]], series.shape[-1])
-        means[own] = np.vecdot(series[a[own], left[own]] * powers, series[b[own], right[own]])
-    errors = np.abs(correlation[a, b]) ** series.shape[-1] * ends[a, left] * ends[b, right]
+    c = np.where(a == b, 0, correlation[a, b])
+    for own in np.array_split(np.argsort(np.abs(c[:, 0])), -(-len(c) // _PAIRS_AT_ONCE)):
+        terms = min(int(40 / -np.log(np.clip(abs(c[own[-1], 0]), 1e-9, 0.99))) + 1, TERMS)
+        scaled = series[a[own], left[own], :terms] * power_table(c[own], terms)
+        means[own] = np.vecdot(scaled, series[b[own], right[own], :terms])
+    errors = np.abs(c) ** TERMS * ends[a, left] * ends[b, right]
     return means, errors.max(1)
 
 

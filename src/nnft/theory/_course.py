@@ -15,7 +15,7 @@ from nnft.errors import InputError
 from nnft.theory._descent import PROBES, RECORDED, Data, Descent
 
 _PARAMETERIZATIONS = ("ntk", "standard", "mup")
-FEWEST_NETWORKS, _MOST_BY_DEFAULT = 8, 256
+_FEWEST_NETWORKS, _MOST_BY_DEFAULT = 8, 256
 _USUAL_STEPS, _FEWEST_BY_DEFAULT = 256, 32
 _DEFAULT_WORK = 5e10
 """Parameters times rows times steps times networks."""
@@ -45,8 +45,8 @@ class Course:
         """The number given, checked, or else one that is affordable."""
         if networks is None:
             work = _step_work(self.descent, self.data) * (self.times[-1] + 1.0)
-            networks = _power_of_two(_DEFAULT_WORK / work, FEWEST_NETWORKS, _MOST_BY_DEFAULT)
-        networks = _checks.integer("networks", networks, FEWEST_NETWORKS, 10**7)
+            networks = _power_of_two(_DEFAULT_WORK / work, _FEWEST_NETWORKS, _MOST_BY_DEFAULT)
+        networks = _checks.integer("networks", networks, _FEWEST_NETWORKS, 10**7)
         kept = 24 * networks * len(self.times) * RECORDED * self.data.y.shape[1]
         _checks.within_ram("Keeping the outputs", kept, "Use fewer `networks` or `steps`")
         return networks
@@ -80,7 +80,7 @@ def plan_course(
         rate = _checks.real("learning_rate", learning_rate, 0)
     descent = Descent(net, optimizer, np.asarray(rate), parameterization == "mup", batch_size)
     if steps is None:
-        affordable = 1.5 * _DEFAULT_WORK / (FEWEST_NETWORKS * _step_work(descent, data))
+        affordable = 1.5 * _DEFAULT_WORK / (_FEWEST_NETWORKS * _step_work(descent, data))
         steps = _power_of_two(affordable, _FEWEST_BY_DEFAULT, _USUAL_STEPS)
     name = parameterization or net.layers[-1].parameterization  # type: ignore[attr-defined]
     times, sizes = _times(steps), _chunk_sizes(net, data, memory)

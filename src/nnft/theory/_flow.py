@@ -70,9 +70,13 @@ def flow_from(variance: ArrayLike, hidden: Sequence[Stage]) -> Flow:
     variance = np.asarray(variance, float)
     with np.errstate(divide="ignore"):
         layers = [(np.log(variance), np.ones_like(variance), *[np.zeros_like(variance)] * 4)]
+    last = None
     for number, stage in enumerate(hidden, 1):
         log_variance, _, *couplings = layers[-1]
-        layers.append(_step(stage, number, log_variance, *couplings))
+        held = held_log_variance(log_variance)
+        if (key := (id(stage.activation), held.tobytes())) != last:  # deep layers often repeat
+            last, averages = key, activations.moments(stage.activation, np.exp(held))
+        layers.append(_step(stage, number, averages, log_variance, *couplings))
     return Flow(*np.moveaxis(np.array(layers), 1, 0))
 
 
@@ -82,7 +86,11 @@ def held_log_variance(log_variance: np.ndarray) -> np.ndarray:
 
 
 def next_variance(
-    stage: Stage, number: int, log_variance: np.ndarray, square: np.ndarray
+    stage: Stage,
+    number: int,
+    log_variance: np.ndarray,
+    square: np.ndarray,
+    growth: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """ln K after hidden layer `number`, and the signal's share of K, from ⟨φ²⟩ at the held K."""
     held = held_log_variance(log_variance)
@@ -93,7 +101,8 @@ def next_variance(
     with np.errstate(divide="ignore", invalid="ignore"):
         log_signal = np.log(stage.sigma_w**2 * square)
         if (held != log_variance).any():
-            growth = activations.moments(stage.activation, np.exp(held)).growth
+            if growth is None:
+                growth = activations.moments(stage.activation, np.exp(held)).growth
             log_signal += np.nan_to_num(log_variance - held) * np.round(growth)
         log_next = np.logaddexp(log_signal, np.log(stage.sigma_b**2))
         return log_next, np.exp(log_signal - np.where(np.isinf(log_next), 0, log_next))
@@ -102,6 +111,7 @@ def next_variance(
 def _step(
     stage: Stage,
     number: int,
+    averages: activations.Moments,
     log_variance: np.ndarray,
     s: np.ndarray,
     u: np.ndarray,
@@ -113,9 +123,7 @@ def _step(
     m, c2, c3 and c4 are those conditional cumulants in units of the next K; index j holds Kʲ times
     the jth derivative.
     """
-    held = held_log_variance(log_variance)
-    averages = activations.moments(stage.activation, np.exp(held))
-    log_next, share = next_variance(stage, number, log_variance, averages.square)
+    log_next, share = next_variance(stage, number, log_variance, averages.square, averages.growth)
     chi_perp = stage.sigma_w**2 * averages.slope_square if stage.sigma_w else 0 * share
 
     y, n = np.moveaxis(averages.response, (-2, -1), (0, 1)), float(stage.width)

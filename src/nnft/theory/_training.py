@@ -14,12 +14,12 @@ from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
 from nnft.errors import NumericalError
 from nnft.sampling import Executor
-from nnft.theory._course import FEWEST_NETWORKS, Course, plan_course
+from nnft.theory._course import Course, plan_course
 from nnft.theory._descent import Record, advance_all, start_all
 from nnft.theory._kernel_limit import kernel_limit
 from nnft.theory._trained import KernelLimit, Training
 
-_ROWS_JUDGED = 8
+_ROWS_JUDGED, _NETWORKS_JUDGED = 8, 32
 
 
 @sampling.long_job("networks")
@@ -161,7 +161,7 @@ def _rate(courses: list[Course], index: int) -> float:
     if not np.isnan(course.descent.rate):
         return float(course.descent.rate)
     x, rng = course.data.x, np.random.default_rng(0)
-    for first in range(0, max(FEWEST_NETWORKS, 2 * course.at_once), course.at_once):
+    for first in range(0, _NETWORKS_JUDGED, course.at_once):
         rows = np.resize(rng.permutation(len(x)), len(course.data.x_test))
         data = jax.device_put(course.data._replace(x_test=x[rows]))
         record = advance_all(course.descent, _start(course, first, data), data, np.asarray(0))[1]
