@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, special, stats
+from scipy import integrate, special
 
 import nnft
 from nnft import activations, nn, theory
@@ -44,7 +44,7 @@ HARD_ROWS = np.array(
 
 def average(f, std, kinks=(0,)):
     points = [k / std for k in kinks if abs(k / std) < 12]
-    integrand = lambda u: f(std * u) * stats.norm.pdf(u)  # noqa: E731
+    integrand = lambda u: f(std * u) * np.exp(-u * u / 2) / (2 * np.pi) ** 0.5  # noqa: E731
     return integrate.quad(integrand, -12, 12, points=points, epsabs=1e-14, limit=200)[0]
 
 

@@ -17,7 +17,7 @@ from nnft.algebra import gram_root
 from nnft.nn._layer import Layer
 from nnft.nn._settings import replaced, size
 from nnft.nn._tile import Law, Shape, Tile
-from nnft.nn._weights import DISTRIBUTIONS, draw_weights, gaussian, orthonormal
+from nnft.nn._weights import DISTRIBUTIONS, draw_weights, gaussian, gaussians, orthonormal
 from nnft.sampling import normal
 
 
@@ -59,10 +59,14 @@ class Affine(Layer):
         return math.prod(self._copies(shape)) * self.width * (self.fan_in(shape) + 1)
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
-        weight_key, bias_key = jax.random.split(key)
-        units, fan_in = (*self._copies(shape), self.width), self.fan_in(shape)
-        weight = draw_weights(weight_key, self.weights, (*units, fan_in), dtype)
-        bias = gaussian(bias_key, units, dtype)
+        units = (*self._copies(shape), self.width)
+        matrix = (*units, self.fan_in(shape))
+        if self.weights == "gaussian":
+            weight, bias = gaussians(key, {"weight": matrix, "bias": units}, dtype).values()
+        else:
+            weight_key, bias_key = jax.random.split(key)
+            weight = draw_weights(weight_key, self.weights, matrix, dtype)
+            bias = gaussian(bias_key, units, dtype)
         if self.parameterization == "standard":
             gain, offset = self._scales(weight)
             weight, bias = gain * weight, offset * bias

@@ -19,7 +19,7 @@ from nnft.nn._inputs import Inputs
 from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer, positions_of
 from nnft.nn._settings import numbers, replaced, size
 from nnft.nn._tile import Law, Own, Shape, Tile
-from nnft.nn._weights import gaussian
+from nnft.nn._weights import gaussian, gaussians
 
 _MECHANISMS = {"identity": lambda s: s, "abs": jnp.abs, "relu": jax.nn.relu, "softmax": None}
 
@@ -181,10 +181,9 @@ class Attention(ContextLayer):
         return max(super().sample_size(points, shape), self.heads * per_head)
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Any]:
-        shapes = self._parameter_shapes(shape)
-        last, *keys = jax.random.split(key, len(shapes) + 1)
-        params = {n: gaussian(k, shapes[n], dtype) for n, k in zip(shapes, keys, strict=True)}
-        return params | {"embedding": self.embedding and self.embedding.init(last, shape, dtype)}
+        own, other = jax.random.split(key) if self.embedding else (key, key)
+        params = gaussians(own, self._parameter_shapes(shape), dtype)
+        return params | {"embedding": self.embedding and self.embedding.init(other, shape, dtype)}
 
     def _gains(self, dtype: DTypeLike) -> tuple[Array, Array, Array]:
         """The factors on the logits, on the attended values and on the bias."""

@@ -19,7 +19,7 @@ from nnft.nn._inputs import Inputs
 from nnft.nn._layer import ContextLayer, Layer, positions_of
 from nnft.nn._settings import replaced, size
 from nnft.nn._tile import Law, Own, Shape, Tile
-from nnft.nn._weights import gaussian
+from nnft.nn._weights import gaussians
 
 
 class _Cell(ContextLayer):
@@ -57,12 +57,9 @@ class _Cell(ContextLayer):
         return max(self.parameter_count(shape), self.gates * points * shape[0] * self.width)
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
-        units, keys = (self.gates, self.width), jax.random.split(key, 3)
-        return {
-            "recurrent": gaussian(keys[0], (*units, self.width), dtype),
-            "input": gaussian(keys[1], (*units, shape[-1]), dtype),
-            "bias": gaussian(keys[2], units, dtype),
-        }
+        units = self.gates, self.width
+        shapes = {"recurrent": (*units, self.width), "input": (*units, shape[-1]), "bias": units}
+        return gaussians(key, shapes, dtype)
 
     def _sigmas(self, dtype: DTypeLike) -> list[Array]:
         return [jnp.asarray(sigma, dtype) for sigma in (self.sigma_w, self.sigma_u, self.sigma_b)]

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +10,28 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
+from nnft.nn._tile import Shape
 from nnft.sampling import normal
 
 DISTRIBUTIONS = ("gaussian", "orthogonal", "uniform", "rademacher")
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def gaussian(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def gaussian(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
     """Standard normal numbers. JAX's own are several times slower in float64."""
     if jax.dtypes.canonicalize_dtype(dtype) != jnp.float64:
         return jax.random.normal(key, shape, dtype)
     return normal(key, (math.prod(shape),), dtype).reshape(shape)
 
 
-def draw_weights(key: PRNGKeyArray, kind: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def gaussians(key: PRNGKeyArray, shapes: dict[str, Shape], dtype: DTypeLike) -> dict[str, Array]:
+    """Several arrays from one generator, since each generator takes long to compile."""
+    ends = list(accumulate(map(math.prod, shapes.values())))
+    parts = jnp.split(gaussian(key, (ends[-1],), dtype), ends[:-1])
+    return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
+
+
+def draw_weights(key: PRNGKeyArray, kind: str, shape: Shape, dtype: DTypeLike) -> Array:
     if kind == "gaussian":
         return gaussian(key, shape, dtype)
     if kind == "uniform":
