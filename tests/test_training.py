@@ -188,6 +188,12 @@ def test_a_finished_job_is_read_from_its_checkpoint(job, chunks, tmp_path):
     np.testing.assert_array_equal([first.value, again.value], [job().value] * 2)
 
 
+def test_a_survey_of_large_inputs_takes_them_in_pairs(monkeypatch):
+    monkeypatch.setattr(theory._survey, "_ROOM_FOR_ALL", 0)
+    found = theory.survey(mlp(4), X, effort=0.01)
+    np.testing.assert_allclose(found.kernel, kernels.kernel(mlp(4), X[found.rows]).nngp)
+
+
 def test_report_with_training(trained):
     made = report.make(mlp(128), INPUTS, training=trained)
     assert "kernel limit predicts" in " ".join(str(made).split())

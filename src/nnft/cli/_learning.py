@@ -7,8 +7,6 @@ import typer
 from nnft.errors import InputError
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from nnft import nn
     from nnft.cli._data import Inputs
 
@@ -42,15 +40,23 @@ Classify = Annotated[
 
 
 class Task(NamedTuple):
-    data: tuple["np.ndarray", ...]
+    data: tuple[Any, ...]
     """Training inputs and targets, then test inputs and targets."""
     note: str
 
 
 def task(
-    inputs: "Inputs", built_in: bool, classify: bool | None, most: int | None, seed: int
+    inputs: "Inputs",
+    built_in: bool,
+    classify: bool | None,
+    most: int | None,
+    seed: int,
+    context: "nn.Inputs | None" = None,
 ) -> Task:
-    """A seeded split of the rows. Classes become one-hot rows, and numbers are standardised."""
+    """A seeded split of the rows. Classes become one-hot rows, and numbers are standardised.
+
+    `context` holds the inputs' masks and graphs.
+    """
     import numpy as np
 
     from nnft.cli._data import half_circle
@@ -62,6 +68,8 @@ def task(
         raise InputError("Training needs targets. Name their column with --target.")
     else:
         x, y = inputs.x, inputs.y
+    if context is not None:
+        x = context[np.arange(len(x)) % len(context)].holding(x)  # type: ignore[assignment]
     if len(x) < 4:
         raise InputError(f"Training needs at least 4 rows, but the data has {len(x)}.")
     classes, codes = np.unique(y, return_inverse=True)

@@ -8,7 +8,6 @@ from nnft.cli import _learning as learning
 from nnft.cli import _options as options
 from nnft.cli import _positions as positions
 from nnft.cli import _scale as scale
-from nnft.errors import InputError
 
 
 def report(
@@ -72,14 +71,12 @@ def report(
         learning.refuse_unused(
             "--train", classify=classify, train_rows=train_rows, optimizer=optimizer, **settings
         )
-    if train and (mask or graph):
-        raise InputError("--train takes no --mask or --graph.")
     network = options.network(net, activation, slope, depth, width, sigma_w, sigma_b)
     reading = {"drop": drop or [], "header": header, "key": key, "standardize": standardize}
     inputs, x = positions.load_for(
         network, data, input_shape, mask, graph, target=target, **reading
     )
-    task = learning.task(inputs, data is None, classify, train_rows, seed) if train else None
+    task = learning.task(inputs, data is None, classify, train_rows, seed, x) if train else None
     notes = [*inputs.notes, task.note] if task else inputs.notes
 
     from nnft import sampling

@@ -22,7 +22,7 @@ from nnft.nn._lookalikes import Signals
 from nnft.nn._position_maps import Flatten
 from nnft.nn._sequential import Sequential
 
-_ROWS = 7
+_ROWS, _LARGEST_INPUT = 7, 10**7
 _SIZES = (4.0, 0.01)  # large signals show saturation, and small ones a norm's eps
 
 
@@ -80,7 +80,15 @@ def _running(model: Any, example: Any, settings: Settings) -> Adapter:
 
     if example is not None:
         is_shape = isinstance(example, tuple) and all(isinstance(n, int) for n in example)
-        return on(example if is_shape else np.shape(example)[1:])
+        if not (is_shape or hasattr(example, "shape")):
+            example = _checks.array("example", example)
+        shape = example if is_shape else tuple(example.shape[1:])
+        if not shape or min(shape) < 1 or math.prod(shape) > _LARGEST_INPUT:
+            raise InputError(
+                f"`example` must be a batch, or the shape of one input of 1 to {_LARGEST_INPUT:,} "
+                f"numbers such as (3, 32, 32), but gives the shape {shape}."
+            )
+        return on(shape)
     weights = adapters.adapt(model, Batch((), 0, None), settings).parameter_shapes.values()
     for length in dict.fromkeys(n for shape in weights if len(shape) == 2 for n in shape):
         try:

@@ -1,6 +1,7 @@
 """Any network on one data set, layer by layer: what holds where no fixed-point theory does."""
 
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,6 +18,7 @@ from nnft.sampling import Estimate, Executor
 from nnft.theory._diagnosis import choose_rows
 from nnft.theory._probes import checked_effort, relative_variance
 
+_MOST_ENTRIES, _ROOM_FOR_ALL, _LIVE_ARRAYS = 1e10, 5e8, 10
 _NUMBERS_DRAWN = 1.5e8
 _MOST_NUMBERS_PER_NETWORK = 3e7
 
@@ -100,7 +102,7 @@ def survey(
     first = next(index for index, layer in enumerate(net.layers) if not layer.deterministic)
     calculated, kernel, measured, missing = None, None, None, {}
     try:
-        nngp = np.array(list(kernels.by_layer(net, inputs[chosen]).values()))
+        nngp = _layer_kernels(net, inputs[chosen], effort, in_pairs=not own_graphs)
         if not np.isfinite(nngp).all():
             kernels.kernel(net, inputs[chosen])  # raises the error that names the layer
         calculated, kernel = _profile(nngp), nngp[-1]
@@ -116,6 +118,35 @@ def survey(
     return Survey(
         net, chosen, inputs.shape, mean_square, first, calculated, kernel, measured, missing, seed
     )
+
+
+def _layer_kernels(net: nn.Sequential, x: nn.Inputs, effort: float, in_pairs: bool) -> np.ndarray:
+    """Shape (layers, P, P). Large inputs go through two at a time."""
+    law = net.infinite(nn.law_of(x, len(x))._replace(full=False))[1]
+    pair_bytes = 8 * (_LIVE_ARRAYS * law.largest + 2 * law.held)
+    if len(x) ** 2 * law.work > _MOST_ENTRIES * max(effort, 1):
+        raise TooLargeError(
+            f"The kernels of these inputs have {len(x) ** 2 * law.work:.0e} entries over all "
+            "layers. Raise the effort, or use fewer rows or smaller inputs."
+        )
+    groups = [np.arange(len(x))]
+    if in_pairs and len(x) ** 2 * pair_bytes > _ROOM_FOR_ALL:
+        groups = list(np.array(list(combinations(range(len(x)), 2))))
+    size = len(groups[0]) ** 2 * pair_bytes
+    _checks.within_budget(
+        "Following the kernels", size, _checks.DEFAULT_MEMORY, "Use smaller inputs"
+    )
+    parts = sampling.gather(
+        lambda rows: np.array(list(kernels.by_layer(net, x[rows]).values())),
+        len(groups),
+        "Kernels",
+        item=groups.__getitem__,
+        most_workers=_checks.memory_bytes(_checks.DEFAULT_MEMORY) // size,
+    )
+    whole = np.empty((len(parts[0]), len(x), len(x)))
+    for rows, part in zip(groups, parts, strict=True):
+        whole[:, rows[:, None], rows] = part
+    return whole
 
 
 def _profile(grams: np.ndarray) -> Profile:
