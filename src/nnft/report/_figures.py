@@ -18,16 +18,15 @@ class Entry(NamedTuple):
     reading: str
 
 
-_OVERVIEW = Entry(
-    "Where the network stands",
-    plot.overview,
-    ("diagnosis", "weights"),
-    "Left: move the star to the edge of the ordered region to reach criticality. Right: u measures "
-    "how far each layer is from a Gaussian process. It levels off at a stable variance, and keeps "
-    "growing at a critical point. The line is the leading order, and falls short at large u.",
-)
-
-_FIGURES = (
+FIGURES = (
+    Entry(
+        "Where the network stands",
+        plot.overview,
+        ("diagnosis", "weights"),
+        "Left: move the star to the edge of the ordered region to reach criticality. Right: u measures "
+        "how far each layer is from a Gaussian process. It levels off at a stable variance, and keeps "
+        "growing at a critical point. The line is the leading order, and falls short at large u.",
+    ),
     Entry(
         "The kernel converges with width",
         plot.kernel_convergence,
@@ -94,17 +93,12 @@ _FIGURES = (
 )
 
 
-def pictures(results: dict[str, Any], newest: str) -> dict[int, Picture]:
-    """The figures that the newest of the results completes, by their number."""
-    found = {}
-    for number, entry in enumerate((_OVERVIEW, *_FIGURES)):
-        if newest not in entry.needs or not results.keys() >= set(entry.needs):
-            continue
-        title = f"{number}. {entry.title}" if number else entry.title
-        needed = [results[name] for name in entry.needs]
-        if failure := next((str(r) for r in needed if isinstance(r, NnftError)), None):
-            found[number] = Picture(title, failure)
-        else:
-            figure = entry.draw(*needed, axes=plot.new_axes(Figure()))
-            found[number] = Picture(title, entry.reading, as_image(figure))
-    return found
+def picture(number: int, results: dict[str, Any]) -> Picture:
+    """The figure of this number or, if a scan that it needs has failed, the reason."""
+    entry = FIGURES[number]
+    title = f"{number}. {entry.title}" if number else entry.title
+    needed = [results[name] for name in entry.needs]
+    if failure := next((str(r) for r in needed if isinstance(r, NnftError)), None):
+        return Picture(title, failure)
+    figure = entry.draw(*needed, axes=plot.new_axes(Figure()))
+    return Picture(title, entry.reading, as_image(figure))

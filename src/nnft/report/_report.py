@@ -1,7 +1,6 @@
 """A report: the results behind it, and its three forms."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -132,19 +131,18 @@ class Report(Shown):
         )
 
     def _pictures(self) -> list[Picture]:
-        """Figures are drawn on a thread of their own, while the next scan is still sampling."""
+        from nnft.report._figures import FIGURES, picture  # matplotlib loads only for a page
+
         results: dict[str, Any] = {"diagnosis": self.diagnosis}
-        with (
-            ThreadPoolExecutor(1) as artist,
-            sampling.progress_bar("Report", len(_SCANS)) as advance,
-        ):
-            drawing = [artist.submit(_draw, dict(results), "diagnosis")]
+        pictures = []
+        with sampling.progress_bar("Report", len(_SCANS) + len(FIGURES)) as advance:
             for name in _SCANS:
                 results[name] = _attempt(self, name)
-                drawing.append(artist.submit(_draw, dict(results), name))
                 advance()
-            numbered = {n: picture for some in drawing for n, picture in some.result().items()}
-        return [numbered[number] for number in sorted(numbered)]
+            for number in range(len(FIGURES)):
+                pictures.append(picture(number, results))
+                advance()
+        return pictures
 
 
 def make(
@@ -202,9 +200,3 @@ def _attempt(report: Report, scan: str) -> Any:
         return getattr(report, scan)
     except (NumericalError, NoTheoryError, TooLargeError) as error:
         return error
-
-
-def _draw(results: dict[str, Any], newest: str) -> dict[int, Picture]:
-    from nnft.report import _figures  # matplotlib loads only for a page
-
-    return _figures.pictures(results, newest)
