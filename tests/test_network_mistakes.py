@@ -5,7 +5,6 @@ import inspect
 import jax
 import numpy as np
 import pytest
-from IPython.core.formatters import DisplayFormatter
 from matplotlib.figure import Figure
 from support import X
 
@@ -100,10 +99,6 @@ def test_limits_and_options_are_named(call, message):
         call()
 
 
-def shown(result):
-    return DisplayFormatter().format(result)[0]
-
-
 def test_results_fit_on_a_screen():
     deep = nn.mlp([8] * 100, "relu", 1.4)
     assert repr(deep) == (
@@ -111,7 +106,7 @@ def test_results_fit_on_a_screen():
     )
     ridge = theory.renormalised_ridge(np.ones(500), 10, 0.1)
     for result in theory.flow(deep, X), ridge, nn.mlp(range(1, 200)), nn.Inputs(np.ones((9, 9, 9))):
-        assert len(shown(result)["text/plain"]) < 700
+        assert len(repr(result)) < 700
 
 
 class Hostile(nn.Relu):
@@ -127,7 +122,7 @@ def test_names_stay_text_and_tell_settings_apart():
     made = report.SweepReport(found, source="<b>")
     names = dict.fromkeys(line.split(",")[0] for line in made.csv().splitlines()[1:])
     assert list(names) == ["'" + Hostile.name, "leaky_relu(0.1)", "leaky_relu(0.5)"]
-    assert "<b>" not in shown(found)["text/html"] + made.html()
+    assert "<b>" not in found._repr_html_() + made.html()
     figure = plot.swept(found, ["kurtosis"], plot.new_axes(Figure()))
     assert figure.axes[0].get_xticklabels()[0].get_text() == r"=1+\$\x\$<b>"
 

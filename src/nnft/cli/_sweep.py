@@ -73,11 +73,11 @@ def sweep(
     inputs = load(
         data, drop=drop or [], header=header, key=key, standardize=standardize, target=target
     )
-    arrays: tuple[Any, ...] = (inputs.x,)
-    notes = inputs.notes
+    settings["x"], notes = inputs.x, inputs.notes
     if target or learning_rate or steps:
         arrays, note = learning.task(inputs, data is None, classify, train_rows, seed)
         notes = [*notes, note]
+        settings.update(zip(("x", "y", "x_test", "y_test"), arrays, strict=True))
         settings |= {
             "optimizer": learning.optimizer(optimizer, learning_rate is not None),
             "parameterization": parameterization or "ntk",
@@ -96,7 +96,7 @@ def sweep(
     from nnft import report, theory
 
     with scale.placed(scheduler, workers, checkpoint) as where:
-        found = theory.sweep(*arrays, **settings, samples=samples, seed=seed, **where)
+        found = theory.sweep(**settings, samples=samples, seed=seed, **where)
     result = report.SweepReport(found, inputs.name, notes)
     if csv:
         options.write_output(csv, result.csv())

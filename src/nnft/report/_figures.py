@@ -23,9 +23,10 @@ FIGURES = (
         "Where the network stands",
         plot.overview,
         ("diagnosis", "weights"),
-        "Left: move the star to the edge of the ordered region to reach criticality. Right: u measures "
-        "how far each layer is from a Gaussian process. It levels off at a stable variance, and keeps "
-        "growing at a critical point. The line is the leading order, and falls short at large u.",
+        "Left: move the star to the edge of the ordered region to reach criticality. Right: u "
+        "measures how far each layer is from a Gaussian process. It levels off at a stable "
+        "variance, and keeps growing at a critical point. The line is the leading order, and falls "
+        "short at large u.",
     ),
     Entry(
         "The kernel converges with width",
