@@ -51,7 +51,15 @@ class Activation(eqx.Module):
 
     @property
     def name(self) -> str:
+        """What `nn.mlp` and specs call it: by default the class's name in lower case."""
         return type(self).__name__.lower()
+
+    @property
+    def label(self) -> str:
+        """The name with any settings, such as leaky_relu(0.2)."""
+        settings = [self.degree] if hasattr(self, "degree") else jax.tree.leaves(self)
+        shown = ", ".join(f"{value:.6g}" for value in settings if isinstance(value, int | float))
+        return f"{self.name}({shown})" if shown else self.name
 
     @property
     def landmarks(self) -> Landmarks:
@@ -60,6 +68,7 @@ class Activation(eqx.Module):
 
     @property
     def continuous(self) -> bool:
+        """Whether φ has no jumps."""
         return self.landmarks.continuous
 
     @property

@@ -8,6 +8,7 @@ import typer
 
 from nnft.cli import _learning as learning
 from nnft.cli import _options as options
+from nnft.cli import _scale as scale
 from nnft.errors import InputError
 
 _MOST_VALUES = 2500
@@ -40,6 +41,9 @@ def sweep(
         int, typer.Option(min=0, help="Networks to draw at each setting; 0 for theory alone.")
     ] = 4000,
     seed: options.Seed = 0,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
     csv: Annotated[Path | None, typer.Option(dir_okay=False, help="Write a tidy table.")] = None,
     out: options.Out = None,
     as_json: options.Json = False,
@@ -61,17 +65,19 @@ def sweep(
     if out:
         options.check_output(out, data)
     if csv:
-        _check_csv(csv, data)
+        options.check_output(csv, data, option="--csv", suffixes=(".csv",))
+    scale.check(scheduler, workers, checkpoint, out, csv, data)
 
     from nnft.cli._data import load
 
     inputs = load(
         data, drop=drop or [], header=header, key=key, standardize=standardize, target=target
     )
-    arrays, notes = (inputs.x,), inputs.notes
+    settings["x"], notes = inputs.x, inputs.notes
     if target or learning_rate or steps:
-        arrays, note = learning.task(inputs, data is None, classify, train_rows, seed)  # type: ignore[assignment]
+        arrays, note = learning.task(inputs, data is None, classify, train_rows, seed)
         notes = [*notes, note]
+        settings.update(zip(("x", "y", "x_test", "y_test"), arrays, strict=True))
         settings |= {
             "optimizer": learning.optimizer(optimizer, learning_rate is not None),
             "parameterization": parameterization or "ntk",
@@ -89,7 +95,8 @@ def sweep(
 
     from nnft import report, theory
 
-    found = theory.sweep(*arrays, **settings, samples=samples, seed=seed)
+    with scale.placed(scheduler, workers, checkpoint) as where:
+        found = theory.sweep(**settings, samples=samples, seed=seed, **where)
     result = report.SweepReport(found, inputs.name, notes)
     if csv:
         options.write_output(csv, result.csv())
@@ -129,12 +136,3 @@ def _expand(parts: list[str], whole: bool) -> list[float]:
     values = (first + (last - first) * i / (count - 1) for i in range(int(count)))
     rounded = (float(f"{math.exp(value) if logarithmic else value:.10g}") for value in values)
     return [round(value) if whole else value for value in rounded]
-
-
-def _check_csv(csv: Path, data: Path | None) -> None:
-    if data and csv.exists() and csv.samefile(data):
-        raise InputError(f"--csv {csv} is also the data, and would be overwritten.")
-    if csv.suffix.lower() != ".csv":
-        raise InputError(f"--csv writes a table, so its name must end in .csv, not {csv.name!r}.")
-    if not csv.parent.is_dir():
-        raise InputError(f"--csv {csv} cannot be written: the folder {csv.parent} does not exist.")

@@ -1,6 +1,7 @@
 """Ready-made architectures. Each ends in a linear read-out of `outputs` units."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from jax import Array
@@ -19,7 +20,8 @@ from nnft.nn._pointwise import Pointwise
 from nnft.nn._pooling import AvgPool, GlobalAvgPool, GlobalSumPool, Last
 from nnft.nn._position_maps import Flatten
 from nnft.nn._recurrent import Gru, Lstm, Recurrent
-from nnft.nn._sequential import Sequential
+from nnft.nn._sequential import MAX_LAYERS, Sequential
+from nnft.nn._settings import size
 from nnft.nn._window import Padding
 
 Sigma = float | Array | None
@@ -43,14 +45,23 @@ def mlp(
     parameterization: str = "ntk",
     weights: str = "gaussian",
 ) -> Sequential:
-    """Hidden layers of the given widths, then a linear read-out, all with the same sigmas.
+    """Dense hidden layers, then a linear read-out, all with the same sigmas.
 
-    Sigmas left out take their critical values: both those of the critical point, or `sigma_w` that
-    of the critical line at the given `sigma_b`. With `sigma_w` alone, `sigma_b` is that of the
-    critical point, which is zero except for gelu, silu and their like, or zero if there is none.
+    Args:
+        widths: The width of each hidden layer, such as [128] * 10.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in. Left out, it is critical: at the
+            critical point, or on the critical line if `sigma_b` is given.
+        sigma_b: The biases' standard deviation. Left out, it is that of the critical point, which
+            is zero except for gelu, silu and their like, or zero if there is none.
+        outputs: The number of output units.
+        parameterization: "ntk" or "standard", which changes the NTK only.
+        weights: "gaussian", "orthogonal", "uniform" or "rademacher".
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b, fewest=0)
-    dense = [Dense(width, *sigmas, parameterization, weights) for width in (*widths, outputs)]
+    widths.append(size("outputs", outputs))
+    each = {width: Dense(width, *sigmas, parameterization, weights) for width in set(widths)}
+    dense = [each[width] for width in widths]
     return Sequential(*(layer for hidden in dense[:-1] for layer in (hidden, phi)), dense[-1])
 
 
@@ -65,13 +76,21 @@ def cnn(
     readout: str = "mean",
     outputs: int = 1,
 ) -> Sequential:
-    """Convolutions with these numbers of channels. Sigmas default as in `mlp`.
+    """Convolutions, each followed by the activation, then a linear read-out.
 
-    `readout` is "mean", "sum", "flatten", "last", or "none" for an output at every position.
+    Args:
+        widths: The channels of each convolution.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        kernel: The filter's size along each position axis.
+        padding: "same", "valid", "circular", or a pair (low, high) for each axis.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     blocks = (Sequential(Conv(width, kernel, None, padding, *sigmas), phi) for width in widths)
-    return Sequential(*blocks, *_readout(readout), Dense(outputs, *sigmas))
+    return Sequential(*blocks, *_readout(readout), Dense(size("outputs", outputs), *sigmas))
 
 
 def myrtle(
@@ -83,13 +102,23 @@ def myrtle(
     *,
     outputs: int = 1,
 ) -> Sequential:
-    """Myrtle-5, 7 or 10: three stages of 3×3 convolutions, with average pools between and after."""
+    """Myrtle-5, 7 or 10: three stages of 3×3 convolutions, with average pools between and after.
+
+    Args:
+        depth: 5, 7 or 10.
+        width: The channels of each convolution.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        outputs: The number of output units.
+    """
     stages = _MYRTLE_STAGES[_checks.choice("depth", str(depth), _MYRTLE_STAGES)]
-    _, phi, sigmas = _settings([width], activation, sigma_w, sigma_b)
+    _, phi, sigmas = _settings([size("width", width)], activation, sigma_w, sigma_b)
     block = Sequential(Conv(width, (3, 3), None, "same", *sigmas), phi)
     each = zip(stages, (AvgPool(), AvgPool(), GlobalAvgPool()), strict=True)
     return Sequential(
-        *(Sequential(*[block] * n, pool) for n, pool in each), Dense(outputs, *sigmas)
+        *(Sequential(*[block] * n, pool) for n, pool in each),
+        Dense(size("outputs", outputs), *sigmas),
     )
 
 
@@ -105,12 +134,23 @@ def resnet(
     readout: str = "mean",
     outputs: int = 1,
 ) -> Sequential:
-    """One block h + scale·W₂φ(W₁h) for each width, dense or with convolutions of size `kernel`.
+    """One block h + scale·W₂φ(W₁h) for each width.
 
-    `scale` is 1/√blocks, or 1 with `norm`, which starts each branch with a layer norm. The layers
-    that make or change the width, and W₁, keep the variance: they have σw = 1.
+    The layers that make or change the width, and W₁, keep the variance: they have σw = 1.
+
+    Args:
+        widths: The width of each hidden block.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        kernel: The size of the convolutions. Left out, the layers are dense.
+        norm: Start each branch with a layer norm.
+        scale: By default 1/√blocks, or 1 with `norm`.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
+    norm = _checks.flag("norm", norm)
     scale = (1.0 if norm else len(widths) ** -0.5) if scale is None else scale
     norms = [LayerNorm()] * norm
 
@@ -124,7 +164,9 @@ def resnet(
         layers += [weights(width)] * (width != previous)
         branch = *norms, weights(width, 1.0, sigmas[1]), phi, weights(width, *sigmas)
         layers.append(Residual(*branch, scale=scale))
-    return Sequential(*layers, *norms, *_readout(readout) * (kernel is not None), Dense(outputs))
+    return Sequential(
+        *layers, *norms, *_readout(readout) * (kernel is not None), Dense(size("outputs", outputs))
+    )
 
 
 def rnn(
@@ -138,7 +180,18 @@ def rnn(
     readout: str = "last",
     outputs: int = 1,
 ) -> Sequential:
-    """Stacked recurrent layers. `cell` is "lstm", "gru" or "simple", which alone has formulas."""
+    """Stacked recurrent layers, on inputs of shape (inputs, steps, channels).
+
+    Args:
+        widths: The width of each hidden block.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        sigma_u: The input weights' standard deviation, times √channels.
+        cell: "lstm", "gru" or "simple", which alone has formulas and uses `activation`.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
+    """
     widths, phi, (sigma_w, sigma_b) = _settings(widths, activation, sigma_w, sigma_b)
     gated = {"simple": None, "lstm": Lstm, "gru": Gru}
     kind = gated[_checks.choice("cell", cell, gated)]
@@ -148,7 +201,9 @@ def rnn(
         else Sequential(Recurrent(width, phi.activation, sigma_w, sigma_u, sigma_b), phi)
         for width in widths
     )
-    return Sequential(*blocks, *_readout(readout), Dense(outputs, sigma_w, sigma_b))
+    return Sequential(
+        *blocks, *_readout(readout), Dense(size("outputs", outputs), sigma_w, sigma_b)
+    )
 
 
 def gnn(
@@ -161,11 +216,21 @@ def gnn(
     readout: str = "mean",
     outputs: int = 1,
 ) -> Sequential:
-    """Blocks of aggregation, Dense and the activation, on `graph` or on each input's own."""
+    """Blocks of aggregation, Dense and the activation, on inputs (inputs, nodes, channels).
+
+    Args:
+        widths: The width of each hidden block.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: By default critical, as in `mlp`.
+        sigma_b: Likewise.
+        graph: A graph that all inputs share. Left out, each brings its own in `Inputs`.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
+    """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     aggregate = Aggregate(graph)
     blocks = (Sequential(aggregate, Dense(width, *sigmas), phi) for width in widths)
-    return Sequential(*blocks, *_readout(readout), Dense(outputs, *sigmas))
+    return Sequential(*blocks, *_readout(readout), Dense(size("outputs", outputs), *sigmas))
 
 
 def transformer(
@@ -184,8 +249,19 @@ def transformer(
 ) -> Sequential:
     """An embedding, then for each width a block of attention and a four times wider MLP.
 
-    Layer norms come "pre" or "post". `heads` defaults to about √width, since the infinite-width
-    kernel needs many heads and large keys at once.
+    Args:
+        widths: The width of each hidden block.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: That of the MLPs' weights; None for critical.
+        sigma_b: The biases' standard deviation.
+        heads: By default about √width, since the infinite-width kernel needs many heads and large
+            keys at once.
+        scaling: "linear" or "sqrt", as in `Attention`.
+        causal: Whether a position attends only to itself and those before it.
+        norm: Whether layer norms come "pre" or "post".
+        sigma_position: The standard deviation of the positional embedding.
+        readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
+        outputs: The number of output units.
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     before = _checks.choice("norm", norm, ("pre", "post")) == "pre"
@@ -199,7 +275,9 @@ def transformer(
             layers += (
                 [Residual(LayerNorm(), *branch)] if before else [Residual(*branch), LayerNorm()]
             )
-    return Sequential(*layers, *[LayerNorm()] * before, *_readout(readout), Dense(outputs))
+    return Sequential(
+        *layers, *[LayerNorm()] * before, *_readout(readout), Dense(size("outputs", outputs))
+    )
 
 
 def _settings(
@@ -210,9 +288,10 @@ def _settings(
     fewest: int = 1,
 ) -> tuple[list[int], Pointwise, tuple[Any, Any]]:
     if not isinstance(widths, Iterable) or isinstance(widths, str):
-        raise InputError(f"`widths` must list the hidden widths, such as [{widths}] * depth.")
-    if len(widths := list(widths)) < fewest:
-        raise InputError("`widths` must list at least one hidden width.")
+        raise InputError("`widths` must list the hidden widths, such as [128] * depth.")
+    widths = [size("widths", width) for width in islice(widths, MAX_LAYERS)]
+    if not fewest <= len(widths) <= MAX_LAYERS // 2:
+        raise InputError(f"`widths` must list {fewest} to {MAX_LAYERS // 2:,} hidden widths.")
     phi = activations.get(activation)
     if sigma_w is None:
         sigma_w, sigma_b, *_ = activations.critical_init(phi, sigma_b)  # type: ignore[arg-type]

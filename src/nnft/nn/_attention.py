@@ -13,12 +13,13 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from nnft import _checks
-from nnft._checks import scalar
+from nnft._checks import flag, scalar
 from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer, positions_of
-from nnft.nn._settings import flag, numbers, replaced, size
+from nnft.nn._settings import numbers, replaced, size
 from nnft.nn._tile import Law, Own, Shape, Tile
+from nnft.nn._weights import gaussian, gaussians
 
 _MECHANISMS = {"identity": lambda s: s, "abs": jnp.abs, "relu": jax.nn.relu, "softmax": None}
 
@@ -64,7 +65,7 @@ class PositionalEmbedding(Layer):
         return math.prod(shape)
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
-        return {"vectors": jax.random.normal(key, (math.prod(shape[:-1]), shape[-1]), dtype)}
+        return {"vectors": gaussian(key, (math.prod(shape[:-1]), shape[-1]), dtype)}
 
     def apply(self, params: dict[str, Array], h: Array) -> Array:
         vectors = params["vectors"]
@@ -90,10 +91,22 @@ class PositionalEmbedding(Layer):
 class Attention(ContextLayer):
     """Multi-head self-attention over all positions. Infinite width has infinitely many heads.
 
-    With `scaling="linear"`, logits are divided by `key_dim`, and queries share the keys' weights.
-    With "sqrt" they are divided by its root and the weights are independent, as in most models; the
-    kernels then have a formula only for `mechanism="identity"`. `embedding` is added to the input
-    of queries and keys alone. A `causal` position attends to itself and those before it.
+    Args:
+        width: The output's channels.
+        heads: The number of heads.
+        key_dim: The size of each head's keys; by default width/heads.
+        value_dim: The same for its values.
+        scaling: With "linear", logits are divided by `key_dim`, and queries share the keys'
+            weights. With "sqrt" they are divided by its root and the weights are independent, as in
+            most models; the kernels then have a formula only for `mechanism="identity"`.
+        mechanism: "softmax", "identity", "abs" or "relu", applied to the logits.
+        sigma_q: The standard deviation of the queries' weights, times √fan_in.
+        sigma_k: That of the keys'.
+        sigma_v: That of the values'.
+        sigma_o: That of the output's.
+        sigma_b: The biases' standard deviation.
+        causal: Whether a position attends only to itself and those before it.
+        embedding: Added to the input of queries and keys alone.
     """
 
     spec_type: ClassVar[str] = "attention"
@@ -168,12 +181,9 @@ class Attention(ContextLayer):
         return max(super().sample_size(points, shape), self.heads * per_head)
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Any]:
-        shapes = self._parameter_shapes(shape)
-        last, *keys = jax.random.split(key, len(shapes) + 1)
-        params = {
-            n: jax.random.normal(k, shapes[n], dtype) for n, k in zip(shapes, keys, strict=True)
-        }
-        return params | {"embedding": self.embedding and self.embedding.init(last, shape, dtype)}
+        own, other = jax.random.split(key) if self.embedding else (key, key)
+        params = gaussians(own, self._parameter_shapes(shape), dtype)
+        return params | {"embedding": self.embedding and self.embedding.init(other, shape, dtype)}
 
     def _gains(self, dtype: DTypeLike) -> tuple[Array, Array, Array]:
         """The factors on the logits, on the attended values and on the bias."""

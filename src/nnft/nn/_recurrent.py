@@ -19,6 +19,7 @@ from nnft.nn._inputs import Inputs
 from nnft.nn._layer import ContextLayer, Layer, positions_of
 from nnft.nn._settings import replaced, size
 from nnft.nn._tile import Law, Own, Shape, Tile
+from nnft.nn._weights import gaussians
 
 
 class _Cell(ContextLayer):
@@ -56,12 +57,9 @@ class _Cell(ContextLayer):
         return max(self.parameter_count(shape), self.gates * points * shape[0] * self.width)
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
-        units, keys = (self.gates, self.width), jax.random.split(key, 3)
-        return {
-            "recurrent": jax.random.normal(keys[0], (*units, self.width), dtype),
-            "input": jax.random.normal(keys[1], (*units, shape[-1]), dtype),
-            "bias": jax.random.normal(keys[2], units, dtype),
-        }
+        units = self.gates, self.width
+        shapes = {"recurrent": (*units, self.width), "input": (*units, shape[-1]), "bias": units}
+        return gaussians(key, shapes, dtype)
 
     def _sigmas(self, dtype: DTypeLike) -> list[Array]:
         return [jnp.asarray(sigma, dtype) for sigma in (self.sigma_w, self.sigma_u, self.sigma_b)]
@@ -117,6 +115,13 @@ class Recurrent(_Cell):
     """zₜ = σw·W φ(zₜ₋₁)/√width + σu·U xₜ/√channels + σb·b, with no σw term at the first step.
 
     It gives z at every step, so an activation usually follows.
+
+    Args:
+        width: The number of units.
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_u: The input weights' standard deviation, times √channels.
+        sigma_b: The biases' standard deviation.
     """
 
     spec_type: ClassVar[str] = "recurrent"

@@ -1,12 +1,13 @@
 """The report's figures: what each shows, and how to read it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
 from nnft import plot
-from nnft.report._page import as_image
+from nnft.errors import NnftError
+from nnft.report._page import Picture, as_image
 
 
 class Entry(NamedTuple):
@@ -17,16 +18,16 @@ class Entry(NamedTuple):
     reading: str
 
 
-OVERVIEW = Entry(
-    "Where the network stands",
-    plot.overview,
-    ("diagnosis", "weights"),
-    "Left: move the star to the edge of the ordered region to reach criticality. Right: u measures "
-    "how far each layer is from a Gaussian process. It levels off at a stable variance, and keeps "
-    "growing at a critical point. The line is the leading order, and falls short at large u.",
-)
-
 FIGURES = (
+    Entry(
+        "Where the network stands",
+        plot.overview,
+        ("diagnosis", "weights"),
+        "Left: move the star to the edge of the ordered region to reach criticality. Right: u "
+        "measures how far each layer is from a Gaussian process. It levels off at a stable "
+        "variance, and keeps growing at a critical point. The line is the leading order, and falls "
+        "short at large u.",
+    ),
     Entry(
         "The kernel converges with width",
         plot.kernel_convergence,
@@ -93,5 +94,12 @@ FIGURES = (
 )
 
 
-def drawn(entry: Entry, results: list[object]) -> str:
-    return as_image(entry.draw(*results, axes=plot.new_axes(Figure())))
+def picture(number: int, results: dict[str, Any]) -> Picture:
+    """The figure of this number or, if a scan that it needs has failed, the reason."""
+    entry = FIGURES[number]
+    title = f"{number}. {entry.title}" if number else entry.title
+    needed = [results[name] for name in entry.needs]
+    if failure := next((str(r) for r in needed if isinstance(r, NnftError)), None):
+        return Picture(title, failure)
+    figure = entry.draw(*needed, axes=plot.new_axes(Figure()))
+    return Picture(title, entry.reading, as_image(figure))

@@ -7,8 +7,10 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.errors import InputError, NumericalError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._corrections import corrections
 from nnft.theory._probes import readout_kernels
 
@@ -16,8 +18,8 @@ _LARGEST_CONDITION = 1e10
 _FEWEST_EFFECTIVE = 200
 
 
-@dataclass(frozen=True)
-class Action:
+@dataclass(frozen=True, repr=False)
+class Action(Brief):
     """−ln p(f) = ½ Γᵃᵇ fa fb + λᵃᵇᶜᵈ fa fb fc fd/24 + constant, to order 1/width.
 
     The quartic coupling is usually negative, so expand in it, and never sample from it.
@@ -30,7 +32,9 @@ class Action:
 
     def __call__(self, f: ArrayLike) -> np.ndarray:
         """The action of function values of shape (…, P)."""
-        f = np.asarray(f, float)
+        f = _checks.array("f", f)
+        if f.shape[-1:] != (len(self.quadratic),):
+            raise InputError(f"`f` must have shape (…, {len(self.quadratic)}), but has {f.shape}.")
         squares = (f[..., None] * f[..., None, :]).reshape(*f.shape[:-1], -1)
         coupled = squares @ self.quartic.reshape(self.quadratic.size, -1)
         return (squares * (self.quadratic.ravel() / 2 + coupled / 24)).sum(-1)
@@ -39,7 +43,13 @@ class Action:
 def effective_action(
     net: nn.Sequential, x: ArrayLike, *, memory: Memory = DEFAULT_MEMORY
 ) -> Action:
-    """The couplings of the output's distribution at the rows of `x`."""
+    """The quadratic and quartic couplings of the output's distribution, to order 1/width.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, none of them repeated, proportional or zero.
+        memory: The budget for working memory.
+    """
     found = corrections(net, x, ntk=False, tolerance=1e-9, memory=memory)
     _check_invertible(found.kernel, "Remove repeated, proportional or zero inputs")
     inverse, raised = np.linalg.inv(found.kernel), found.four_point
@@ -49,8 +59,10 @@ def effective_action(
     return Action(shifted + np.tensordot(raised, found.kernel) / 2, -raised)
 
 
-@dataclass(frozen=True)
-class PosteriorMean:
+@dataclass(frozen=True, repr=False)
+class PosteriorMean(Brief):
+    """The Bayesian prediction at each test input."""
+
     infinite_width: np.ndarray
     """The mean of the Gaussian process."""
     correction: np.ndarray
@@ -58,6 +70,7 @@ class PosteriorMean:
 
     @property
     def mean(self) -> np.ndarray:
+        """The sum of the two."""
         return self.infinite_width + self.correction
 
 
@@ -70,9 +83,17 @@ def posterior_mean(
     noise: float,
     memory: Memory = DEFAULT_MEMORY,
 ) -> PosteriorMean:
-    """The Bayesian prediction of one output at `x_test`, to order 1/width.
+    """The Bayesian prediction of one output, to order 1/width.
 
-    The prior is the network's initialisation, and `y` has Gaussian noise of variance `noise`.
+    The prior is the network's initialisation.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The training inputs, of shape (P, features).
+        y: One target for each row of `x`.
+        x_test: The inputs at which to predict.
+        noise: The variance of the Gaussian noise on `y`.
+        memory: The budget for working memory.
     """
     x, y, x_test, noise = _problem(x, y, x_test, noise)
     train, test = slice(len(x)), slice(len(x), None)
@@ -91,6 +112,7 @@ def posterior_mean(
     return PosteriorMean(*np.concatenate(parts, axis=1))
 
 
+@sampling.long_job()
 def measure_posterior_mean(
     net: nn.Sequential,
     x: ArrayLike,
@@ -100,8 +122,22 @@ def measure_posterior_mean(
     noise: float,
     samples: int = 10_000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Estimate:
-    """The same at any width: each drawn kernel's prediction, weighted by its evidence."""
+    """`posterior_mean` at any width: each drawn kernel's prediction, weighted by its evidence.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The training inputs, of shape (P, features).
+        y: One target for each row of `x`.
+        x_test: The inputs at which to predict.
+        noise: The variance of the Gaussian noise on `y`.
+        samples: How many networks to draw.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
+    """
     x, y, x_test, noise = _problem(x, y, x_test, noise)
     draws = readout_kernels(net, np.vstack([x, x_test]), samples, seed)
     noisy = draws[:, : len(x), : len(x)] + noise * np.eye(len(x))
@@ -122,18 +158,13 @@ def measure_posterior_mean(
 def _problem(
     x: ArrayLike, y: ArrayLike, x_test: ArrayLike, noise: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-    x, x_test = _checks.inputs("x", x), _checks.inputs("x_test", x_test)
-    if np.shape(y) != (len(x),) or x.shape[1:] != x_test.shape[1:]:
+    x, x_test, y = _checks.inputs("x", x), _checks.inputs("x_test", x_test), _checks.array("y", y)
+    if y.shape != (len(x),) or x.shape[1:] != x_test.shape[1:]:
         raise InputError(
             f"`y` needs one number for each row of `x`, and `x_test` the same features, but the "
-            f"shapes of `x`, `y` and `x_test` are {x.shape}, {np.shape(y)} and {x_test.shape}."
+            f"shapes of `x`, `y` and `x_test` are {x.shape}, {y.shape} and {x_test.shape}."
         )
-    return (
-        x,
-        _checks.inputs("y", np.asarray(y)[:, None])[:, 0],
-        x_test,
-        _checks.real("noise", noise, 0),
-    )
+    return x, y, x_test, _checks.real("noise", noise, 0)
 
 
 def _check_invertible(kernel: np.ndarray, remedy: str) -> None:

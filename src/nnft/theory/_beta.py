@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike, moments
-from nnft.errors import NoTheoryError
+from nnft.errors import NoTheoryError, NumericalError
 from nnft.theory._fixed_point import (
     CRITICAL_BAND,
     VANISHING,
@@ -56,11 +56,12 @@ class BetaFunction:
     source: float = 0.0
 
     def __call__(self, g: ArrayLike) -> np.ndarray:
-        offset = np.asarray(g, float) - self.centre
+        offset = _checks.array("g", g) - self.centre
         return self.source + self.y * offset - self.a * np.abs(offset) ** self.power
 
     @property
     def kind(self) -> Kind:
+        """ "relevant", "marginal" or "irrelevant", as y is above, within 1e-3 of, or below zero."""
         return kind_of(self.y)
 
     @property
@@ -71,7 +72,9 @@ class BetaFunction:
         clear = np.abs(drift) > 1e-9
         grid, signs = grid[clear], np.sign(drift[clear])
         roots = [
-            brentq(lambda g: self.step(np.asarray(g)) / g - 1, *grid[i : i + 2], xtol=1e-300)
+            scipy.optimize.brentq(
+                lambda g: self.step(np.asarray(g)) / g - 1, *grid[i : i + 2], xtol=1e-300
+            )
             for i in np.flatnonzero(signs[:-1] != signs[1:])
         ]
         if self.coupling == "decorrelation" and not clear[-1] and clear.any():
@@ -86,9 +89,15 @@ class BetaFunction:
 
     def flow(self, start: ArrayLike, layers: int) -> np.ndarray:
         """The coupling at the start and after each of `layers` exact steps."""
-        values = [np.asarray(start, float)]
-        for _ in range(_checks.integer("layers", layers, 0)):
+        values = [
+            _checks.array("start", start, 0, 2 if self.coupling == "decorrelation" else 1e100)
+        ]
+        for _ in range(_checks.integer("layers", layers, 0, 10**5)):
             values.append(self.step(values[-1]))
+            if not np.all(values[-1] < 1e300):
+                raise NumericalError(
+                    f"The flow overflows after {len(values) - 1} layers. Use fewer."
+                )
         return np.array(values)
 
 
@@ -104,14 +113,19 @@ def beta_function(
     coupling: str = "decorrelation",
     width: int | None = None,
 ) -> BetaFunction:
-    """The flow of one coupling with depth.
+    """The flow of one coupling with depth, in an MLP of equal layers.
 
-    `coupling` is "variance" (K), "decorrelation" (1 − c, at the fixed variance) or "quartic"
-    (u = V/K², at the fixed variance, which needs `width`).
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        coupling: "variance" (K), "decorrelation" (1 − c) or "quartic" (u = V/K²). The last two flow
+            at the fixed variance.
+        width: The layers' width, which the quartic coupling needs.
     """
     coupling = _checks.choice("coupling", coupling, COUPLINGS)
     phi = activations.get(activation)
-    point = fixed_point(phi, sigma_w, sigma_b)
+    point, sigma_w, sigma_b = fixed_point(phi, sigma_w, sigma_b), float(sigma_w), float(sigma_b)
     if coupling == "variance":
         return _variance(phi, sigma_w**2, sigma_b**2, point)
     if coupling == "quartic":

@@ -7,20 +7,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, sampling
+from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.activations import ActivationLike
 from nnft.errors import InputError, NoTheoryError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._beta import COUPLINGS, Kind, kind_of
 from nnft.theory._fixed_point import CRITICAL_BAND, fixed_point
-from nnft.theory._probes import kernels_from, observe, on_circle
+from nnft.theory._probes import kernels_from, observe, on_circle, relative_variance
 from nnft.theory._stages import Stage
 
 _LADDER = 2.0 ** np.arange(-4, 1)
 _QUARTIC_LAYERS = 8
 
 
-@dataclass(frozen=True)
-class FittedBeta:
+@dataclass(frozen=True, repr=False)
+class FittedBeta(Brief):
     """g⁺ − g ≈ source + y·δ − a·δ^power, with δ = g − centre, as in `BetaFunction`."""
 
     coupling: np.ndarray
@@ -63,12 +65,20 @@ def fit_beta(
     centre: float = 0.0,
     source: bool = False,
 ) -> FittedBeta:
-    """Fit the measured change in one layer at each `coupling`, from any kind of network.
+    """Fit a beta function to measurements of your own, from any kind of network.
 
     Two higher powers are fitted too if there are enough points, so that they do not bias y and a.
-    Without `source`, the centre is taken to be a fixed point.
+
+    Args:
+        coupling: The values of g that were fed to a layer.
+        change: The measured g⁺ − g at each.
+        power: That of the second term: 2, or 1.5 for an activation with a kink.
+        centre: The value of g to expand about.
+        source: Fit a constant too. Without it, the centre is taken to be a fixed point.
     """
-    g, power = np.asarray(coupling, float), _checks.real("power", power, 1.1, 4)
+    g, power = _checks.array("coupling", coupling), _checks.real("power", power, 1.1, 4)
+    centre, source = _checks.real("centre", centre), _checks.flag("source", source)
+    _checks.instance("change", change, Estimate, "an Estimate, as from sampling.mean")
     if g.ndim != 1 or g.shape != change.shape or len(set(g) - {centre}) < 2 + source:
         raise InputError(
             f"`coupling` must list {2 + source} or more different values, one for each entry of "
@@ -93,6 +103,7 @@ def fit_beta(
     return FittedBeta(g, change, fit[0], fit[1], fit[2], power, centre)
 
 
+@sampling.long_job()
 def measure_beta(
     activation: ActivationLike,
     sigma_w: float,
@@ -102,8 +113,22 @@ def measure_beta(
     width: int = 256,
     samples: int = 10_000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> FittedBeta:
-    """Fit `beta_function`'s form to finite layers. The theory only says which variance to feed."""
+    """Fit `beta_function`'s form to finite layers. The theory only says which variance to feed.
+
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        coupling: As in `beta_function`.
+        width: The number of units.
+        samples: How many layers to draw at each value of the coupling.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
+    """
     coupling, phi = _checks.choice("coupling", coupling, COUPLINGS), activations.get(activation)
     point = fixed_point(phi, sigma_w, sigma_b)
     stage = Stage(_checks.integer("width", width), phi, sigma_w, sigma_b)
@@ -143,9 +168,7 @@ def _quartic(stage: Stage, variance: float, samples: int, seed: int) -> FittedBe
     """u builds up from zero with depth, so each layer's change is fitted against its input."""
     vectors = on_circle(variance, [0, 1, 2])
     draws = kernels_from(vectors, [stage] * _QUARTIC_LAYERS, samples, seed)[:, :, 0, 0]
-    draws = draws / draws.mean(0)
-    at = [(layer, layer) for layer in range(draws.shape[1])]
-    u = sampling.cumulants(draws, 2, at=at) / sampling.mean(draws) ** 2
+    u = relative_variance(draws / draws.mean(0))
     line = sampling.derive(lambda u: np.polynomial.polynomial.polyfit(u[:-1], np.diff(u), 1), u)
     # y itself is only meaningful to leading order: it has corrections the size of the source.
     band = CRITICAL_BAND + 2 * abs(float(line.value[0]))

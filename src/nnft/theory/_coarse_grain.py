@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
+from nnft._terminal import Tabular
 from nnft.errors import InputError, NoTheoryError
-from nnft.sampling import Ensemble
+from nnft.sampling import Ensemble, Executor
 from nnft.theory import _modes
 from nnft.theory._corrections import vertex_only
 
@@ -17,11 +19,12 @@ BASES = ("kernel", "fourier", "laplacian", "learned")
 _LEAST_NEW_VARIANCE = 1e-7
 """A mode with less than this share of the largest variance to itself cannot be whitened."""
 _FEWEST_DRAWS = 128
+_MOST_LEARNED = 2000
 
 
-@dataclass(frozen=True)
-class CoarseGraining:
-    """One item for each cutoff, from the coarsest."""
+@dataclass(frozen=True, repr=False)
+class CoarseGraining(Tabular):
+    """What `coarse_grain` found: one item for each cutoff, from the coarsest."""
 
     basis: str
     kept: np.ndarray
@@ -38,7 +41,13 @@ class CoarseGraining:
         """g/(k(k + 2)). It is u at k = 1, and stays u if the kernel only changes in size."""
         return self.coupling / (self.kept * (self.kept + 2))
 
+    def table(self) -> tuple[list[str], list[Any]]:
+        """The names of the columns that `print` shows, and their rows."""
+        columns = self.kept, self.scale, self.coupling, self.per_mode
+        return ["kept", "scale", "coupling", "per_mode"], list(zip(*columns, strict=True))
 
+
+@sampling.long_job("modes")
 def coarse_grain(
     source: Ensemble | ArrayLike,
     x: ArrayLike,
@@ -51,6 +60,8 @@ def coarse_grain(
     neighbours: int = 5,
     noise: float = 0.1,
     memory: Memory = DEFAULT_MEMORY,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> CoarseGraining:
     """Integrate out all but the coarsest k modes, for each k up to `modes`.
 
@@ -66,9 +77,18 @@ def coarse_grain(
         neighbours: For "laplacian", how many neighbours each input is joined to.
         noise: For "learned", the noise on each variable, relative to the mean variance.
         memory: The budget for working memory.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
     """
     x, basis = _checks.inputs("x", x), _checks.choice("basis", basis, BASES)
-    most, draws = _checks.integer("modes", modes), None
+    most, draws = _checks.integer("modes", modes, 1, 10**9), None
+    if basis == "learned" and len(x) > _MOST_LEARNED:
+        raise InputError(
+            f"The learned basis takes at most {_MOST_LEARNED:,} rows of `x`, since its time grows "
+            "as their cube. Use fewer, or basis='kernel'."
+        )
+    what = f"Finding the modes of {len(x):,} inputs"
+    _checks.within_budget(what, 48 * len(x) ** 2, memory, "Use fewer rows of `x`")
     if samples is None and isinstance(source, Ensemble):
         if not isinstance(source, nn.Sequential):
             raise NoTheoryError("Only networks can be calculated. Pass `samples` to measure this.")
@@ -85,7 +105,8 @@ def coarse_grain(
     if basis == "kernel":
         vectors, scales = _modes.kernel_modes(covariance)
     elif basis == "fourier":
-        grid = tuple(_checks.integer("shape", side) for side in np.atleast_1d(shape or len(x)))
+        sides = _checks.array("shape", len(x) if shape is None else shape)
+        grid = tuple(_checks.integer("shape", side) for side in sides.ravel().tolist())
         vectors, scales = _modes.fourier_modes(len(x), grid)
     elif basis == "laplacian":
         vectors, scales = _modes.laplacian_modes(x, _checks.integer("neighbours", neighbours))
@@ -117,9 +138,8 @@ def _draws(source: Any, x: np.ndarray, samples: Any, seed: int, memory: Memory) 
         return draws
     samples = _checks.integer("samples", samples, _FEWEST_DRAWS)
     if not source.conditionally_gaussian:
-        return sampling.sample(source, x, samples, seed, memory=memory).reshape(
-            samples, len(x), -1
-        )[..., 0]
+        values = sampling.sample(source, x, samples, seed, memory=memory)
+        return values.reshape(samples, len(x), -1)[..., 0]
     ensemble, prepared = source.prepared(x)
     cost = ensemble.cost(prepared.shape)._replace(kept=len(x) ** 2)
     return sampling.collect(

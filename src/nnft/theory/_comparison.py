@@ -6,16 +6,22 @@ from itertools import combinations
 
 from numpy.typing import ArrayLike
 
-from nnft import _checks
+from nnft import _checks, sampling
+from nnft._files import PathLike
+from nnft._terminal import Brief, Shown, table
 from nnft.errors import InputError
+from nnft.sampling import Executor
 from nnft.theory._gaussian_limit import Builder, GaussianLimit, gaussian_limit
+from nnft.theory._probes import whole_numbers
 from nnft.theory._symmetry import Symmetry, symmetries
 
 STATISTICS = ("alpha4", "alpha6", "amplitude", "depth_exponent")
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Brief, Shown):
+    """What `compare` found, by the architectures' names. Printing it gives the tables."""
+
     limits: dict[str, GaussianLimit]
     symmetries: dict[str, dict[str, Symmetry]]
 
@@ -46,7 +52,7 @@ class Comparison:
             [["symmetry of", *changes]]
             + [[n, *(own[c].holds_for for c in changes)] for n, own in self.symmetries.items()],
         ]
-        blocks = ["\n".join("".join(f"{c:15}" for c in row).rstrip() for row in t) for t in tables]
+        blocks = [table(columns, rows) for columns, *rows in tables]
         verdicts = [
             f"{one} and {other}: "
             + (f"told apart by {', '.join(names)}" if names else "cannot be told apart")
@@ -55,6 +61,7 @@ class Comparison:
         return "\n\n".join([*blocks, "\n".join(verdicts)])
 
 
+@sampling.long_job()
 def compare(
     builders: Mapping[str, Builder],
     x: ArrayLike,
@@ -63,16 +70,30 @@ def compare(
     depths: Sequence[int] = (2, 4, 8),
     samples: int = 20_000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Comparison:
-    """`gaussian_limit` and `symmetries` of each named architecture, on the same inputs."""
+    """`gaussian_limit` and `symmetries` of each named architecture, on the same inputs.
+
+    Args:
+        builders: For each name, a function that makes a network from a list of hidden widths.
+        x: Two inputs or more.
+        widths: Three or more widths.
+        depths: Two or more depths.
+        samples: How many networks to draw at each size.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
+    """
     if not isinstance(builders, Mapping) or not builders:
         raise InputError("`builders` must map names to functions, such as {'mlp': nn.mlp}.")
     limits, kept, seed = {}, {}, _checks.seed(seed)
+    across, deeper = whole_numbers("widths", widths), whole_numbers("depths", depths, 10_000)
     for number, (name, build) in enumerate(builders.items()):
-        own = seed + number * (len(widths) + len(depths))
+        own = seed + number * (len(across) + len(deeper))
         limits[name] = gaussian_limit(
             build, x, widths=widths, depths=depths, samples=samples, seed=own
         )
-        quietest = build([int(max(widths))] * int(min(depths)))
+        quietest = build([int(across[-1])] * deeper[0])
         kept[name] = symmetries(quietest, x, samples=max(samples // 5, 64), seed=own)
     return Comparison(limits, kept)

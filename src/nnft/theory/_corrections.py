@@ -7,12 +7,12 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
+from nnft.activations import WORST_ACCEPTED_ERROR
 from nnft.algebra import pairings
 from nnft.errors import ExpansionWarning, NoTheoryError, NumericalError, PrecisionWarning
 from nnft.theory._blocks import block_tensors, noise_count
 from nnft.theory._flow import flow, in_range
 from nnft.theory._layout import Layout, arrange
-from nnft.theory._quartets import WORST_ACCEPTED_ERROR
 from nnft.theory._recursion import NTK_TENSORS, Tensors, dense_tensors
 from nnft.theory._stages import is_dense
 
@@ -142,7 +142,7 @@ def corrections(
         tolerance: The relative error to aim for in each Gaussian integral.
         memory: The budget for working memory.
     """
-    tolerance = _checks.real("tolerance", tolerance, 1e-10, 1e-2)
+    tolerance, ntk = _checks.real("tolerance", tolerance, 1e-10, 1e-2), _checks.flag("ntk", ntk)
     return _calculate(net, x, at, normalize, tolerance, memory, shift=True, ntk=ntk)
 
 
@@ -154,7 +154,17 @@ def vertex(
     normalize: bool = False,
     memory: Memory = DEFAULT_MEMORY,
 ) -> np.ndarray:
-    """`corrections(…).V` alone. With one hidden layer it is exact."""
+    """V[ab,cd] = Cov(Gab, Gcd) to leading order: `corrections(…).V` alone, and faster.
+
+    With one hidden layer it is exact.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, of shape (P, features).
+        at: Chosen entries (a, b, c, d), in place of the whole tensor.
+        normalize: Divide by the standard deviation at each index.
+        memory: The budget for working memory.
+    """
     return vertex_only(net, x, at, normalize, memory).V
 
 
@@ -166,7 +176,15 @@ def four_point(
     normalize: bool = False,
     memory: Memory = DEFAULT_MEMORY,
 ) -> np.ndarray:
-    """`corrections(…).four_point` alone: the connected four-point function."""
+    """The connected four-point function: `corrections(…).four_point` alone, and faster.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, of shape (P, features).
+        at: Chosen entries (a, b, c, d), in place of the whole tensor.
+        normalize: Divide by the standard deviation at each index.
+        memory: The budget for working memory.
+    """
     return vertex_only(net, x, at, normalize, memory).four_point
 
 
@@ -192,7 +210,7 @@ def _calculate(
     shift: bool,
     ntk: bool,
 ) -> Corrections:
-    net = nn.as_network(net)
+    net, normalize = nn.as_network(net), _checks.flag("normalize", normalize)
     # The matrices are small and layers already run in parallel, so BLAS threads would only wait.
     with np.errstate(over="ignore", invalid="ignore"), sampling.one_blas_thread():
         if is_dense(net, any_weights=True):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike, moments, pair_means
@@ -39,16 +39,17 @@ class FixedPoint:
     @property
     def depth_scale(self) -> float:
         """The layers in which c − c* shrinks e-fold; infinite if it follows a power law."""
-        return depth_scale(self.chi_correlation)
+        return float(depth_scale(self.chi_correlation))
 
     @property
     def variance_depth_scale(self) -> float:
-        return depth_scale(self.chi_parallel)
+        """The layers in which K − K* shrinks e-fold."""
+        return float(depth_scale(self.chi_parallel))
 
     @property
     def gradient_depth_scale(self) -> float:
         """The layers in which squared gradients shrink or grow e-fold."""
-        return depth_scale(self.chi_perp)
+        return float(depth_scale(self.chi_perp))
 
     @property
     def finite_variance(self) -> float:
@@ -56,9 +57,10 @@ class FixedPoint:
         return {0: VANISHING, math.inf: UNBOUNDED}.get(self.variance, self.variance)
 
 
-def depth_scale(chi: float) -> float:
-    rate = abs(math.log(abs(chi))) if chi else math.inf
-    return 1 / rate if rate > 1e-9 else math.inf
+def depth_scale(chi: ArrayLike) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        rate = np.abs(np.log(np.abs(chi)))
+        return 1 / np.where(rate > 1e-9, rate, 0)
 
 
 def classify(chi_perp: float, exploding: bool) -> Phase:
@@ -72,8 +74,12 @@ def fixed_point(
 ) -> FixedPoint:
     """The phase of an initialisation, with its fixed point and susceptibilities.
 
-    `start` is the first layer's variance. It matters where there are several fixed points, as for
-    gelu and silu. Left out, it is 1, or K* if the sigmas are those of a critical point.
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        start: The first layer's variance. It matters where there are several fixed points, as for
+            gelu and silu. Left out, it is 1, or K* if the sigmas are those of a critical point.
     """
     phi = activations.get(activation)
     sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
@@ -111,10 +117,22 @@ def correlation_map(
     variance: float,
     correlation: ArrayLike,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The correlation after one more layer, and its slope, for two inputs of equal variance."""
-    phi, std = activations.get(activation), math.sqrt(variance)
+    """The correlation after one more layer, and its slope, for two inputs of equal variance.
+
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: The weights' standard deviation, times √fan_in.
+        sigma_b: The biases' standard deviation.
+        variance: That of both inputs before the layer.
+        correlation: Their correlation there: a number or an array, from −1 to 1.
+    """
+    phi, std = activations.get(activation), math.sqrt(_checks.real("variance", variance, 1e-300))
+    sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
+    correlation = _checks.array("correlation", correlation, -1 - 1e-3, 1 + 1e-3)
     means = pair_means(phi, std, std, np.append(correlation, 1.0))
     covariance = sigma_b**2 + sigma_w**2 * means.value
+    if not 0 < covariance[-1] < math.inf:
+        raise activations.unresolved(phi, std**2)
     mapped = np.stack([covariance, sigma_w**2 * means.by_correlation])[:, :-1] / covariance[-1]
     return mapped[0].reshape(np.shape(correlation)), mapped[1].reshape(np.shape(correlation))
 
@@ -147,7 +165,7 @@ def _settle(phi: Activation, weight: float, bias: float, start: float) -> tuple[
     if abs(first) <= _ROUNDING:
         return start, start
     # Dense near the start, so that a pair of close fixed points is not stepped over.
-    end = max(UNBOUNDED, 1e6 * start * (1 + first)) if first > 0 else VANISHING
+    end = min(max(UNBOUNDED, 1e6 * start * (1 + first)), 1e300) if first > 0 else VANISHING
     path = start * (end / start) ** (np.linspace(0, 1, 384) ** 3)
     drifts = np.empty(0)
     for stretch in np.split(path, 4):
@@ -159,7 +177,7 @@ def _settle(phi: Activation, weight: float, bias: float, start: float) -> tuple[
     stop = stops[0]
     if drifts[stop] < 0:
         before = path[np.flatnonzero(drifts[:stop] > 0)[-1]]
-        root = brentq(drift, before, path[stop], xtol=1e-300, rtol=1e-14)
+        root = scipy.optimize.brentq(drift, before, path[stop], xtol=1e-300, rtol=1e-14)
         return root, root
     if first > 0 and stop > 1 and drifts[stop - 1] > max(drifts[stop - 2], 1):
         return math.inf, float(path[stop - 1])

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations, nn
+from nnft._terminal import Brief
 from nnft.errors import NumericalError
 from nnft.theory._stages import Stage, embedded, stages
 
@@ -15,8 +16,8 @@ from nnft.theory._stages import Stage, embedded, stages
 _LOG_LIMIT = 230.0
 
 
-@dataclass(frozen=True)
-class Flow:
+@dataclass(frozen=True, repr=False)
+class Flow(Brief):
     """Arrays of shape (Dense layers, P). G is a layer's empirical variance, and K its limit."""
 
     log_variance: np.ndarray
@@ -34,11 +35,14 @@ class Flow:
 
     @property
     def variance(self) -> np.ndarray:
+        """K."""
         with np.errstate(over="ignore"):
             return np.exp(self.log_variance)
 
     def output_cumulant(self, order: int, *, normalize: bool = False) -> np.ndarray:
         """The cumulant of order 4, 6 or 8 at each input; over K^(order/2) if `normalize`."""
+        if (order := _checks.integer("order", order, 4, 8)) % 2:
+            return np.zeros_like(self.u[-1])
         coupling = math.prod(range(1, order, 2)) * {4: self.u, 6: self.u3, 8: self.u4}[order][-1]
         return coupling * (1 if normalize else in_range(self.log_variance[-1] / 2, order) ** order)
 
@@ -51,7 +55,12 @@ def in_range(log_std: np.ndarray, order: int) -> np.ndarray:
 
 
 def flow(net: nn.Sequential, x: ArrayLike) -> Flow:
-    """Follow each input on its own through the network."""
+    """Follow each input's variance and couplings through an MLP, to leading order in 1/width.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The P inputs, of shape (P, features).
+    """
     first, hidden = stages(net)
     return flow_from((embedded(first, x) ** 2).sum(1), hidden)
 
@@ -61,9 +70,13 @@ def flow_from(variance: ArrayLike, hidden: Sequence[Stage]) -> Flow:
     variance = np.asarray(variance, float)
     with np.errstate(divide="ignore"):
         layers = [(np.log(variance), np.ones_like(variance), *[np.zeros_like(variance)] * 4)]
+    last = None
     for number, stage in enumerate(hidden, 1):
         log_variance, _, *couplings = layers[-1]
-        layers.append(_step(stage, number, log_variance, *couplings))
+        held = held_log_variance(log_variance)
+        if (key := (id(stage.activation), held.tobytes())) != last:  # deep layers often repeat
+            last, averages = key, activations.moments(stage.activation, np.exp(held))
+        layers.append(_step(stage, number, averages, log_variance, *couplings))
     return Flow(*np.moveaxis(np.array(layers), 1, 0))
 
 
@@ -73,7 +86,11 @@ def held_log_variance(log_variance: np.ndarray) -> np.ndarray:
 
 
 def next_variance(
-    stage: Stage, number: int, log_variance: np.ndarray, square: np.ndarray
+    stage: Stage,
+    number: int,
+    log_variance: np.ndarray,
+    square: np.ndarray,
+    growth: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """ln K after hidden layer `number`, and the signal's share of K, from ⟨φ²⟩ at the held K."""
     held = held_log_variance(log_variance)
@@ -84,7 +101,8 @@ def next_variance(
     with np.errstate(divide="ignore", invalid="ignore"):
         log_signal = np.log(stage.sigma_w**2 * square)
         if (held != log_variance).any():
-            growth = activations.moments(stage.activation, np.exp(held)).growth
+            if growth is None:
+                growth = activations.moments(stage.activation, np.exp(held)).growth
             log_signal += np.nan_to_num(log_variance - held) * np.round(growth)
         log_next = np.logaddexp(log_signal, np.log(stage.sigma_b**2))
         return log_next, np.exp(log_signal - np.where(np.isinf(log_next), 0, log_next))
@@ -93,6 +111,7 @@ def next_variance(
 def _step(
     stage: Stage,
     number: int,
+    averages: activations.Moments,
     log_variance: np.ndarray,
     s: np.ndarray,
     u: np.ndarray,
@@ -104,9 +123,7 @@ def _step(
     m, c2, c3 and c4 are those conditional cumulants in units of the next K; index j holds Kʲ times
     the jth derivative.
     """
-    held = held_log_variance(log_variance)
-    averages = activations.moments(stage.activation, np.exp(held))
-    log_next, share = next_variance(stage, number, log_variance, averages.square)
+    log_next, share = next_variance(stage, number, log_variance, averages.square, averages.growth)
     chi_perp = stage.sigma_w**2 * averages.slope_square if stage.sigma_w else 0 * share
 
     y, n = np.moveaxis(averages.response, (-2, -1), (0, 1)), float(stage.width)

@@ -7,16 +7,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling
+from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.errors import InputError, NumericalError
-from nnft.sampling import Estimate
-from nnft.theory._probes import readout_kernels
+from nnft.sampling import Estimate, Executor
+from nnft.theory._probes import readout_kernels, whole_numbers
 
 Builder = Callable[[list[int]], nn.Sequential]
 """Makes a network from its hidden widths, as `nn.mlp` does."""
 
 
-@dataclass(frozen=True)
-class GaussianLimit:
+@dataclass(frozen=True, repr=False)
+class GaussianLimit(Brief):
     """Rₘ = κₘ/κ₂^(m/2) of the output at one input, and its laws."""
 
     widths: np.ndarray
@@ -33,6 +35,7 @@ class GaussianLimit:
 
     @property
     def alpha6(self) -> Estimate:
+        """The same for R₆."""
         return self._alpha(self.couplings[:, 1])
 
     @property
@@ -62,6 +65,7 @@ def _fit(columns: list[np.ndarray], y: Estimate) -> Estimate:
     return sampling.derive(lambda values: solver @ values, y)
 
 
+@sampling.long_job()
 def gaussian_limit(
     build: Builder,
     x: ArrayLike,
@@ -70,11 +74,26 @@ def gaussian_limit(
     depths: Sequence[int] = (2, 4, 8),
     samples: int = 20_000,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> GaussianLimit:
-    """Measure the first row of `x` at each width and the least depth, and at each depth."""
+    """Measure how an architecture's output becomes Gaussian with width, and less so with depth.
+
+    Each width is measured at the least depth, and each depth at the largest width.
+
+    Args:
+        build: Makes a network from a list of hidden widths, as `nn.mlp` does.
+        x: Inputs, of which the first is used.
+        widths: Three or more widths.
+        depths: Two or more depths.
+        samples: How many networks to draw at each size.
+        seed: Equal seeds give equal draws.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `samples` extend it.
+    """
     x, seed = _checks.inputs("x", x)[:1], _checks.seed(seed)
-    across = np.unique([_checks.integer("widths", width) for width in widths])
-    deeper = np.unique([_checks.integer("depths", depth) for depth in depths])
+    _checks.function("build", build)
+    across, deeper = whole_numbers("widths", widths), whole_numbers("depths", depths, 10_000)
     if len(across) < 3 or len(deeper) < 2:
         raise InputError("The fits need three different `widths` and two different `depths`.")
     sizes = [(width, deeper[0]) for width in across] + [(across[-1], depth) for depth in deeper[1:]]

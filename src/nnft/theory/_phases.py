@@ -3,21 +3,22 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks, activations
-from nnft.activations import Activation, ActivationLike, pair_means
+from nnft._terminal import Brief
+from nnft.activations import Activation, ActivationLike, Units, pair_means
 from nnft.errors import InputError
-from nnft.theory._fixed_point import CRITICAL_BAND, UNBOUNDED, VANISHING
-from nnft.theory._units import Units
+from nnft.theory._fixed_point import CRITICAL_BAND, UNBOUNDED, VANISHING, depth_scale
 
 _LOG_VARIANCES = np.linspace(np.log(1e-10), np.log(UNBOUNDED), 384)
 _ROUNDING = 1e-12
 _CELLS_AT_ONCE = 4096
 
 
-@dataclass(frozen=True)
-class PhaseDiagram:
+@dataclass(frozen=True, repr=False)
+class PhaseDiagram(Brief):
     """The fields of `FixedPoint` as arrays of shape (len(sigma_b), len(sigma_w))."""
 
     activation: str
@@ -32,29 +33,29 @@ class PhaseDiagram:
 
     @property
     def depth_scale(self) -> np.ndarray:
-        return _depth_scales(self.chi_correlation)
+        return depth_scale(self.chi_correlation)
 
     @property
     def variance_depth_scale(self) -> np.ndarray:
-        return _depth_scales(self.chi_parallel)
+        return depth_scale(self.chi_parallel)
 
     @property
     def gradient_depth_scale(self) -> np.ndarray:
-        return _depth_scales(self.chi_perp)
-
-
-def _depth_scales(chi: np.ndarray) -> np.ndarray:
-    with np.errstate(divide="ignore"):
-        rate = np.abs(np.log(np.abs(chi)))
-        return 1 / np.where(rate > 1e-9, rate, 0)
+        return depth_scale(self.chi_perp)
 
 
 def phase_diagram(
     activation: ActivationLike, sigma_w: ArrayLike, sigma_b: ArrayLike, *, start: float = 1.0
 ) -> PhaseDiagram:
-    """`fixed_point` for every `sigma_w` and `sigma_b`, from a first-layer variance of `start`.
+    """`fixed_point` for a whole plane of initialisations at once.
 
     The Gaussian averages are tabulated once against the variance, and interpolated to about 1e-6.
+
+    Args:
+        activation: A name such as "tanh", an `Activation`, or a JAX function.
+        sigma_w: A list of values, up to 1,000.
+        sigma_b: Another.
+        start: The first layer's variance.
     """
     phi, start = activations.get(activation), _checks.real("start", start, 1e-9, 1e9)
     sigma_w, sigma_b = _axis("sigma_w", sigma_w, 1e-20), _axis("sigma_b", sigma_b, 0)
@@ -70,23 +71,23 @@ def phase_diagram(
         ["critical", "ordered", "unstable"],
         "chaotic",
     )
-    return PhaseDiagram(phi.name, sigma_w, sigma_b, phase, *columns)
+    return PhaseDiagram(phi.label, sigma_w, sigma_b, phase, *columns)
 
 
 def _axis(name: str, values: ArrayLike, low: float) -> np.ndarray:
-    if np.ndim(values) > 1 or not np.size(values):
+    axis = np.atleast_1d(_checks.array(name, values, low, 1e3))
+    if axis.ndim > 1 or not axis.size:
         raise InputError(
             f"`{name}` must list one or more values, such as np.linspace(0.5, 3, 100)."
         )
-    return np.array([_checks.real(name, value, low, 1e3) for value in np.atleast_1d(values)])
+    return axis
 
 
 class _Table:
     """⟨φ²⟩, ⟨φ′²⟩ and the Hermite spectrum of φ′, as splines in ln K."""
 
     def __init__(self, phi: Activation, start: float) -> None:
-        from scipy.interpolate import make_interp_spline  # slow to import, and seldom needed
-
+        spline = scipy.interpolate.make_interp_spline
         self.phi, self.start = phi, np.log(start)
         units = Units(phi, np.exp(np.append(_LOG_VARIANCES, np.log(VANISHING)) / 2))
         self.at_zero, squares = units.squares[-1], units.squares[:-1]
@@ -94,11 +95,11 @@ class _Table:
         self.grid = _LOG_VARIANCES[known]
         if len(self.grid) < 8 or self.grid[-1] < self.start:
             raise activations.unresolved(phi, start)
-        self.squares = make_interp_spline(self.grid, np.log(squares[known] + 1e-300), 5)
+        self.squares = spline(self.grid, np.log(squares[known] + 1e-300), 5)
         series = units.coefficients[:-1][known]
         slope_energy = (units.std[:-1] ** 2 * squares[:, 1] / units.rms[:-1] ** 2)[known]
         shares = series[:, 1] ** 2 / (slope_energy[:, None] + 1e-300)
-        self.spectrum = make_interp_spline(self.grid, np.hstack([series[:, 0, :1] ** 2, shares]), 5)
+        self.spectrum = spline(self.grid, np.hstack([series[:, 0, :1] ** 2, shares]), 5)
         self.trusted = self.grid[np.logical_and.accumulate(units.resolved[:-1][known])].max(
             initial=-np.inf
         )

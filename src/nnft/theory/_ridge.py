@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
 from nnft import _checks
+from nnft._terminal import Brief
 from nnft.errors import InputError
 
 
-@dataclass(frozen=True)
-class RenormalisedRidge:
-    """It assumes Gaussian features and many samples."""
+@dataclass(frozen=True, repr=False)
+class RenormalisedRidge(Brief):
+    """What `renormalised_ridge` found. It assumes Gaussian features and many samples."""
 
     eigenvalues: np.ndarray
     """Largest first."""
@@ -38,14 +39,18 @@ class RenormalisedRidge:
 
 
 def renormalised_ridge(eigenvalues: ArrayLike, samples: int, ridge: float) -> RenormalisedRidge:
-    """The effective ridge of kernel regression on `samples` points.
+    """The effective ridge of kernel regression, once its weak modes are integrated out.
 
-    `eigenvalues` are the kernel's under the data distribution: for a kernel matrix of M inputs,
-    its eigenvalues over M. `ridge` is the number added to the training kernel's diagonal.
+    Args:
+        eigenvalues: The kernel's under the data distribution: for a kernel matrix of M inputs, its
+            eigenvalues over M.
+        samples: The number of training points.
+        ridge: The number added to the training kernel's diagonal.
     """
-    if np.ndim(eigenvalues) != 1:
+    spectrum = _checks.array("eigenvalues", eigenvalues, -1e100, 1e100)
+    if spectrum.ndim != 1 or not spectrum.size:
         raise InputError("`eigenvalues` must be a list, such as np.linalg.eigvalsh(K) / len(K).")
-    spectrum = np.sort(_checks.inputs("eigenvalues", np.asarray(eigenvalues)[:, None])[:, 0])[::-1]
+    spectrum = np.sort(spectrum)[::-1]
     samples, ridge = _checks.integer("samples", samples), _checks.real("ridge", ridge, 0)
     if spectrum[-1] < -1e-10 * spectrum[0]:
         raise InputError(f"A kernel has no negative eigenvalue, but one is {spectrum[-1]:g}.")
@@ -57,5 +62,9 @@ def renormalised_ridge(eigenvalues: ArrayLike, samples: int, ridge: float) -> Re
 
     top = np.log(ridge + spectrum.sum() + 1e-150) + 1e-9
     interpolates = excess(top - 300) <= 0  # no ridge, and no more modes than samples
-    effective = ridge if interpolates else float(np.exp(brentq(excess, top - 300, top, xtol=1e-14)))
+    effective = (
+        ridge
+        if interpolates
+        else float(np.exp(scipy.optimize.brentq(excess, top - 300, top, xtol=1e-14)))
+    )
     return RenormalisedRidge(spectrum, samples, ridge, effective)

@@ -1,6 +1,7 @@
 """Any network on one data set, layer by layer: what holds where no fixed-point theory does."""
 
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,10 +11,14 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn, sampling
+from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 from nnft.theory._diagnosis import choose_rows
+from nnft.theory._probes import checked_effort, relative_variance
 
+_MOST_ENTRIES, _ROOM_FOR_ALL, _LIVE_ARRAYS = 1e10, 5e8, 10
 _NUMBERS_DRAWN = 1.5e8
 _MOST_NUMBERS_PER_NETWORK = 3e7
 
@@ -37,8 +42,8 @@ class Measured(NamedTuple):
     """The last layer's, shape (P, P)."""
 
 
-@dataclass(frozen=True)
-class Survey:
+@dataclass(frozen=True, repr=False)
+class Survey(Brief):
     """What `survey` found. A part that is None has its reason in `missing`."""
 
     net: nn.Sequential
@@ -61,6 +66,7 @@ class _Draw(eqx.Module):
         return self.net.draw_profile(key, x)
 
 
+@sampling.long_job("effort")
 def survey(
     net: nn.Sequential,
     x: ArrayLike | nn.Inputs,
@@ -68,10 +74,23 @@ def survey(
     rows: int = 12,
     seed: int = 0,
     effort: float = 1.0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Survey:
-    """Follow `rows` rows of `x` through the layers, at infinite width and in sampled networks."""
+    """Follow the data through any network's layers, at infinite width and in sampled networks.
+
+    Args:
+        net: A network, as from `nn.mlp`.
+        x: The inputs, as an array or as `nn.Inputs`.
+        rows: How many rows of `x` to use, from 2 to 64: a typical one, and a seeded choice.
+        seed: Equal seeds give equal draws.
+        effort: Scales the number of networks drawn, from 0.01 to 10,000.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `effort` extends it.
+    """
     net, inputs, seed = nn.as_network(net), nn.checked_inputs("x", x), _checks.seed(seed)
     net.check_shape("x", inputs.shape)
+    effort = checked_effort(effort)
     if net.deterministic or len(inputs) < 2:
         raise InputError("A survey needs a network with parameters, and at least two inputs.")
     own_graphs = any(
@@ -83,7 +102,7 @@ def survey(
     first = next(index for index, layer in enumerate(net.layers) if not layer.deterministic)
     calculated, kernel, measured, missing = None, None, None, {}
     try:
-        nngp = np.array(list(kernels.by_layer(net, inputs[chosen]).values()))
+        nngp = _layer_kernels(net, inputs[chosen], effort, in_pairs=not own_graphs)
         if not np.isfinite(nngp).all():
             kernels.kernel(net, inputs[chosen])  # raises the error that names the layer
         calculated, kernel = _profile(nngp), nngp[-1]
@@ -99,6 +118,35 @@ def survey(
     return Survey(
         net, chosen, inputs.shape, mean_square, first, calculated, kernel, measured, missing, seed
     )
+
+
+def _layer_kernels(net: nn.Sequential, x: nn.Inputs, effort: float, in_pairs: bool) -> np.ndarray:
+    """Shape (layers, P, P). Large inputs go through two at a time."""
+    law = net.infinite(nn.law_of(x, len(x))._replace(full=False))[1]
+    pair_bytes = 8 * (_LIVE_ARRAYS * law.largest + 2 * law.held)
+    if len(x) ** 2 * law.work > _MOST_ENTRIES * max(effort, 1):
+        raise TooLargeError(
+            f"The kernels of these inputs have {len(x) ** 2 * law.work:.0e} entries over all "
+            "layers. Raise the effort, or use fewer rows or smaller inputs."
+        )
+    groups = [np.arange(len(x))]
+    if in_pairs and len(x) ** 2 * pair_bytes > _ROOM_FOR_ALL:
+        groups = list(np.array(list(combinations(range(len(x)), 2))))
+    size = len(groups[0]) ** 2 * pair_bytes
+    _checks.within_budget(
+        "Following the kernels", size, _checks.DEFAULT_MEMORY, "Use smaller inputs"
+    )
+    parts = sampling.gather(
+        lambda rows: np.array(list(kernels.by_layer(net, x[rows]).values())),
+        len(groups),
+        "Kernels",
+        item=groups.__getitem__,
+        most_workers=_checks.memory_bytes(_checks.DEFAULT_MEMORY) // size,
+    )
+    whole = np.empty((len(parts[0]), len(x), len(x)))
+    for rows, part in zip(groups, parts, strict=True):
+        whole[:, rows[:, None], rows] = part
+    return whole
 
 
 def _profile(grams: np.ndarray) -> Profile:
@@ -127,9 +175,7 @@ def _measure(net: nn.Sequential, x: np.ndarray, first: int, seed: int, effort: f
         draws[:, -1, :-1] += readout.sigma_b**2
     draws = draws[:, first:]
     grams = draws[..., :-1].reshape(samples, -1, len(x), len(x))
-    mean = sampling.mean(grams[..., 0, 0])
-    spread = sampling.cumulants(grams[..., 0, 0], 2, at=[(i, i) for i in range(len(mean))])
-    u = sampling.derive(lambda v, m: v / np.where(m > 0, m, np.nan) ** 2, spread, mean)
+    u = relative_variance(grams[..., 0, 0])
     means = sampling.mean(grams)
     profile = Profile(*(sampling.derive(lambda g, i=i: _profile(g)[i], means) for i in range(2)))
     return Measured(profile, u, sampling.mean(draws[..., -1]), means[-1])

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnft import activations, sampling
+from nnft._files import PathLike
+from nnft._terminal import Brief
 from nnft.activations import Activation
-from nnft.sampling import Estimate
-from nnft.theory._diagnosis import Diagnosis
+from nnft.sampling import Estimate, Executor
+from nnft.theory._diagnosis import Diagnosis, checked_diagnosis
 from nnft.theory._fixed_point import FixedPoint, correlation_map, fixed_point, never_settles
 from nnft.theory._probes import (
     WIDEST_MEASURED,
     affordable,
+    checked_effort,
     kernels_from,
     on_circle,
     squared_distance,
@@ -23,8 +26,8 @@ _CURVE_POINTS, _MEASURED_EVERY = 41, 5
 _NUDGE = 1e-4
 
 
-@dataclass(frozen=True)
-class WeightScan:
+@dataclass(frozen=True, repr=False)
+class WeightScan(Brief):
     """The theory on a grid of σw, and one finite layer measured at some of them."""
 
     own: Stage
@@ -50,8 +53,23 @@ class WeightScan:
     """Whether χ⊥ = 1 there. Elsewhere the variance jumps to infinity instead."""
 
 
-def scan_weights(found: Diagnosis, *, effort: float = 1.0) -> WeightScan:
-    """Vary σw of the network's commonest layer around the edge of the ordered phase."""
+@sampling.long_job("effort")
+def scan_weights(
+    found: Diagnosis,
+    *,
+    effort: float = 1.0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
+) -> WeightScan:
+    """Vary σw of the network's commonest layer around the edge of the ordered phase.
+
+    Args:
+        found: The result of `diagnose`.
+        effort: Scales the number of networks drawn, from 0.01 to 10,000.
+        executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the draws. More `effort` extends it.
+    """
+    found, effort = checked_diagnosis(found), checked_effort(effort)
     own, start = found.bulk, _start(found)
     own = own._replace(width=min(own.width, WIDEST_MEASURED))
     edge = ordered_edge(found)
