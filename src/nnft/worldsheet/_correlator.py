@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft.errors import InputError
-from nnft.worldsheet import _grid
+from nnft.worldsheet._field_average import FieldAverage
 from nnft.worldsheet._measurement import Measurement, in_chunks, summarise
 from nnft.worldsheet._operators import Insertion, Operator, finite, merged
 from nnft.worldsheet._sampled import Networks, SampledKernels, plain
 from nnft.worldsheet._species import DEFAULTS
 from nnft.worldsheet._targets import FiniteWidthKernels, MeanKernels
+from nnft.worldsheet._torus import SPACING
 from nnft.worldsheet._wick import Expansion
 
 _CHUNK_WAVES = 2**18
@@ -79,7 +80,7 @@ def correlator(
 def _sampler(expansion: Expansion, networks: Networks, estimator: str) -> tuple[Draw, int]:
     """A function that gives the values of some draws, and how many to ask it for at once."""
     if estimator == "field":
-        average = _grid.FieldAverage(expansion, networks)
+        average = FieldAverage(expansion, networks)
         return lambda rng, _: average.draw(rng), 1
     axes = 1 + len(expansion.shape)
     points = [z.reshape((1,) * (axes - z.ndim) + z.shape) for z in expansion.points]
@@ -143,7 +144,7 @@ def two_point(
     """
     power = _checks.integer("power", power, 0, 16)
     if estimator == "field":
-        axis = np.arange(-2, 2, _grid.SPACING)
+        axis = np.arange(-2, 2, SPACING)
         z = (axis[:, None] + 1j * axis).ravel()
         z = z[(np.abs(z) > 1) & (np.abs(z) < 2)]
         window = np.sin(np.pi * (np.abs(z) - 1)) ** 2 / np.abs(z) ** (2 * power)

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 from scipy import special
 
 from nnft import _checks
 from nnft.errors import InputError
+from nnft.worldsheet._random import polar, rayleigh, uniform
 
 Width = int | tuple[int, int]
 
 FEW_NEURONS = 32
 """Below this, draws lie along memory, so that NumPy's inner loops stay long."""
+_MOST_TURNS = 16
 
 
 class Hidden(NamedTuple):
@@ -37,31 +38,31 @@ class Hidden(NamedTuple):
     def waves(self, z: np.ndarray) -> np.ndarray:
         """cos and sin of θ(z) + χ, of shape (draws, points, 2, neurons), at z[draws, points].
 
-        Angles are reduced in float64. Their sines are as precise as the frequencies.
+        They have the precision of the frequencies. Large angles are first reduced in float64.
         """
         draws, count = self.frequency.shape
-        shape = draws, z.shape[1], 2, count
-        waves = np.empty(shape, order="F" if count < FEW_NEURONS else "C")
-        real, imaginary = self.frequency.real, self.frequency.imag
-        for index, point in enumerate(z.T[:, :, None] / np.pi):
+        real, imaginary = (
+            np.array(part, order="K") for part in (self.frequency.real, self.frequency.imag)
+        )
+        waves = np.empty(
+            (draws, z.shape[1], 2, count), real.dtype, "F" if count < FEW_NEURONS else "C"
+        )
+        z = z / np.pi
+        large = max(np.abs(real).max(), np.abs(imaginary).max()) * np.abs(z).max() > _MOST_TURNS
+        z = z.astype(complex if large else self.frequency.dtype)
+        for index, point in enumerate(z.T[:, :, None]):
             turns = self.phase
             if point.any():
                 turns = real * point.real
                 turns += self.phase
                 if point.imag.any():
                     turns -= imaginary * point.imag
-                turns -= np.rint(turns)
-            angle = turns.astype(real.dtype) * (2 * np.pi)
-            waves[:, index, 0], waves[:, index, 1] = np.cos(angle), np.sin(angle)
+                if large:
+                    turns -= np.rint(turns)
+            angle = np.multiply(turns, 2 * np.pi, dtype=real.dtype)
+            np.cos(angle, out=waves[:, index, 0])
+            np.sin(angle, out=waves[:, index, 1])
         return waves
-
-
-def polar(radius: ArrayLike, turns: np.ndarray, dtype: DTypeLike = np.complex64) -> np.ndarray:
-    """radius · exp(2πi turns), several times faster than the complex exponential."""
-    angle, result = turns * (2 * np.pi), np.empty_like(turns, dtype)
-    np.multiply(radius, np.cos(angle), out=result.real)
-    np.multiply(radius, np.sin(angle), out=result.imag)
-    return result
 
 
 def check_cutoffs(uv: float | None, ir: float | None) -> None:
@@ -118,20 +119,31 @@ class Neurons:
         """C, in K → −ln r² + C."""
         return 2 * math.log(self.ir) - np.euler_gamma
 
-    def draw(self, rng: np.random.Generator, draws: int, piece: int | None = None) -> Hidden:
-        """A batch of hidden layers or, in the iid design, `piece` neurons of each."""
+    def draw(self, rng: np.random.Generator, draws: int) -> Hidden:
+        """A batch of hidden layers."""
         if isinstance(self.width, tuple):
             return self._rings(rng, draws, *self.width)
         paired = self.design == "stratified"
-        count = piece or self.width // (1 + paired)
+        count = self.width // (1 + paired)
         if count < FEW_NEURONS:
-            scale, size, turn, phase = rng.random((4, count, draws), np.float32).swapaxes(1, 2)
+            numbers = uniform(rng, (4, count, draws)).swapaxes(1, 2)
         else:
-            scale, size, turn, phase = rng.random((4, draws, count), np.float32)
+            numbers = uniform(rng, (4, draws, count))
         if paired:
-            scale = (scale + np.arange(count, dtype=np.float32)) / count
-        radius = np.sqrt(-np.log(1 - size)) * np.exp(scale * (-self.log_range / 2)) / float(self.uv)
-        return Hidden(polar(radius, turn), self.log_range / self.width, phase, paired)
+            numbers[0] += np.arange(count, dtype=np.float32)
+            numbers[0] /= count
+        return Hidden(
+            self.frequencies(numbers[:3]), self.log_range / self.width, numbers[3], paired
+        )
+
+    def frequencies(self, numbers: np.ndarray) -> np.ndarray:
+        """W, from uniform `numbers` for its scale, its size and its direction, which are used up."""
+        scale, size, turn = numbers
+        scale *= -self.log_range / 2
+        radius = rayleigh(size)
+        radius *= np.exp(scale, out=scale)
+        radius *= 1 / float(self.uv)
+        return polar(radius, turn)
 
     def _rings(self, rng: np.random.Generator, draws: int, rings: int, directions: int) -> Hidden:
         low, high = math.log(0.01 / self.ir), math.log(4.5 / self.uv)

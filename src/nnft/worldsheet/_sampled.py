@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -28,7 +28,7 @@ class SampledKernels:
         self.networks, self.hidden, self.points = networks, hidden, points
         self._waves: dict[tuple[Species, int], np.ndarray] = {}
         self._grams: dict[tuple[Species, int, int, int], np.ndarray] = {}
-        self._kernels: dict[Pair, np.ndarray] = {}
+        self._kernels: dict[Hashable, np.ndarray] = {}
 
     def constant(self, species: Species) -> float:
         return self.networks[species].constant
@@ -44,17 +44,19 @@ class SampledKernels:
         return self._waves[species, slot]
 
     def _kernel(self, pair: Pair) -> np.ndarray:
-        if pair not in self._kernels:
-            (i, a), (j, b) = pair
+        (i, a), (j, b) = pair
+        key = i, j, a.species, a.name, a.order, b.name, b.order, a.metric  # components share it
+        if key not in self._kernels:
             matrix, power = contraction(a, b)
             if self.hidden[a.species].paired:  # the opposite neuron swaps cos and sin
                 matrix = matrix + (-1) ** power * matrix[::-1, ::-1]
             if self.points[i].size < self.points[j].size:
                 i, j, matrix = j, i, matrix.T
             gram = self._gram(a.species, i, j, power)
-            table: Any = sum(m * gram[:, :, s, :, t] for (s, t), m in np.ndenumerate(matrix) if m)
-            self._kernels[pair] = table[:, self._places(i), self._places(j)]
-        return self._kernels[pair]
+            entries = zip(*matrix.nonzero(), strict=True)
+            table: Any = sum(matrix[s, t] * gram[:, :, s, :, t] for s, t in entries)
+            self._kernels[key] = table[:, self._places(i), self._places(j)]
+        return self._kernels[key]
 
     def _places(self, slot: int) -> np.ndarray:
         z = self.points[slot][0]
@@ -65,12 +67,16 @@ class SampledKernels:
         key = species, i, j, power
         if key not in self._grams:
             hidden, left, right = self.hidden[species], *(self.waves(species, s) for s in (i, j))
-            if power or np.ndim(hidden.weight):
-                weight = math.prod([hidden.frequency.astype(complex)] * power, start=hidden.weight)
-                weight = np.asarray(weight)[:, None, None]
+            unit = self.networks[species].uv  # which keeps powers of W within float32
+            varying = [hidden.frequency * unit] * power + [hidden.weight] * bool(
+                np.ndim(hidden.weight)
+            )
+            if varying:
+                weight = math.prod(varying[1:], start=varying[0])[:, None, None]
                 gram = _inner(left, right * weight.real) + 1j * _inner(left, right * weight.imag)
             else:
-                gram = hidden.weight * _inner(left, right)
+                gram = _inner(left, right)
+            gram *= unit**-power * (1 if np.ndim(hidden.weight) else hidden.weight)
             self._grams[key] = gram
         return self._grams[key]
 
@@ -78,9 +84,9 @@ class SampledKernels:
 def _inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     draws, count = len(left), left.shape[-1]
     if count < FEW_NEURONS:
-        return np.einsum("dpsn,dqtn->dpsqt", left, right, order="F")
+        return np.einsum("dpsn,dqtn->dpsqt", left, right, order="F").astype(float)
     table = left.reshape(draws, -1, count) @ right.reshape(draws, -1, count).mT
-    return table.reshape(*left.shape[:3], *right.shape[1:3])
+    return table.reshape(*left.shape[:3], *right.shape[1:3]).astype(float)
 
 
 def plain(expansion: Expansion, kernels: SampledKernels, rng: np.random.Generator) -> Any:
@@ -117,8 +123,8 @@ def plain(expansion: Expansion, kernels: SampledKernels, rng: np.random.Generato
     def value(term: Sequence[tuple[int, Monomial, complex]]) -> Any:
         sources = tuple(source for slot, m, _ in term for source in sources_of(slot, m))
         constant = sum(
-            strength * metric * kernels.constant(pair[0].factor.species)
-            for pair, strength, metric in source_pairs(sources)
+            strength * leg.factor.metric * kernels.constant(leg.factor.species)
+            for (leg, _), strength in source_pairs(sources)
         )
         return math.prod((c * ordered(slot, m) for slot, m, c in term), start=np.exp(constant))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnft import _checks
 from nnft.errors import InputError
+from nnft.worldsheet import _random
 from nnft.worldsheet._neurons import Neurons, Width, check_cutoffs
 
 DEFAULTS = {
@@ -87,6 +88,11 @@ class Factor(NamedTuple):
     def fermionic(self) -> bool:
         return self.name in "ψbc"
 
+    @property
+    def metric(self) -> int:
+        """−1 for a time direction, and otherwise 1."""
+        return self.species.signature[self.component]
+
     def __str__(self) -> str:
         index = f"[{self.component}]" if len(self.species.signature) > 1 else ""
         return "∂" * self.order + self.name + index
@@ -95,7 +101,7 @@ class Factor(NamedTuple):
         """A bosonic field is Σ √w (plus · a e^{i(θ+χ)} + minus · ā e^{−i(θ+χ)})."""
         plus, minus = (1j * frequency) ** self.order, (-1j * frequency) ** self.order
         if self.name == "φ":
-            scale = (0.5 * self.species.signature[self.component] + 0j) ** 0.5
+            scale = (0.5 * self.metric + 0j) ** 0.5
             return scale * plus, scale * minus
         root = np.abs(frequency) ** 0.5
         if self.name == "β":
@@ -104,10 +110,7 @@ class Factor(NamedTuple):
 
     def output_weights(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         """Standard normal: real for the boson, and circular complex for βγ."""
-        if self.name == "φ":
-            return rng.standard_normal(shape, np.float32)
-        pairs = rng.standard_normal((*shape, 2), np.float32) * 0.5**0.5
-        return pairs.view(np.complex64)[..., 0]
+        return (_random.normal if self.name == "φ" else _random.circular_normal)(rng, shape)
 
 
 def contracts(a: Factor, b: Factor) -> bool:
@@ -116,7 +119,7 @@ def contracts(a: Factor, b: Factor) -> bool:
 
 def contraction(a: Factor, b: Factor) -> tuple[np.ndarray, int]:
     """The matrix M and the power p of the kernel between two fields that contract."""
-    matrix = a.species.signature[a.component] * _matrix(a.name, b.name, a.order, b.order)
+    matrix = a.metric * _matrix(a.name, b.name, a.order, b.order)
     return matrix, a.order + b.order + (a.name != "φ")
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -79,11 +79,20 @@ def shift(kernels: Kernels, leg: Leg, sources: Sources) -> Any:
     )
 
 
-def source_pairs(sources: Sources) -> Iterator[tuple[Pair, complex, int]]:
-    """Pairs of charges that interact, with the product of the two and the sign of the metric."""
-    for (a, first), (b, second) in itertools.combinations(sources, 2):
+@lru_cache(maxsize=256)
+def source_pairs(sources: Sources) -> list[tuple[Pair, complex]]:
+    """Pairs of vertex operators that interact, and the product of their charges.
+
+    Components of one network share a kernel up to its sign, so the first stands for all.
+    """
+    first: dict[tuple[int, int, Species], Pair] = {}
+    strengths: dict[Pair, complex] = {}
+    for (a, left), (b, right) in itertools.combinations(sources, 2):
         if a.slot != b.slot and a.factor == b.factor:
-            yield (a, b), first * second, a.factor.species.signature[a.factor.component]
+            pair = first.setdefault((a.slot, b.slot, a.factor.species), (a, b))
+            sign = a.factor.metric * pair[0].factor.metric
+            strengths[pair] = strengths.get(pair, 0) + sign * left * right
+    return list(strengths.items())
 
 
 class Group(NamedTuple):
@@ -121,7 +130,7 @@ class Expansion:
             {factor for m in monomials for factor in (*m.factors, *dict(m.charges))}
         )
         self.species = sorted({factor.species for factor in self.factors})
-        self._diagrams = cache(_group_diagrams)
+        self._known: dict[Group, list[Diagram]] = {}
         self.terms = [list(self._terms(placed)) for _, placed in self.products]
 
     def _slot(self, z: np.ndarray) -> int:
@@ -130,6 +139,13 @@ class Expansion:
                 return slot
         self.points.append(z)
         return len(self.points) - 1
+
+    def _diagrams(self, group: Group) -> list[Diagram]:
+        if group not in self._known:
+            charged = {source.factor.species for source, _ in group.sources}
+            partial = group.legs[0].factor.species in charged
+            self._known[group] = list(diagrams(group.legs, partial=partial))
+        return self._known[group]
 
     def _terms(self, placed: Sequence[tuple[int, Operator]]) -> Iterator[Term]:
         """Species are independent, so each term is a product of small Wick sums."""
@@ -170,8 +186,8 @@ class Expansion:
         def koba_nielsen(sources: Sources) -> Any:
             exponent = sum(
                 strength
-                * (kernels.product([pair]) - metric * kernels.constant(pair[0].factor.species))
-                for pair, strength, metric in source_pairs(sources)
+                * (kernels.product([(a, b)]) - a.factor.metric * kernels.constant(a.factor.species))
+                for (a, b), strength in source_pairs(sources)
             )
             return np.exp(-exponent)
 
@@ -183,8 +199,3 @@ class Expansion:
             coefficient * sum(map(value, terms))
             for (coefficient, _), terms in zip(self.products, self.terms, strict=True)
         )
-
-
-def _group_diagrams(group: Group) -> list[Diagram]:
-    charged = {source.factor.species for source, _ in group.sources}
-    return list(diagrams(group.legs, partial=group.legs[0].factor.species in charged))
