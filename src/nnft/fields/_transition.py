@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nnft import _checks, sampling
+from nnft._terminal import Shown
 from nnft.errors import ConvergenceWarning, InputError, NumericalError, PrecisionWarning
 from nnft.fields import _arguments as arguments
 from nnft.fields._planar import Planar
@@ -21,11 +22,13 @@ _MOST_GROWTH = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Transition:
+class Transition(Shown):
     """Where the helicity modulus flows as it must at the transition."""
 
     stiffness: Estimate
-    """K_c. Its error is statistical: corrections to the scaling form fall with the sizes."""
+    """K_c, with its statistical error."""
+    systematic: float
+    """How far K_c moves without the last term of the flow: a guide to the finite-size bias."""
     sizes: tuple[int, ...]
     couplings: np.ndarray
     """Every K that was run, in order."""
@@ -38,16 +41,44 @@ class Transition:
 
     @property
     def temperature(self) -> Estimate:
+        """T_c = 1/K_c."""
         return 1 / self.stiffness
 
+    def __str__(self) -> str:
+        doubt = "" if self.stiffness.reliable else " The error is NOT RELIABLE."
+        return (
+            f"K_c = {self.stiffness} and T_c = {self.temperature}, from lattices of side "
+            f"{self.sizes[0]} and {self.sizes[1]}. Finite size may shift K_c by up to about "
+            f"{self.systematic:.2g}.{doubt}"
+        )
 
-def flow_invariant(helicity: Estimate, sizes: Sequence[int]) -> Estimate:
-    """c = (x₁ − x₂)/ln(L₂/L₁) − x₁x₂, where x = πY − 2 and the last axis holds the two sizes.
 
-    It vanishes on the critical trajectory 1/x = ln L + constant, and is negative below T_c.
+def flow_invariant(helicity: Estimate, sizes: Sequence[int], *, cubic: bool = True) -> Estimate:
+    """c = (x₁ − x₂)/ln(L₂/L₁) − x₁x₂(1 + (x₁ + x₂)/4), which is zero at the transition.
+
+    Here x ≈ πY − 2 is the excess of the helicity over its jump. On the critical trajectory
+    dx/d ln L = −x² − x³/2, and c is negative at lower temperatures.
+
+    Args:
+        helicity: Y, with a last axis for the two sizes.
+        sizes: The smaller side L₁ and the larger side L₂.
+        cubic: Whether to keep the x³ term. Without it the zero lies at too large a stiffness.
     """
-    small, large = (math.pi * helicity[..., i] - 2 for i in (0, 1))
-    return (small - large) / math.log(sizes[1] / sizes[0]) - small * large
+    sizes = _two_sizes(sizes)
+    if not isinstance(helicity, Estimate) or helicity.shape[-1:] != (2,):
+        raise InputError("`helicity` must be an Estimate whose last axis holds the two sizes.")
+    jump, step = 2 / math.pi, 1e-4
+    slope = (winding_helicity(jump + step) - winding_helicity(jump - step)) / (2 * step)
+    small, large = (math.pi / slope * (helicity[..., i] - winding_helicity(jump)) for i in (0, 1))
+    flow = small * large * (1 + cubic * (small + large) / 4)
+    return (small - large) / math.log(sizes[1] / sizes[0]) - flow
+
+
+def _two_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
+    sizes = arguments.counts("sizes", sizes, 2, 4)
+    if sizes[0] >= sizes[1]:
+        raise InputError(f"`sizes` must list a smaller and then a larger side, not {sizes}.")
+    return sizes
 
 
 def winding_helicity(stiffness: float) -> float:
@@ -80,12 +111,11 @@ def locate_transition(
         between: Stiffnesses on either side of the transition.
         max_steps: The total steps of a chain on the large lattice at which it gives up.
     """
-    sizes, (low, high) = (
-        arguments.counts("sizes", sizes, 2, 4),
-        arguments.lengths("between", between, 2),
-    )
-    if sizes[0] >= sizes[1] or low >= high:
-        raise InputError("`sizes` and `between` must each list a smaller and then a larger number.")
+    if not callable(model):
+        raise InputError("`model` must be a class, such as fields.Villain, and not an instance.")
+    sizes, (low, high) = _two_sizes(sizes), arguments.lengths("between", between, 2)
+    if low >= high:
+        raise InputError(f"`between` must list a smaller and then a larger K, not {between}.")
     atol, max_steps = arguments.positive("atol", atol), _checks.integer("max_steps", max_steps)
     scan = _Scan(model, sizes, np.random.default_rng(_checks.seed(seed)))
     centre = anchor = _bisect(scan, low, high)
@@ -123,7 +153,8 @@ def locate_transition(
             steps = int(min(np.clip(wanted, least, _MOST_GROWTH * steps), max_steps))
     helicity, root = sampling.stack(scan.helicities), replace(root, reliable=reliable, seed=seed)
     flow = flow_invariant(helicity, sizes)
-    return Transition(root, sizes, np.array(scan.couplings), helicity, flow, fitted)
+    systematic = float(abs(scan.fit(anchor, cubic=False)[1].value - root.value))
+    return Transition(root, systematic, sizes, np.array(scan.couplings), helicity, flow, fitted)
 
 
 @dataclass
@@ -153,7 +184,7 @@ class _Scan:
         self.helicities.append(sampling.stack(found))
         return self.helicities[-1]
 
-    def fit(self, anchor: float) -> tuple[np.ndarray, Estimate]:
+    def fit(self, anchor: float, cubic: bool = True) -> tuple[np.ndarray, Estimate]:
         """The long runs near `anchor`, and the zero of a parabola through them.
 
         They are weighted by their lengths. Their own errors would favour runs with few vortices.
@@ -168,7 +199,7 @@ class _Scan:
             return anchor * (1 + 2 * c / (abs(b) + np.sqrt(np.maximum(b * b - 4 * a * c, 0))))
 
         helicity = sampling.stack([self.helicities[i] for i in np.flatnonzero(fitted)])
-        return fitted, sampling.derive(zero, flow_invariant(helicity, self.sizes))
+        return fitted, sampling.derive(zero, flow_invariant(helicity, self.sizes, cubic=cubic))
 
 
 def _bisect(scan: _Scan, low: float, high: float) -> float:
