@@ -1,6 +1,6 @@
 """The field theories beside their baselines, in one run.
 
-Usage: python benchmarks/fields.py [grid] [phi4] [scaling] [transition]
+Usage: python benchmarks/fields.py [grid] [phi4] [peer] [scaling] [transition]
 """
 
 import itertools
@@ -158,6 +158,55 @@ def phi4() -> None:
         )
 
 
+def peer() -> None:
+    """BlackJAX's HMC on the same whitened modes. Its integrators do not solve the free motion."""
+    import blackjax
+    from blackjax.mcmc import integrators
+
+    mass2, coupling, (mu2, _, _), _ = PHI4_POINTS["symmetric"]
+    model, count = fields.LatticePhi4((PHI4_SIZE,) * 2, mass2, coupling), 500
+    start = model.run(seed=1).configurations["phi"][:BASELINE_CHAINS, -1]
+    k = 4 * np.sin(np.pi * np.arange(PHI4_SIZE) / PHI4_SIZE) ** 2
+    root = (k[:, None] + k[: PHI4_SIZE // 2 + 1] + mu2) ** -0.5
+
+    def field(theta: jax.Array) -> jax.Array:
+        return jnp.fft.irfft2(jnp.fft.rfft2(theta) * root)
+
+    def log_density(theta: jax.Array) -> jax.Array:
+        square = field(theta) ** 2
+        return -jnp.sum(theta**2 / 2 + square * ((mass2 - mu2) / 2 + coupling / 24 * square))
+
+    @partial(jax.jit, static_argnums=0)
+    def sample(integrator: Any, steps: int, thetas: jax.Array) -> dict[str, jax.Array]:
+        hmc = blackjax.hmc(
+            lambda flat: log_density(flat.reshape(start.shape[1:])),
+            1.6 / steps,
+            jnp.ones(PHI4_SIZE**2),
+            steps,
+            integrator=integrator,
+        )
+
+        def step(state: Any, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+            state = hmc.step(key, state)[0]
+            phi = field(state.position.reshape(start.shape[1:]))
+            return state, {"phi2": jnp.mean(phi**2), "chi": jnp.mean(phi) ** 2}
+
+        keys = jax.random.split(jax.random.key(0), (len(thetas), count))
+        return jax.vmap(lambda t, own: jax.lax.scan(step, hmc.init(t), own)[1])(thetas, keys)
+
+    print("φ⁴ at L = 64, symmetric: effective samples per CPU second")
+    thetas, rates = fft.irfft2(fft.rfft2(start) / root).reshape(len(start), -1), {}
+    for name, options in {"velocity_verlet": (7, 10, 14), "mclachlan": (2, 3, 4)}.items():
+        with jax.enable_x64():
+            run = sample.lower(getattr(integrators, name), options[0], thetas).compile()
+            for steps in options:
+                history, _, cpu = timed(lambda: jax.device_get(run(steps, thetas)))  # noqa: B023
+                rates[f"{name}, {steps} steps"] = effective(history).min() / cpu
+    run, _, cpu = timed(partial(model.run, 2000))
+    ours, best = effective(run.history).min() / cpu, max(rates, key=rates.__getitem__)
+    print(f"  BlackJAX {rates[best]:,.0f} ({best}), nnft {ours:,.0f}: {ours / rates[best]:.1f}×")
+
+
 def scaling() -> None:
     print("CPU nanoseconds per site and step; an FFT alone would grow 1.75× from L = 16 to 128")
     models = {
@@ -188,6 +237,6 @@ def transition() -> None:
 
 if __name__ == "__main__":
     print(f"{platform.machine()}, {os.cpu_count()} cores, JAX {jax.__version__}")
-    jobs = [transition, grid, phi4, scaling]
+    jobs = [transition, grid, phi4, peer, scaling]
     for job in [job for job in jobs if job.__name__ in sys.argv] or jobs:
         job()

@@ -41,7 +41,7 @@ class Anisotropic(Spectrum):
             return in_chunks(mean, k.ravel(), directions.size).reshape(k.shape)
 
         self.average = Radial(dim, over_directions, cutoff)
-        self.table = np.maximum(over_directions(np.exp(self.average.log_k)), 1e-300)
+        self.table = np.maximum(over_directions(np.exp(self.average.shells.log_k)), 1e-300)
 
     def frequencies(self, normals: Array) -> tuple[Array, Array]:
         k, amplitude = self.average.frequencies(normals)
@@ -67,7 +67,9 @@ class Anisotropic(Spectrum):
                 np.linspace(self.average.edges[0], self.average.edges[-1], pieces),
             )
         )
-        scale = self.average.amplitudes**2 / np.maximum(self.average.spectrum(k, k.shape), 1e-300)
+        scale = self.average.shells.amplitudes**2 / np.maximum(
+            self.average.spectrum(k, k.shape), 1e-300
+        )
         weights, before = weights * shell(self.dim, k), np.inf
         while count ** (self.dim - 1) * len(k) < _MOST_NODES:
             directions, shares = _sphere(self.dim, count)

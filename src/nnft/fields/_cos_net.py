@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -55,6 +55,14 @@ class PlaneWaves(NeuronSum):
         phases = _TURN * _PHASE_TURNS * params[self.dim + 1]
         return k, phases, (2 / self.width) ** 0.5 * amplitude * weights
 
+    def for_draws(self) -> Self:
+        """The same networks, without what only calculations need."""
+        return eqx.tree_at(lambda net: net.spectrum, self, self.spectrum.for_draws())
+
+    def prepared(self, x: np.ndarray) -> tuple[sampling.Ensemble, np.ndarray]:
+        self.checked(x)
+        return self.for_draws(), x
+
     def apply(self, params: Array, x: Array) -> Array:
         k, phases, weights = self.neurons(params)
         values = (cos_turns(turns(k, phases, x))[:, None] * weights).sum(-1)
@@ -87,7 +95,7 @@ class PlaneWaves(NeuronSum):
         cells = math.prod(fine_shape(sizes, width)) + self.width * width ** len(sizes)
         peak = self.outputs * cells
         return sampling.collect(
-            Partial(_grid_draw, self, shape, width),
+            Partial(_grid_draw, self.for_draws(), shape, width),
             frame.astype(_checks.float_type(dtype)),
             sampling.Cost(peak, 8 * peak, self.outputs * math.prod(shape)),
             samples=samples,

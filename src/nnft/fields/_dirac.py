@@ -66,8 +66,7 @@ class Dirac(Field):
 
     def propagator(self, r: ArrayLike) -> np.ndarray:
         """⟨ψ_a(r)ψ̄_b(0)⟩ at separations (P, dim), of shape (P, spinor, spinor), at every width."""
-        rows = arguments.points("r", r, self.dim)
-        return np.array([self.spectrum.transform(self._numerator, 1, row) for row in rows])
+        return self.spectrum.transform(self._numerator, 1, arguments.points("r", r, self.dim))
 
     def draw_propagator(self, key: PRNGKeyArray, r: Array) -> Array:
         """The propagator of one network."""
@@ -113,8 +112,10 @@ class Dirac(Field):
         @cache
         def one_neuron(links: tuple[tuple[int, int], ...]) -> complex:
             i, j = np.transpose(links)
-            found = self.spectrum.transform(
-                lambda k: self._numerator(k)[:, a[i], b[j]].prod(1), len(links), r[i, j].sum(0)
+            (found,) = self.spectrum.transform(
+                lambda k: self._numerator(k)[:, a[i], b[j]].prod(1),
+                len(links),
+                r[i, j].sum(0)[None],
             )
             return complex(found) * self.spectrum.variance ** (len(links) - 1)
 

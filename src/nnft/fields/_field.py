@@ -20,7 +20,7 @@ from nnft.errors import InputError, NoTheoryError
 from nnft.fields import _arguments as arguments
 
 MAX_ORDER = 8
-_ENTRIES_AT_ONCE = 2**12
+_PAIRS_AT_ONCE = 2**20
 
 
 class Field(sampling.Ensemble):
@@ -71,7 +71,8 @@ class Field(sampling.Ensemble):
         return values[layout]
 
     def _at(self, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
-        parts = np.array_split(entries, math.ceil(len(entries) / _ENTRIES_AT_ONCE))
+        at_once = _PAIRS_AT_ONCE // 4 ** max(entries.shape[1] - 2, 0) // max(x.shape[1] // 2, 1)
+        parts = np.array_split(entries, math.ceil(len(entries) / max(at_once, 1)))
         return np.concatenate([self.cumulants(x[part], np.zeros_like(part)) for part in parts])
 
     def indexed(self) -> "Indexed":

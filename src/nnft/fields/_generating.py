@@ -83,7 +83,10 @@ def measure_generating_functional(
     if estimator == "plain" or not isinstance(field, CosNet):
         found = expect(field, x, Partial(_exponential, source), samples, seed, **options)
         return replace(found, estimator="plain")
-    statistic, cost = Partial(_bessel, field, source), field.cost(field.checked(x).shape)
+    statistic, cost = (
+        Partial(_bessel, field.for_draws(), source),
+        field.cost(field.checked(x).shape),
+    )
     excess = average(statistic, x, (), cost, samples, seed, **options)
     found = sampling.derive(lambda value: np.exp(field.width * np.log1p(value)), excess)
     return replace(found, estimator="conditional")

@@ -200,12 +200,14 @@ class Interacting(FromMoments):
             raise NoTheoryError("Perturbation theory needs a Quartic potential. Use `run`.")
         x = self.checked(x)
         entries, layout = choose_entries(len(x), _checks.integer("order", order, 1, 4), at, memory)
-        return np.array([self._first_order(x[entry], self.potential) for entry in entries])[layout]
+        return self._first_order(x, entries, self.potential)[layout]
 
-    def _first_order(self, points: np.ndarray, potential: Quartic) -> float:
-        nodes, weights = self.region.nodes.reshape(-1, self.dim), self.region.weights.ravel()
+    def _first_order(self, x: np.ndarray, entries: np.ndarray, potential: Quartic) -> np.ndarray:
+        field, region = self.field, self.region
+        rule = region.nodes.reshape(-1, self.dim), region.weights.ravel()
+        gaussian = isinstance(field, TorusNet)
         return first_order(
-            self.field.cumulants, self.field.outputs, potential, points, nodes, weights
+            field.cumulants, field.outputs, potential, x, entries, rule, gaussian=gaussian
         )
 
 
@@ -261,9 +263,9 @@ class LatticePhi4(Interacting):
         coupling = self.potential.coupling  # type: ignore[union-attr]
         return (links + jnp.sum(squares * (self.mass2 + coupling / 6 * squares))) / phi.size
 
-    def _first_order(self, points: np.ndarray, potential: Quartic) -> float:
+    def _first_order(self, x: np.ndarray, entries: np.ndarray, potential: Quartic) -> np.ndarray:
         if self.mass2 <= 0:
             raise NoTheoryError("Perturbation theory expands about a positive `mass2`. Use `run`.")
         free = LatticeNet(self.region.weights.shape, self.mass2, self.field.outputs)
         quartic = Quartic(potential.coupling)
-        return Interacting(free, quartic)._first_order(points, quartic)
+        return Interacting(free, quartic)._first_order(x, entries, quartic)

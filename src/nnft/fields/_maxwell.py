@@ -166,8 +166,12 @@ def _moment(
             for pairing in pairings(order)
         )
 
-    sums = [
-        sum(spectrum.transform(partial(wick, chosen), order, r, poles).real for r in separations)
-        for separations, chosen in zip(balanced_sums(points), components, strict=True)
-    ]
-    return (spectrum.variance / 2) ** (order // 2 - 1) * np.array(sums)
+    separations, sums = balanced_sums(points), np.empty(len(points))
+    kinds, places = np.unique(components, axis=0, return_inverse=True)
+    for kind, chosen in enumerate(kinds):
+        r = separations[places == kind]
+        values = spectrum.transform(
+            partial(wick, chosen), order, np.concatenate(r), poles, homogeneous=True
+        )
+        sums[places == kind] = values.real.reshape(r.shape[:2]).sum(1)
+    return (spectrum.variance / 2) ** (order // 2 - 1) * sums

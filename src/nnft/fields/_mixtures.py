@@ -13,9 +13,16 @@ from scipy.special import gammainc, log_ndtr
 from nnft import _checks
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
-from nnft.fields._spectrum import Spectrum, in_chunks, look_up, normal_grid, quantile_table
+from nnft.fields._spectrum import (
+    Spectrum,
+    in_chunks,
+    interpolated,
+    look_up,
+    normal_grid,
+    quantile_table,
+)
 
-_TABLE_SIZE = 2**12
+_TABLE_SIZE, _SPLINE_NODES = 2**12, 2**11
 _STEP = 0.125
 
 
@@ -29,10 +36,7 @@ class Massive(Spectrum):
 
     mass: float
     cutoff: float
-    delays: np.ndarray
-    """The nodes s − 1/Λ² of the integral over proper time."""
-    weights: np.ndarray
-    """K(r) = Σ weights·exp(−r²/4s)."""
+    at_zero: float
     log_std: np.ndarray
 
     def __init__(self, dim: int, mass: float, cutoff: float) -> None:
@@ -46,31 +50,41 @@ class Massive(Spectrum):
                 f"The massless spectrum 1/k² is not integrable at k = 0 in {self.dim} "
                 "dimension(s), so the field has no finite variance. Give it a mass."
             )
-        # In y = ln(s − 1/Λ²) the integrand falls off at both ends, so even steps are spectral.
+        start, stop = self._log_delays
+        edges = np.linspace(start + 12, stop, 2**15)
+        table = quantile_table(edges, self._density((edges[1:] + edges[:-1]) / 2), _TABLE_SIZE)
+        self.log_std = -0.5 * np.log(2 * (np.exp(table) + self.cutoff**-2))
+        self.at_zero = self._rule()[1].sum()
+
+    @property
+    def _log_delays(self) -> tuple[float, float]:
+        """The range of y = ln(s − 1/Λ²). The integrand falls off at both ends."""
         start = -2 * math.log(self.cutoff)
         stop = math.log(750) - 2 * math.log(max(self.mass, 1e-100))
-        stop = min(stop, start + 80) if self.dim > 2 else stop
+        return start - 42, min(stop, start + 80) if self.dim > 2 else stop
 
-        def density(y: np.ndarray) -> np.ndarray:
-            s = np.exp(y) + self.cutoff**-2
-            return np.exp(y - self.dim / 2 * np.log(4 * np.pi * s) - self.mass**2 * s)
+    def _density(self, y: np.ndarray) -> np.ndarray:
+        s = np.exp(y) + self.cutoff**-2
+        return np.exp(y - self.dim / 2 * np.log(4 * np.pi * s) - self.mass**2 * s)
 
-        y = np.arange(start - 42, stop, _STEP)
-        self.delays, self.weights = np.exp(y), _STEP * density(y)
-        edges = np.linspace(start - 30, stop, 2**15)
-        table = quantile_table(edges, density((edges[1:] + edges[:-1]) / 2), _TABLE_SIZE)
-        self.log_std = -0.5 * np.log(2 * (np.exp(table) + self.cutoff**-2))
+    def _rule(self) -> tuple[np.ndarray, np.ndarray]:
+        """Delays s − 1/Λ², and weights with K(r) = Σ weights·exp(−r²/4s). Even steps are spectral."""
+        y = np.arange(*self._log_delays, _STEP)
+        return np.exp(y), _STEP * self._density(y)
 
     def frequencies(self, normals: Array) -> tuple[Array, Array]:
-        return _draw(self.log_std, jnp.sum(self.weights), normals)
+        return _draw(self.log_std, self.at_zero, normals)
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
         squares, places = np.unique(np.sum(np.square(r), -1), return_inverse=True)
-        rates = -0.25 / (self.delays + self.cutoff**-2)
-        values = in_chunks(
-            lambda r2: np.exp(np.outer(r2, rates)) @ self.weights, squares, len(rates)
-        )
-        return values[places]
+        (delays, weights), core = self._rule(), self.cutoff**-2
+        rates = -0.25 / (delays + core)
+
+        def integrate(y: np.ndarray) -> np.ndarray:
+            squares = core * np.expm1(y)
+            return in_chunks(lambda r2: np.exp(np.outer(r2, rates)) @ weights, squares, len(rates))
+
+        return interpolated(integrate, np.log1p(squares / core), _SPLINE_NODES)[places]
 
     def transform(
         self,
@@ -78,26 +92,44 @@ class Massive(Spectrum):
         degree: int,
         r: np.ndarray,
         poles: int = 0,
+        *,
+        homogeneous: bool = False,
     ) -> np.ndarray:
-        """∫ G(k) numerator(k) exp(ik·r)/(k² + m²)^poles dk/(2π)^d, at one separation.
+        """∫ G(k) numerator(k) exp(ik·r)/(k² + m²)^poles dk/(2π)^d, at separations (P, dim).
 
         `numerator` is a polynomial of this degree, from complex k of shape (nodes, dim) to (nodes,
-        …). At each proper time the wave shifts k by ir/2s, and Gauss–Hermite nodes are exact.
+        …). At each proper time the wave shifts k by irt, with t = 1/2s, and Gauss–Hermite nodes are
+        exact. The result is a polynomial in t, which a few values determine. For a `homogeneous`
+        numerator it begins with t^(degree/2), which must be taken out to cancel the poles.
         """
-        s = self.delays + self.cutoff**-2
-        weights = (
-            self.weights * np.exp(-(r @ r) / (4 * s)) * self.delays**poles / math.factorial(poles)
-        )
+        delays, weights = self._rule()
+        times = 0.5 / (delays + self.cutoff**-2)
         nodes, shares = _hermite_grid(degree // 2 + 1, self.dim)
-        k = 1j * r / (2 * s[:, None, None]) + nodes / np.sqrt(2 * s)[:, None, None]
-        return np.tensordot(
-            np.outer(weights, shares).ravel(), numerator(k.reshape(-1, self.dim)), 1
-        )
+        lowest = degree // 2 if homogeneous else 0
+        weights = weights * delays**poles * times**lowest / math.factorial(poles)
+        degree -= lowest
+        fractions = (1 + np.polynomial.chebyshev.chebpts1(degree + 1)) / 2
+        powers = (times[:, None] / times[0]) ** np.arange(degree + 1)
+
+        def integrate(r: np.ndarray) -> np.ndarray:
+            moments = (weights * np.exp(np.outer((r * r).sum(1), -times / 2))) @ powers
+            with np.errstate(all="ignore"):
+                scale = np.nan_to_num(moments[:, -1:] / moments[:, :1], nan=1) ** (1 / degree)
+            scale = np.maximum(scale, 1e-30)
+            moments /= scale ** np.arange(degree + 1)
+            rule = np.linalg.solve(np.vander(fractions, increasing=True).T, moments.T).T
+            t = times[0] * scale * fractions
+            k = 1j * t[..., None, None] * r[:, None, None] + np.sqrt(t)[..., None, None] * nodes
+            values = numerator(k.reshape(-1, self.dim))
+            values = values.reshape(*k.shape[:3], *values.shape[1:])
+            return np.einsum("pt,n,ptn...->p...", rule / t**lowest, shares, values)
+
+        return in_chunks(integrate, r, len(times) + 16 * (degree + 1) * len(nodes))
 
 
 @cache
 def _hermite_grid(count: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
-    _checks.within_budget("This correlator", 2e5 * count**dim, "4GB", "Use a lower order")
+    _checks.within_budget("This correlator", 4e3 * count**dim, "4GB", "Use a lower order")
     nodes, weights = np.polynomial.hermite_e.hermegauss(count)
     indices = np.array(list(product(range(count), repeat=dim)))
     return nodes[indices], (weights / weights.sum())[indices].prod(1)

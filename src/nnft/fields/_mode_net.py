@@ -1,5 +1,6 @@
 """The network with one neuron for each mode of a torus, which is exactly Gaussian."""
 
+import abc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
 from nnft.fields._field import Network
 from nnft.fields._radial import Given
-from nnft.fields._spectrum import Modes
+from nnft.fields._spectrum import Modes, in_chunks
 
 
 class TorusNet(Network):
@@ -80,7 +81,11 @@ class TorusNet(Network):
         if points.shape[1] != 2:
             return np.zeros(len(points))
         same = components[:, 0] == components[:, 1]
-        return same * self.spectrum.kernel(points[:, 0] - points[:, 1])
+        return same * self.kernel(points[:, 0] - points[:, 1])
+
+    @abc.abstractmethod
+    def kernel(self, r: np.ndarray) -> np.ndarray:
+        """K at separations of shape (P, dim)."""
 
 
 class ModeNet(TorusNet):
@@ -108,6 +113,19 @@ class ModeNet(TorusNet):
         numbers = [range(-count, count + 1) for count in modes]
         self._set_modes(numbers, spectrum or (lambda k: 1 / ((k**2).sum(-1) + mass**2)), components)
 
+    def kernel(self, r: np.ndarray) -> np.ndarray:
+        # The modes form a box, so their waves are products of one for each axis.
+        axes = [np.unique(k) for k in self.spectrum.k.T]
+
+        def total(r: np.ndarray) -> np.ndarray:
+            first, *others = (np.exp(1j * np.outer(x, k)) for x, k in zip(r.T, axes, strict=True))
+            sums = first @ self.spectrum.weights.reshape(len(axes[0]), -1)
+            for waves in others:
+                sums = np.einsum("pn,pnm->pm", waves, sums.reshape(*waves.shape, -1))
+            return sums[:, 0].real
+
+        return in_chunks(total, r, len(axes[0]) + len(self.places) // len(axes[0]))
+
 
 class LatticeNet(TorusNet):
     """The free field on a periodic lattice: every mode, with G = 1/(Σ 4 sin²(k/2) + mass2)."""
@@ -117,6 +135,10 @@ class LatticeNet(TorusNet):
         self.lengths = np.array(self.grid, float)
         numbers = [range(-(size // 2), size - size // 2) for size in self.grid]
         self._set_modes(numbers, lambda k: 1 / (laplacian(k) + mass2), components)
+
+    def kernel(self, r: np.ndarray) -> np.ndarray:
+        table = np.fft.fftn(np.fft.ifftshift(self.spectrum.weights.reshape(self.grid))).real
+        return table[*(np.rint(r) % self.grid).astype(np.intp).T]
 
     def checked(self, x: ArrayLike) -> np.ndarray:
         x = super().checked(x)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 from scipy.special import logsumexp
 
 from nnft import sampling
@@ -76,7 +75,10 @@ class Oscillator(Interacting):
         coupling, self.tail = Quartic(coupling).coupling, bool(tail)
         self.frequency = np.roots([1, 0, -(self.mass**2), -coupling / 4]).real.max()
         if modes is None:
-            modes = max(math.ceil(1.999 * self.beta * self.frequency), 8)
+            points = 4 * max(math.ceil(1.999 * self.beta * self.frequency), 8) + 1
+            # Few sizes of grid, so that a new coupling seldom compiles.
+            grid = min(size << math.ceil(math.log2(points / size)) for size in (2, 3))
+            modes = (grid - 1) // 4
         self.field = ModeNet(self.beta, modes, self.mass)
         shift = coupling * self._tail(np.zeros(1))[0] / 2
         super().__init__(self.field, Quartic(coupling, shift))
@@ -91,7 +93,7 @@ class Oscillator(Interacting):
         return (np.exp(-m * t) + np.exp(m * (t - self.beta))) / (-2 * m * np.expm1(-m * self.beta))
 
     def _tail(self, separations: np.ndarray) -> np.ndarray:
-        kept = self.field.spectrum.kernel(separations[:, None])  # type: ignore[attr-defined]
+        kept = self.field.kernel(separations[:, None])  # type: ignore[attr-defined]
         return self.tail * (self.free_propagator(separations) - kept)
 
     def sample_moments(
@@ -108,6 +110,8 @@ class Oscillator(Interacting):
 
         It is marked unreliable if β·gap < 4, where thermal excitations bias it by over 0.5%.
         """
+        from scipy.optimize import brentq  # slow to import
+
         found = super().run(steps, seed, **options)
         near, far = np.searchsorted(self.separations, np.array([0.999, 1.999]) / self.frequency)
         far, near = min(far, MOST_SEPARATIONS - 1), min(near, MOST_SEPARATIONS // 2)
@@ -125,17 +129,18 @@ class Oscillator(Interacting):
         gap = replace(gap, reliable=gap.reliable & (gap.value * self.beta >= _COLD))
         return replace(found, estimates=found.estimates | {"gap": gap})
 
-    def _first_order(self, points: np.ndarray, potential: Quartic) -> float:
+    def _first_order(self, x: np.ndarray, entries: np.ndarray, potential: Quartic) -> np.ndarray:
         if not self.tail:
-            return super()._first_order(points, potential)
+            return super()._first_order(x, entries, potential)
 
         def cumulants(where: np.ndarray, _: np.ndarray) -> np.ndarray:
-            return (where.shape[1] == 2) * self.free_propagator(where[:, 0, 0] - where[:, -1, 0])
+            return self.free_propagator(where[:, 0, 0] - where[:, -1, 0])
 
         even = np.linspace(0, self.beta, math.ceil(self.beta * self.mass) + 1)
-        nodes, weights = legendre(np.union1d(even, points % self.beta))
+        nodes, weights = legendre(np.union1d(even, x % self.beta))
+        rule = nodes[:, None], weights
         return first_order(
-            cumulants, 1, Quartic(potential.coupling), points, nodes[:, None], weights
+            cumulants, 1, Quartic(potential.coupling), x, entries, rule, gaussian=True
         )
 
     def exact(self) -> Levels:

@@ -14,7 +14,14 @@ from scipy import special
 from nnft import _checks
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
-from nnft.fields._spectrum import Spectrum, in_chunks, look_up, quantile_table
+from nnft.fields._spectrum import (
+    Frequencies,
+    Spectrum,
+    in_chunks,
+    interpolated,
+    look_up,
+    quantile_table,
+)
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 _LOG_RANGE = 80.0
@@ -46,6 +53,20 @@ class Given(eqx.Module):
         return values
 
 
+class Shells(Frequencies):
+    """Isotropic frequencies, from a table of ln |k| and a table or one value of the amplitude."""
+
+    log_k: np.ndarray
+    amplitudes: np.ndarray
+
+    def frequencies(self, normals: Array) -> tuple[Array, Array]:
+        direction = normals[1:] * jax.lax.rsqrt(jnp.sum(normals[1:] ** 2, 0))
+        k = jnp.exp(look_up(self.log_k, normals[0])) * direction
+        if self.amplitudes.ndim:
+            return k, look_up(self.amplitudes, normals[0])
+        return k, jnp.asarray(self.amplitudes, normals.dtype)
+
+
 class Radial(Spectrum):
     """An isotropic spectrum: `spectrum` is a NumPy function of |k|, and is zero beyond `cutoff`.
 
@@ -60,8 +81,7 @@ class Radial(Spectrum):
     """Panels in |k| that resolve the spectrum."""
     bulk: float
     """The |k| beyond which lies a share of 1e-5 of the variance."""
-    log_k: np.ndarray
-    amplitudes: np.ndarray
+    shells: Shells
 
     def __init__(
         self,
@@ -92,20 +112,19 @@ class Radial(Spectrum):
         if self.uniform:
             cells = np.linspace(top - 30 / self.dim, top, 2**18)
             weights = np.diff(np.exp(self.dim * (cells - top)))
-        self.log_k = quantile_table(cells, weights, _TABLE_SIZE)
-        k = np.exp(self.log_k)
-        self.amplitudes = np.sqrt(self._squared_amplitude(k) if self.uniform else masses.sum())
+        log_k = quantile_table(cells, weights, _TABLE_SIZE)
+        squared = self._squared_amplitude(np.exp(log_k)) if self.uniform else masses.sum()
+        self.shells = Shells(self.dim, log_k, np.sqrt(squared))
 
     def _squared_amplitude(self, k: np.ndarray) -> np.ndarray:
         ball = shell(self.dim, self.cutoff) * self.cutoff / self.dim
         return ball * self.spectrum(k, k.shape)
 
     def frequencies(self, normals: Array) -> tuple[Array, Array]:
-        direction = normals[1:] * jax.lax.rsqrt(jnp.sum(normals[1:] ** 2, 0))
-        k = jnp.exp(look_up(self.log_k, normals[0])) * direction
-        if self.uniform:
-            return k, look_up(self.amplitudes, normals[0])
-        return k, jnp.asarray(self.amplitudes, normals.dtype)
+        return self.shells.frequencies(normals)
+
+    def for_draws(self) -> Frequencies:
+        return self.shells
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
         return self.moment(r, 1)
@@ -115,17 +134,22 @@ class Radial(Spectrum):
         octaves = np.where(distances > 0, 2.0 ** np.frexp(distances)[1], 0)
         values = np.empty(len(distances))
         for octave in np.unique(octaves):
-            k, weights = self.rule(octave)
-            squared = self._squared_amplitude(k) if self.uniform else self.amplitudes**2
-            weights = weights * self.spectrum(k, k.shape) * squared ** (power - 1)
-            values[octaves == octave] = in_chunks(
-                lambda part, k=k, w=weights: _mean_wave(self.dim, np.outer(part, k)) @ w,  # type: ignore[misc]
-                distances[octaves == octave],
-                len(k),
-            )
+            own = octaves == octave
+            values[own] = self._moment_within(octave, distances[own], power)
         return values[places]
 
-    def rule(self, distance: float) -> tuple[np.ndarray, np.ndarray]:
+    def _moment_within(self, octave: float, distances: np.ndarray, power: int) -> np.ndarray:
+        k, weights = self._rule(octave)
+        squared = self._squared_amplitude(k) if self.uniform else self.shells.amplitudes**2
+        weights = weights * self.spectrum(k, k.shape) * squared ** (power - 1)
+
+        def integrate(r: np.ndarray) -> np.ndarray:
+            return in_chunks(lambda r: _mean_wave(self.dim, np.outer(r, k)) @ weights, r, len(k))
+
+        # At 0.15 radians of the fastest wave between nodes, the spline is good to 1e-9.
+        return interpolated(integrate, distances, 16 + math.ceil(k[-1] * octave / 0.3))
+
+    def _rule(self, distance: float) -> tuple[np.ndarray, np.ndarray]:
         """Nodes |k| and weights for ∫dk/(2π)^d, for waves at between half and all of `distance`.
 
         A long tail cancels against the wave, so it is tapered off smoothly past the bulk.

@@ -19,14 +19,25 @@ _REACH = 6.8
 _NUMBERS_AT_ONCE = 2**20
 
 
-class Spectrum(eqx.Module):
-    """A spectrum G(k) ≥ 0, with a density q(k) to draw from and amplitudes A² = G/((2π)^d q)."""
+class Frequencies(eqx.Module):
+    """What compiled code needs of a spectrum."""
 
     dim: int = eqx.field(static=True)
 
     @abc.abstractmethod
     def frequencies(self, normals: Float[Array, "dim+1 N"]) -> tuple[Array, Array]:
         """Frequencies (dim, N) and amplitudes A, from standard normal numbers."""
+
+
+class Spectrum(Frequencies):
+    """A spectrum G(k) ≥ 0, with a density q(k) to draw from and amplitudes A² = G/((2π)^d q).
+
+    A subclass writes `frequencies` and `kernel`, and `moment` unless q is proportional to G.
+    """
+
+    def for_draws(self) -> Frequencies:
+        """The part that draws use. Its shapes are fixed, so that a new spectrum seldom compiles."""
+        return self
 
     @abc.abstractmethod
     def kernel(self, r: Float[np.ndarray, "... dim"]) -> np.ndarray:
@@ -68,6 +79,18 @@ def in_chunks(
     """`function` of the rows, few enough at a time that rows × nodes numbers stay small."""
     chunks = min(len(rows) * nodes // _NUMBERS_AT_ONCE + 1, len(rows))
     return np.concatenate([function(part) for part in np.array_split(rows, chunks)])
+
+
+def interpolated(
+    function: Callable[[np.ndarray], np.ndarray], x: np.ndarray, nodes: int
+) -> np.ndarray:
+    """A smooth function at sorted `x`, from a quintic spline through `nodes` values if cheaper."""
+    if len(x) < 4 * nodes or x[-1] - x[0] < 1e-6 * np.abs(x).max():
+        return function(x)
+    from scipy.interpolate import make_interp_spline  # slow to import, and seldom needed
+
+    grid = np.linspace(x[0], x[-1], nodes)
+    return make_interp_spline(grid, function(grid), 5)(x)
 
 
 class Modes(Spectrum):
