@@ -2,15 +2,14 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from nnft.cli import _options as options
+from nnft.cli import _scale as scale
+from nnft.cli._comparing import Job
 from nnft.errors import InputError
-
-if TYPE_CHECKING:
-    from nnft.report.fields import Comparison
 
 field = typer.Typer(
     no_args_is_help=True,
@@ -35,27 +34,10 @@ Save = Annotated[
 Keep = Annotated[int, typer.Option(min=1, help="Configurations to save per chain; needs --steps.")]
 
 
-def _prepare(out: Path | None, save: Path | None = None) -> Any:
-    """Refuse bad destinations, then load the reports."""
-    if out:
-        options.check_output(out)
-    if save and (save.suffix != ".npz" or not save.parent.is_dir()):
-        raise InputError(f"--save {save} must end in .npz, and lie in a folder that exists.")
-    from nnft.report import fields
-
-    return fields
-
-
 def _unused(reason: str, **given: Any) -> None:
     names = [f"--{name}" for name, value in given.items() if value is not None]
     if names:
         raise InputError(f"Leave out {' and '.join(names)}: {reason}.")
-
-
-def _finish(result: "Comparison", out: Path | None, as_json: bool) -> None:
-    options.deliver(result, out, as_json)
-    if not result.passed:
-        raise typer.Exit(1)
 
 
 @field.command()
@@ -69,10 +51,13 @@ def scalar(
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
 ) -> None:
     """A free scalar from a cos-net: its propagator and its finite-width four-point function."""
-    result = _prepare(out).scalar(dim, mass, cutoff, width, amplitudes, samples, seed)
-    _finish(result, out, as_json)
+    job = Job(out, as_json, scheduler, workers, checkpoint)
+    job.compare("fields.scalar", dim, mass, cutoff, width, amplitudes, samples, seed)
 
 
 @field.command()
@@ -99,25 +84,21 @@ def phi4(
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
 ) -> None:
     """Lattice φ⁴ or the anharmonic oscillator, by Hybrid Monte Carlo in parameter space."""
-    run = {"steps": steps, "rtol": rtol, "keep": keep}
+    job = Job(out, as_json, scheduler, workers, checkpoint)
+    run = {"save": save, "steps": steps, "rtol": rtol, "keep": keep}
     if beta is None:
-        lattice = (
-            (size or 16,) * (dim or 2),
-            -0.5 if mass2 is None else mass2,
-            coupling,
-            components or 1,
-        )
-        result = _prepare(out, save).lattice_phi4(*lattice, seed, save, **run)
+        shape, mass2 = (size or 16,) * (dim or 2), -0.5 if mass2 is None else mass2
+        job.compare("fields.lattice_phi4", shape, mass2, coupling, components or 1, seed, **run)
     else:
         _unused("the oscillator has no lattice", dim=dim, size=size, components=components)
         if mass2 is not None and not mass2 > 0:
             raise InputError("The oscillator needs a positive --mass2.")
-        result = _prepare(out, save).oscillator(
-            math.sqrt(mass2 or 1), coupling, beta, seed, save, **run
-        )
-    _finish(result, out, as_json)
+        job.compare("fields.oscillator", math.sqrt(mass2 or 1), coupling, beta, seed, **run)
 
 
 @field.command()
@@ -132,9 +113,13 @@ def cft(
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
 ) -> None:
     """A conformal field in embedding space: its correlators and OPE coefficients."""
-    _finish(_prepare(out).cft(dim, delta, density, width, samples, seed), out, as_json)
+    job = Job(out, as_json, scheduler, workers, checkpoint)
+    job.compare("fields.cft", dim, delta, density, width, samples, seed)
 
 
 @field.command()
@@ -160,17 +145,20 @@ def xy(
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
 ) -> None:
     """Vortices: locate the BKT transition by finite-size scaling, or measure at one stiffness."""
+    job = Job(out, as_json, scheduler, workers, checkpoint)
     if stiffness is None:
         given = {"size": size, "steps": steps, "rtol": rtol, "save": save, "keep": keep - 1 or None}
         _unused("without --stiffness this is a search over many runs", **given)
-        result = _prepare(out).transition(model, sizes, atol or 0.002, seed)
+        job.compare("fields.transition", model, sizes, atol or 0.002, seed)
     else:
         _unused("with --stiffness there is no search", sizes=sizes, atol=atol)
-        run = {"steps": steps, "rtol": rtol, "keep": keep}
-        result = _prepare(out, save).planar(model, size or 16, stiffness, seed, save, **run)
-    _finish(result, out, as_json)
+        run = {"save": save, "steps": steps, "rtol": rtol, "keep": keep}
+        job.compare("fields.planar", model, size or 16, stiffness, seed, **run)
 
 
 @field.command()
@@ -182,6 +170,10 @@ def duality(
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
 ) -> None:
     """T-duality of the compact boson, from independent samples at the radii R and 1/R."""
-    _finish(_prepare(out).duality(radius, tau1, tau2, samples, seed), out, as_json)
+    job = Job(out, as_json, scheduler, workers, checkpoint)
+    job.compare("fields.duality", radius, tau1, tau2, samples, seed)

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from nnft.cli import _options as options
-from nnft.cli._field import _finish, field
+from nnft.cli import _scale as scale
+from nnft.cli._comparing import Job
+from nnft.cli._field import field
 
 Estimator = Annotated[
     str,
@@ -25,14 +27,9 @@ Samples = Annotated[
 ]
 
 
-def _prepare(out: Any, width: str | None) -> tuple[Any, Any]:
-    """Refuse bad options, then load the reports. Gives them and the width."""
-    sizes = options.whole_numbers("--width", width)
-    if out:
-        options.check_output(out)
-    from nnft.report import worldsheet
-
-    return worldsheet, sizes[0] if len(sizes) == 1 else sizes or None
+def _width(text: str | None) -> Any:
+    sizes = options.whole_numbers("--width", text)
+    return sizes[0] if len(sizes) == 1 else sizes or None
 
 
 @field.command()
@@ -45,10 +42,13 @@ def boson(
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
 ) -> None:
     """The two-dimensional free boson: its propagator and its central charge."""
-    reports, size = _prepare(out, width)
-    _finish(reports.boson(estimator, size, uv, ir, samples, seed), out, as_json)
+    job = Job(out, as_json, scheduler, workers, checkpoint)
+    job.compare("worldsheet.boson", estimator, _width(width), uv, ir, samples, seed)
 
 
 @field.command()
@@ -63,10 +63,13 @@ def wzw(
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
 ) -> None:
     """A Wess–Zumino–Witten model: its central charge, level and structure constants."""
-    reports, size = _prepare(out, width)
-    _finish(reports.wzw(algebra, level, estimator, size, uv, ir, samples, seed), out, as_json)
+    job = Job(out, as_json, scheduler, workers, checkpoint)
+    job.compare("worldsheet.wzw", algebra, level, estimator, _width(width), uv, ir, samples, seed)
 
 
 @field.command()
@@ -87,6 +90,10 @@ def string(
     seed: options.Seed = 0,
     out: options.Out = None,
     as_json: options.Json = False,
+    scheduler: scale.Scheduler = None,
+    workers: scale.Workers = None,
+    checkpoint: scale.Checkpoint = None,
 ) -> None:
     """A string: its four-point amplitude, its ghosts and its critical dimension."""
-    _finish(_prepare(out, None)[0].string(kind, s, t, samples, seed), out, as_json)
+    job = Job(out, as_json, scheduler, workers, checkpoint)
+    job.compare("worldsheet.string", kind, s, t, samples, seed)

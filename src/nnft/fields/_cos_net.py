@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
+from nnft._files import PathLike
 from nnft.algebra import pairings
 from nnft.algebra._waves import cos_turns, fine_shape, waves_on_grid, window_width
 from nnft.errors import InputError
@@ -68,6 +69,7 @@ class PlaneWaves(NeuronSum):
         values = (cos_turns(turns(k, phases, x))[:, None] * weights).sum(-1)
         return values[:, 0] if self.outputs == 1 else values
 
+    @sampling.long_job("memory")
     def on_grid(
         self,
         shape: int | Sequence[int],
@@ -79,6 +81,8 @@ class PlaneWaves(NeuronSum):
         tolerance: float = 1e-8,
         dtype: DTypeLike = "float64",
         memory: Memory = DEFAULT_MEMORY,
+        executor: sampling.Executor = None,
+        checkpoint: PathLike | None = None,
     ) -> np.ndarray:
         """Draws at the points origin + spacing·n, of shape (samples, *shape), by a non-uniform FFT.
 

@@ -48,7 +48,7 @@ class NetworkField(Network):
             raise InputError("`apply(params, x)` and `init(key)` must be functions.")
         self.architecture, self.sampler, self.density = apply, init, log_density
         self.dim, self.width = _checks.integer("dim", dim), _checks.integer("width", width)
-        with jax.enable_x64():
+        with sampling.full_precision():
             params = jax.eval_shape(lambda: init(jax.random.key(0)))
             value = jax.eval_shape(apply, params, jax.ShapeDtypeStruct((self.dim,), float))
         if getattr(value, "ndim", 2) > 1 or value.dtype.kind != "f" or not value.size:

@@ -15,12 +15,13 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from nnft import _checks
+from nnft._files import PathLike
 from nnft.algebra._waves import cos_turns
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
 from nnft.fields._expect import average
 from nnft.fields._field import Network
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor, long_job
 
 _NEGLIGIBLE_ACTION = 40
 _FEWEST_WINDINGS = 1500
@@ -152,7 +153,16 @@ class Duality:
     """At τ = i: R²⟨w²⟩ at R plus R⁻²⟨w²⟩ at 1/R, which duality sets to 1/2π."""
 
 
-def check_duality(radius: float, tau: complex = 1j, samples: int = 10**6, seed: int = 0) -> Duality:
+@long_job()
+def check_duality(
+    radius: float,
+    tau: complex = 1j,
+    samples: int = 10**6,
+    seed: int = 0,
+    *,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
+) -> Duality:
     """Test T-duality without relabelling anything: each radius draws its own windings."""
     seeds = np.random.default_rng(_checks.seed(seed)).integers(2**62, size=2).tolist()
     direct = CompactBoson(radius, tau).measure_sectors(samples, seeds[0])

@@ -76,7 +76,7 @@ def expect(
     """
     ensemble, x = sampling.with_method(ensemble, "auto").prepared(_checks.inputs("x", x))
     statistic = Partial(_observed, ensemble, observable)
-    with jax.enable_x64():
+    with sampling.full_precision():
         like = eqx.filter_eval_shape(lambda f, x: f(jax.random.key(0), x), statistic, x)
     if like.dtype.kind == "c" or not like.size:
         raise InputError(

@@ -13,8 +13,9 @@ from jax.tree_util import Partial
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from nnft import _checks
+from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
+from nnft._files import PathLike
 from nnft.algebra import packed_size
 from nnft.algebra._joint import joint_cumulant
 from nnft.errors import InputError, PrecisionWarning
@@ -38,6 +39,7 @@ class FromMoments(Field):
     ) -> Estimate:
         """Real and imaginary parts, shape (2, products), of the mean of each padded product."""
 
+    @sampling.long_job("memory")
     def measure(
         self,
         x: ArrayLike,
@@ -52,6 +54,8 @@ class FromMoments(Field):
         normalize: bool = False,
         part: str = "real",
         memory: Memory = DEFAULT_MEMORY,
+        executor: sampling.Executor = None,
+        checkpoint: PathLike | None = None,
         **options: Any,
     ) -> Estimate:
         """What `nnft.measure` returns: the "real" or "imag" `part` of a connected correlator.

@@ -194,7 +194,7 @@ def region_averages(values: Array, weights: Any, tail: Any = 0.0) -> dict[str, A
 def _prior_draws(field: Network, rng: np.random.Generator, count: int) -> Any:
     if type(field).init is Network.init:
         return rng.normal(size=(count, *field.parameter_shape))
-    with jax.enable_x64():
+    with sampling.full_precision():
         draws = _init_all(field, rng.integers(2**32, size=(count, 2), dtype=np.uint32))
     return jax.tree.map(lambda a: np.asarray(a, float), draws)
 

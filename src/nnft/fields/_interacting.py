@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
+from nnft._files import PathLike
 from nnft.errors import InputError, NoTheoryError
 from nnft.fields import _arguments as arguments
 from nnft.fields._expect import multiply
@@ -24,7 +25,7 @@ from nnft.fields._mode_net import LatticeNet, TorusNet
 from nnft.fields._perturbation import first_order
 from nnft.fields._potential import Box, Potential, Quartic, check_bounded, energy_density
 from nnft.fields._reweight import Reweighted, reweighted
-from nnft.sampling import ChainRun, Estimate
+from nnft.sampling import ChainRun, Estimate, Executor
 
 MOST_SEPARATIONS = 17
 _MEASURING_CHAINS = 16
@@ -114,12 +115,15 @@ class Interacting(FromMoments):
             clusters,
         )
 
+    @sampling.long_job("steps", "max_steps", "memory")
     def run(
         self,
         steps: int | None = None,
         seed: int = 0,
         *,
         clusters: bool | None = None,
+        executor: Executor = None,
+        checkpoint: PathLike | None = None,
         **options: Any,
     ) -> ChainRun:
         """Hybrid Monte Carlo. `options` are those of `sampling.run_chains`.
@@ -130,6 +134,7 @@ class Interacting(FromMoments):
         """
         return sampling.run_chains(self._chain(None, None, clusters), steps, seed, **options)
 
+    @sampling.long_job("memory")
     def reweight(
         self,
         samples: int = 100_000,
@@ -137,6 +142,8 @@ class Interacting(FromMoments):
         *,
         observables: Observables | None = None,
         memory: Memory = DEFAULT_MEMORY,
+        executor: Executor = None,
+        checkpoint: PathLike | None = None,
     ) -> Reweighted:
         """Weight free draws by exp(−S_int). It refuses if they are worth fewer than 256."""
         return self._reweight(None, None, observables or {}, samples, seed, memory)

@@ -105,6 +105,7 @@ class Oscillator(Interacting):
         tail = self._tail(np.diff(x[factors, 0])[:, 0]) * (factors[:, 1] >= 0)
         return moments + np.outer([1, 0], tail)
 
+    @sampling.long_job("steps", "max_steps", "memory")
     def run(self, steps: int | None = None, seed: int = 0, **options: Any) -> ChainRun:
         """As `Interacting.run`, with the energy `gap` from the decay of the correlator.
 

@@ -10,9 +10,10 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from nnft import _checks, sampling
+from nnft._files import PathLike
 from nnft.fields import _arguments as arguments
 from nnft.fields._mode_net import laplacian
-from nnft.sampling import ChainRun
+from nnft.sampling import ChainRun, Executor
 
 
 class Planar(sampling.Chain):
@@ -69,7 +70,16 @@ class Planar(sampling.Chain):
         r = self.separations
         return {"chi": pairs.sum(), "correlator": (pairs[r, 0] + pairs[0, r]) / 2}
 
-    def run(self, steps: int | None = None, seed: int = 0, **options: Any) -> ChainRun:
+    @sampling.long_job("steps", "max_steps", "memory")
+    def run(
+        self,
+        steps: int | None = None,
+        seed: int = 0,
+        *,
+        executor: Executor = None,
+        checkpoint: PathLike | None = None,
+        **options: Any,
+    ) -> ChainRun:
         """Measure `helicity` (the modulus over T), `vortex_density`, `chi` and `correlator`.
 
         `options` are those of `sampling.run_chains`, and a precision applies to `helicity`.

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 
-from nnft import _checks
+from nnft import _checks, sampling
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 
@@ -43,7 +42,7 @@ def along_rays(potential: Quartic | Potential, values: np.ndarray, rays: np.ndar
     """V at φ = value·ray, of shape (*values.shape, rays), for rays of shape (rays, components)."""
     phi = values[..., None, None] * rays
     components = rays.shape[1]
-    with np.errstate(all="ignore"), jax.enable_x64():
+    with np.errstate(all="ignore"), sampling.full_precision():
         found = np.asarray(
             energy_density(potential, phi if components > 1 else phi[..., 0], components)
         )

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from nnft import _checks
+from nnft import _checks, sampling
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._spectrum import (
@@ -36,7 +36,7 @@ class Given(eqx.Module):
     function: Callable[[Any], Any] = eqx.field(static=True)
 
     def __call__(self, k: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        with np.errstate(all="ignore"), jax.enable_x64():
+        with np.errstate(all="ignore"), sampling.full_precision():
             values = np.asarray(self.function(k))
         if values.shape not in (shape, ()) or values.dtype.kind not in "biuf":
             raise InputError(

@@ -35,7 +35,7 @@ class Reweighted(Named):
 def reweighted(record: Record, cost: Cost, samples: int, seed: int, memory: Memory) -> Reweighted:
     """Self-normalised averages, where `record` gives one draw's action and observables."""
     samples = _checks.integer("samples", samples, FEWEST_EFFECTIVE)
-    with jax.enable_x64():
+    with sampling.full_precision():
         like = eqx.filter_eval_shape(lambda f: f(jax.random.key(0))[1], record)
     if any(a.dtype.kind == "c" for a in like.values()):
         raise InputError("Observables must be real. Stack the real and imaginary parts.")

@@ -1,6 +1,7 @@
 """Networks of one hidden layer with Gaussian parameters: Gauss, erf and ReLU nets."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,10 +10,13 @@ from jaxtyping import PRNGKeyArray
 
 from nnft import _checks, activations
 from nnft.activations import Activation, ActivationLike
-from nnft.algebra import map_rows, pivoted_cholesky
-from nnft.errors import NoTheoryError
+from nnft.algebra import unique_rows
+from nnft.errors import NoTheoryError, NumericalError
 from nnft.fields import _arguments as arguments
 from nnft.fields._field import NeuronSum
+
+_TOLERANCE, _WORST_ERROR = 1e-7, 1e-3
+_MOST_POINTS, _MOST_SLOW = 2048, 330
 
 
 class ShallowNet(NeuronSum):
@@ -75,21 +79,44 @@ class ShallowNet(NeuronSum):
 
     def neuron_moment(self, points: np.ndarray, components: np.ndarray) -> np.ndarray:
         order = points.shape[1]
-        covariance = self.sigma_b**2 + self.sigma_w**2 / self.dim * points @ points.mT
-        variances = np.diagonal(covariance, 0, 1, 2)
+        # Var z = |row|², with the bias as one more coordinate.
+        bias = np.full((*points.shape[:2], 1), self.sigma_b)
+        rows = np.dstack([self.sigma_w / self.dim**0.5 * points, bias])
         if self.activation is None:
-            hidden = np.exp(covariance.sum((1, 2)) / 2 - variances.sum(1))
-        elif order == 2:
-            std = np.sqrt(variances.T)
-            c = covariance[:, 0, 1] / np.maximum(std.prod(0), 1e-300)
-            hidden = activations.pair_means(
-                self.activation, std[0], std[1], np.clip(c, -1, 1)
-            ).value
+            hidden = np.exp((rows.sum(1) ** 2).sum(-1) / 2 - (rows**2).sum((1, 2)))
         else:
-            hidden = map_rows(_quartet, self.activation, covariance)
+            hidden = _product_means(self.activation, rows)
         return math.prod(range(1, order, 2)) * self.sigma_w**order * hidden
 
 
-def _quartet(activation: Activation, covariance: Array) -> Array:
-    root, order = pivoted_cholesky(covariance)
-    return activation.product(jnp.tril(root[order]), jnp.ones(4, int), jnp.ones(4))
+def _product_means(activation: Activation, rows: np.ndarray) -> np.ndarray:
+    """E Π h(row·θ) over standard normal θ, for `rows` of shape (entries, 2 or 4, dim + 1)."""
+    flat, order = rows.reshape(-1, rows.shape[-1]), rows.shape[1]
+    # One generic projection tells rows apart, far faster than sorting them whole.
+    marks = (flat * np.random.default_rng(0).normal(size=flat.shape[1])).sum(1)
+    _, first, places = np.unique(marks, return_index=True, return_inverse=True)
+    if len(first) > _MOST_POINTS:
+        return np.concatenate([_product_means(activation, h) for h in np.array_split(rows, 2)])
+    entries, places = unique_rows(np.sort(places.reshape(-1, order)))
+    std = np.linalg.norm(flat[first], axis=1)
+    directions = flat[first] / np.maximum(std, 1e-300)[:, None]
+    correlation = np.clip(directions @ directions.T, -1, 1)
+    np.fill_diagonal(correlation, 1)
+    units, error = activations.Units(activation, std), 0.0
+    if np.isnan(units.squares).any():
+        raise activations.unresolved(activation, std.max() ** 2)
+    if order == 2:
+        c = correlation[*entries.T]
+        jet = activations.pair_jets(units, entries, c, curvature=False, tolerance=_TOLERANCE)[0]
+        means = jet.value
+    else:
+        options: dict[str, Any] = {"tolerance": _TOLERANCE, "most_by_quadrature": _MOST_SLOW}
+        means, error = activations.quartet_means(
+            units, correlation, entries, slopes=False, **options
+        )
+    if error > _WORST_ERROR:
+        raise NumericalError(
+            "Too many of these points are nearly parallel to integrate so sharp an activation. "
+            "Choose fewer entries with `at`, or use nnft.measure."
+        )
+    return (means.ravel() * units.rms[entries].prod(1))[places]

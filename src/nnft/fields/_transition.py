@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nnft import _checks, sampling
+from nnft._files import PathLike
 from nnft._terminal import Shown
 from nnft.errors import ConvergenceWarning, InputError, NumericalError, PrecisionWarning
 from nnft.fields import _arguments as arguments
 from nnft.fields._planar import Planar
-from nnft.sampling import Estimate
+from nnft.sampling import Estimate, Executor
 
 _SPACING = 0.025
 _TRUSTED = 0.8 * _SPACING
@@ -89,6 +90,7 @@ def winding_helicity(stiffness: float) -> float:
     return float(stiffness - 4 * math.pi**2 * stiffness**2 * (weights @ squares) / weights.sum())
 
 
+@sampling.long_job("max_steps")
 def locate_transition(
     model: Callable[[int, float], Planar],
     sizes: Sequence[int] = (8, 32),
@@ -97,6 +99,8 @@ def locate_transition(
     atol: float = 0.002,
     between: Sequence[float] = (0.6, 2.0),
     max_steps: int = 10**5,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Transition:
     """Find the zero of `flow_invariant` in K, to a standard error of `atol`.
 
@@ -110,6 +114,8 @@ def locate_transition(
         atol: The error wanted on K.
         between: Stiffnesses on either side of the transition.
         max_steps: The total steps of a chain on the large lattice at which it gives up.
+        executor: Where the chains run, as for `nnft.measure`.
+        checkpoint: A file that keeps the work. A finer `atol` continues from it.
     """
     if not callable(model):
         raise InputError("`model` must be a class, such as fields.Villain, and not an instance.")
@@ -175,9 +181,9 @@ class _Scan:
             warmup = max(64, size**2 // 8 if steps >= _FIT_STEPS else 0)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ConvergenceWarning)  # only the helicity counts
-                run = self.model(size, coupling).run(
-                    steps, int(self.rng.integers(2**62)), warmup=warmup
-                )
+                # Runs of different lengths share no seed, and so no part of a checkpoint.
+                seed = int(self.rng.integers(2**62)) ^ steps
+                run = self.model(size, coupling).run(steps, seed, warmup=warmup)
             found.append(sampling.chain_mean(run.history["helicity"]))
         self.couplings.append(coupling)
         self.lengths.append(steps)

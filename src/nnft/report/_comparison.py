@@ -4,19 +4,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnft._terminal import paragraphs, table, wrap
+from nnft._terminal import Shown, paragraphs, table, wrap
 from nnft.errors import NnftWarning
-from nnft.report._page import Page, Picture, Table, as_image, strict_json
-from nnft.sampling import Estimate
+from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
+from nnft.sampling import Estimate, long_job
 
-VERSION = 1
 _ALLOWED = 4.0
-
-Arguments = ParamSpec("Arguments")
 
 
 class Row(NamedTuple):
@@ -49,7 +46,7 @@ class Panels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Shown):
     """A table of measurements, with the exact value wherever one is known."""
 
     command: str
@@ -99,7 +96,7 @@ class Comparison:
             }
             for r in self.rows
         ]
-        head = {"version": VERSION, "command": self.command, "settings": self.settings}
+        head = {"version": RESULT_VERSION, "command": self.command, "settings": self.settings}
         return strict_json(
             head | {"passed": self.passed, "rows": rows, "warnings": list(self.doubts)} | self.data
         )
@@ -130,11 +127,12 @@ class Comparison:
         ).html()
 
 
-def with_doubts(make: Callable[Arguments, Comparison]) -> Callable[Arguments, Comparison]:
-    """Put the warnings that a measurement raises into its result."""
+def measurement(make: Callable[..., Comparison]) -> Callable[..., Comparison]:
+    """Give a measurement `executor` and `checkpoint`, and put its warnings into its result."""
 
+    @long_job("steps", "save")
     @wraps(make)
-    def recording(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Comparison:
+    def recording(*args: Any, **kwargs: Any) -> Comparison:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", NnftWarning)
             result = make(*args, **kwargs)

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from nnft import _checks, fields, sampling
-from nnft.report._comparison import Comparison, Panels, Row, with_doubts
+from nnft.report._comparison import Comparison, Panels, Row, measurement
 from nnft.sampling import ChainRun
 
 _MODELS = {"villain": fields.Villain, "cosine": fields.XY}
 _NAMES = {"villain": "Villain network", "cosine": "cosine XY model"}
 _SIZES = {"villain": (8, 32), "cosine": (16, 48)}
-# Accepted values of K_c, and the bias that the sizes above leave. They do not enter the search.
-_ACCEPTED = {"villain": (0.752, 0.001), "cosine": (1.1199, 0.003)}
+_ACCEPTED = {"villain": 0.752, "cosine": 1.1199}  # values of K_c; they do not enter the search
 _DOTS = "Orange dots are vortices and green ones antivortices."
 
 
@@ -63,7 +62,7 @@ def _phi4_panels(theory: fields.Interacting, run: ChainRun, lines: list[Any]) ->
     ]
 
 
-@with_doubts
+@measurement
 def lattice_phi4(
     shape: tuple[int, ...],
     mass2: float,
@@ -103,7 +102,7 @@ def lattice_phi4(
     )
 
 
-@with_doubts
+@measurement
 def oscillator(
     mass: float, coupling: float, beta: float, seed: int, save: Path | None = None, **options: Any
 ) -> Comparison:
@@ -156,7 +155,7 @@ def _spins(ax: Any, runs: list[tuple[Any, ChainRun]]) -> None:
     curves(ax, series, "Spin correlator", "r", "⟨cos(θ(0) − θ(r))⟩")
 
 
-@with_doubts
+@measurement
 def planar(
     model: str, size: int, stiffness: float, seed: int, save: Path | None = None, **options: Any
 ) -> Comparison:
@@ -190,12 +189,12 @@ def planar(
     )
 
 
-@with_doubts
+@measurement
 def transition(model: str, sizes: tuple[int, int] | None, atol: float, seed: int) -> Comparison:
     """The BKT transition of the "villain" or "cosine" model, located by finite-size scaling."""
     make = _MODELS[_checks.choice("model", model, _MODELS)]
     found = fields.locate_transition(make, sizes or _SIZES[model], seed, atol=atol)
-    (accepted, error), critical = _ACCEPTED[model], float(found.stiffness.value)
+    accepted, error, critical = _ACCEPTED[model], found.systematic, float(found.stiffness.value)
     rows = [
         Row("stiffness K_c", found.stiffness, accepted, error),
         Row("temperature 1/K_c", found.temperature, 1 / accepted, error / accepted**2),
@@ -246,8 +245,8 @@ def transition(model: str, sizes: tuple[int, int] | None, atol: float, seed: int
         [
             f"The transition is where the helicity on lattices of {found.sizes[0]} and "
             f"{found.sizes[1]} sites a side follows the critical flow. The error is statistical. "
-            f"The deviation also allows {error:g} in K for the bias of the default sizes; smaller "
-            "lattices have more."
+            f"The deviation also allows {error:.2g} in K for the finite sizes: that is the effect "
+            "of the last term that the flow keeps."
         ],
         [
             Panels(
@@ -264,6 +263,7 @@ def transition(model: str, sizes: tuple[int, int] | None, atol: float, seed: int
             ),
         ],
         {
+            "systematic": error,
             "couplings": found.couplings,
             "helicity": found.helicity,
             "flow": found.flow,

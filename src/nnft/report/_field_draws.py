@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from nnft import fields, sampling
-from nnft.report._comparison import Comparison, Panels, Row, with_doubts
+from nnft.report._comparison import Comparison, Panels, Row, measurement
 
 
 def _on_axis(distances: Any, dim: int) -> np.ndarray:
     return np.outer(distances, np.eye(dim)[0])
 
 
-@with_doubts
+@measurement
 def scalar(
     dim: int, mass: float, cutoff: float, width: int, amplitudes: str, samples: int, seed: int
 ) -> Comparison:
@@ -73,7 +73,7 @@ def scalar(
     )
 
 
-@with_doubts
+@measurement
 def cft(
     dim: int, delta: float, density: str, width: int | None, samples: int, seed: int
 ) -> Comparison:
@@ -154,7 +154,7 @@ def cft(
     )
 
 
-@with_doubts
+@measurement
 def duality(radius: float, tau1: float, tau2: float, samples: int, seed: int) -> Comparison:
     """The compact boson at the radii R and 1/R, each with its own sampled windings."""
     settings, tau = dict(locals()), complex(tau1, tau2)

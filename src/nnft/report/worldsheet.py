@@ -9,7 +9,7 @@ import numpy as np
 from nnft import _checks
 from nnft import worldsheet as ws
 from nnft.errors import InputError
-from nnft.report._comparison import Comparison, Panels, Row, with_doubts
+from nnft.report._comparison import Comparison, Panels, Row, measurement
 
 _RING_ACCURACY = 2e-5
 _SCAN_WIDTHS, _SCAN_NEURONS, _SCAN_UV = (2, 3, 4, 8, 32), 2**21, 0.5
@@ -97,7 +97,7 @@ def _stress_panels(
     )
 
 
-@with_doubts
+@measurement
 def boson(
     estimator: str, width: Any, uv: float | None, ir: float | None, samples: int | None, seed: int
 ) -> Comparison:
@@ -112,7 +112,7 @@ def boson(
     return _comparison("boson", headline, settings, found, panels)
 
 
-@with_doubts
+@measurement
 def wzw(
     algebra: str,
     level: float,
@@ -142,7 +142,7 @@ def wzw(
     return _comparison("wzw", headline, settings, found, panels)
 
 
-@with_doubts
+@measurement
 def string(kind: str, s: float | None, t: float | None, samples: int, seed: int) -> Comparison:
     """A string's amplitude, and the central charges that fix its dimension."""
     settings = dict(locals())

@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from nnft import _checks
+from nnft._files import PathLike
 from nnft.errors import InputError
+from nnft.sampling import Executor, long_job
 from nnft.worldsheet._free import FreeBoson, Majorana
 from nnft.worldsheet._measurement import Measurement
 from nnft.worldsheet._moduli import Integral, integrate, interval, plane, short_length
@@ -31,6 +33,7 @@ def mandelstam(momenta: ArrayLike) -> tuple[float, float, float]:
     return s, t, u
 
 
+@long_job()
 def veneziano(
     s: float,
     t: float,
@@ -41,6 +44,8 @@ def veneziano(
     ir: float = 100,
     samples: int = 8192,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Measurement:
     """Four open-string tachyons at (0, y, 1, last_point): B(−1 − s, −1 − t)."""
     a, b = -1 - _checks.real("s", s), -1 - _checks.real("t", t)
@@ -50,6 +55,7 @@ def veneziano(
     return integrate(integral, width, uv, ir, samples, seed)
 
 
+@long_job()
 def four_gluons(
     s: float,
     t: float,
@@ -60,6 +66,8 @@ def four_gluons(
     ir: float = 100,
     samples: int = 4096,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Measurement:
     """Open superstrings with ζ₁ = ζ₃ ⊥ ζ₂ = ζ₄, all ⊥ the momenta: Γ(1−s)Γ(1−t)/Γ(1+u)."""
     a, b = 1 - _checks.real("s", s), 1 - _checks.real("t", t)
@@ -74,6 +82,7 @@ def four_gluons(
     return integrate(integral._replace(operators=operators), width, uv, ir, samples, seed)
 
 
+@long_job()
 def virasoro_shapiro(
     s: float,
     t: float,
@@ -83,6 +92,8 @@ def virasoro_shapiro(
     ir: float = 300,
     samples: int = 12288,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Measurement:
     """Four closed-string tachyons: π Π Γ(a)/Γ(1 − a), over a = −1 − (s, t, u)/4."""
     u = -16 - _checks.real("s", s) - _checks.real("t", t)

@@ -2,30 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
+from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.worldsheet._field_average import FieldAverage
-from nnft.worldsheet._measurement import Measurement, in_chunks, summarise
+from nnft.worldsheet._measurement import Draw, Measurement, in_chunks, summarise
 from nnft.worldsheet._operators import Insertion, Operator, finite, merged
 from nnft.worldsheet._sampled import Networks, SampledKernels, plain
 from nnft.worldsheet._species import DEFAULTS
 from nnft.worldsheet._targets import FiniteWidthKernels, MeanKernels
-from nnft.worldsheet._torus import SPACING
+from nnft.worldsheet._torus import SIZE, SPACING
 from nnft.worldsheet._wick import Expansion
 
 _CHUNK_WAVES = 2**18
 _DEFAULT_NEURONS = {"plain": 2**24, "conditional": 2**23, "field": 2**26, "quadrature": 0}
 _FEWEST_DEFAULT_DRAWS = 20
 
-Draw = Callable[[np.random.Generator, int], Any]
 
-
+@sampling.long_job()
 def correlator(
     *insertions: Insertion,
     estimator: str = "conditional",
@@ -33,38 +33,44 @@ def correlator(
     seed: int = 0,
     weights: ArrayLike | None = None,
     charge_at_infinity: bool = False,
+    executor: sampling.Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Measurement:
-    """⟨A(z₁) B(z₂) …⟩, from `samples` networks. Arrays of points broadcast.
+    """Measure ⟨A(z₁) B(z₂) …⟩. Arrays of points broadcast, and give an array of results.
 
-    With `weights`, the result is the weighted sum over those points. Vertex operators must be
-    neutral together, unless `charge_at_infinity` takes up the rest.
+    Args:
+        insertions: Operators at points, such as `T(1), T(0)`, or sums and products of those.
+        estimator: "conditional" samples hidden weights and integrates output weights. "field"
+            and "plain" sample all weights, and the first averages over a grid. "quadrature" is not
+            Monte Carlo.
+        samples: The number of networks. The default takes a few seconds.
+        seed: Equal seeds give equal results, on any number of workers.
+        weights: Sum the result over its points with these weights, as for a contour integral.
+        charge_at_infinity: Allow vertex operators that are not neutral together.
+        executor: A `concurrent.futures` executor or a Dask `Client`.
+        checkpoint: A file that keeps the work. The same call continues it, and more `samples`
+            extend it.
     """
     _checks.choice("estimator", estimator, DEFAULTS)
     seed = _checks.seed(seed)
     scale = np.ones(()) if weights is None else finite("`weights`", weights)
-    product = math.prod(insertions, start=Insertion([(scale, ())]))
-    expansion = Expansion(product)
-    _check(expansion, estimator, charge_at_infinity)
+    expansion = Expansion(math.prod(insertions, start=Insertion([(scale, ())])))
+    _check(expansion, estimator, _checks.flag("charge_at_infinity", charge_at_infinity))
     networks = {species: species.neurons(estimator) for species in expansion.species}
     if samples is None:
         widest = max(neurons.count for neurons in networks.values())
         samples = max(_DEFAULT_NEURONS[estimator] // widest, _FEWEST_DEFAULT_DRAWS)
     total = _checks.integer("samples", samples, 2)
-    shape = expansion.shape
-    kept = math.prod(shape) if weights is None else 1
+    shape, summed = expansion.shape, weights is not None
+    kept = 1 if summed else math.prod(shape)
     _checks.within_ram(f"Keeping {total:,} draws", 48 * total * kept, "Lower `samples`")
-    draw, per_chunk = _sampler(expansion, networks, estimator)
+    draw, per_chunk, size = _sampler(expansion, networks, estimator)
+    _checks.within_ram("One draw", size, "Use fewer points or a smaller width")
+    most_workers = max(_checks.memory_bytes(_checks.DEFAULT_MEMORY) // size, 1)
+    values = in_chunks(
+        partial(_reduced_draws, draw, shape, summed), total, per_chunk, seed, most_workers
+    )
 
-    def reduced(values: Any, *leading: int) -> np.ndarray:
-        values = np.broadcast_to(values, (*leading, *shape))
-        return values if weights is None else values.reshape(*leading, -1).sum(axis=-1)
-
-    def job(rng: np.random.Generator, chunk: int) -> np.ndarray:
-        count = min(per_chunk, total - chunk * per_chunk)
-        with np.errstate(over="ignore", invalid="ignore"):
-            return reduced(draw(rng, count), count)
-
-    values = np.concatenate(in_chunks(job, -(-total // per_chunk), seed))
     kernels = {
         "exact": MeanKernels(networks, expansion.points, continuum=True),
         "regulated": MeanKernels(networks, expansion.points),
@@ -73,32 +79,47 @@ def correlator(
     if iid and estimator != "field" and not expansion.charged:
         kernels["finite_width"] = FiniteWidthKernels(networks, expansion.points)
     with np.errstate(over="ignore", invalid="ignore"):
-        calculated = {name: reduced(expansion.contract(k)) for name, k in kernels.items()}
-    return summarise(values, total, estimator, networks.values(), seed, **calculated)
+        known = {n: _reduced(expansion.contract(k), shape, summed) for n, k in kernels.items()}
+    return summarise(values, total, estimator, networks.values(), seed, **known)
 
 
-def _sampler(expansion: Expansion, networks: Networks, estimator: str) -> tuple[Draw, int]:
-    """A function that gives the values of some draws, and how many to ask it for at once."""
+def _reduced(values: Any, shape: tuple[int, ...], summed: bool, *leading: int) -> np.ndarray:
+    values = np.broadcast_to(values, (*leading, *shape))
+    return values.reshape(*leading, -1).sum(axis=-1) if summed else values
+
+
+def _reduced_draws(
+    draw: Draw, shape: tuple[int, ...], summed: bool, rng: np.random.Generator, count: int
+) -> np.ndarray:
+    return _reduced(draw(rng, count), shape, summed, count)
+
+
+def _sampler(expansion: Expansion, networks: Networks, estimator: str) -> tuple[Draw, int, int]:
+    """A function that gives the values of draws, how many to ask for at once, and one's bytes."""
     if estimator == "field":
-        average = FieldAverage(expansion, networks)
-        return lambda rng, _: average.draw(rng), 1
+        return FieldAverage(expansion, networks), 1, 40 * SIZE**2 * (len(expansion.factors) + 2)
+    counts = [z.size for z in expansion.points]
+    size = max(neurons.count for neurons in networks.values()) * sum(counts)
+    size += math.prod(expansion.shape) + (sum(counts) ** 2 if estimator == "plain" else 0)
+    tables = sum(a * b for a, b in itertools.combinations(counts, 2))
+    draw = partial(_at_points, expansion, networks, estimator == "plain")
+    return draw, max(_CHUNK_WAVES // (size + tables), 1), (64 * size + 256 * tables) * len(networks)
+
+
+def _at_points(
+    expansion: Expansion,
+    networks: Networks,
+    all_weights: bool,
+    rng: np.random.Generator,
+    draws: int,
+) -> Any:
     axes = 1 + len(expansion.shape)
     points = [z.reshape((1,) * (axes - z.ndim) + z.shape) for z in expansion.points]
-    count = sum(z.size for z in points)
-    size = max(neurons.count for neurons in networks.values()) * count
-    size += math.prod(expansion.shape) + (count**2 if estimator == "plain" else 0)
-    tables = sum(a.size * b.size for a, b in itertools.combinations(points, 2))
-    memory = (64 * size + 256 * tables) * len(networks) * sampling.workers()
-    _checks.within_ram("One draw", memory, "Use fewer points or a smaller width")
-
-    def draw(rng: np.random.Generator, draws: int) -> Any:
-        hidden = {species: neurons.draw(rng, draws) for species, neurons in networks.items()}
-        if estimator != "plain":
-            return expansion.contract(SampledKernels(networks, hidden, points))
-        hidden = {species: layer.unpaired() for species, layer in hidden.items()}
-        return plain(expansion, SampledKernels(networks, hidden, points), rng)
-
-    return draw, max(_CHUNK_WAVES // (size + tables), 1)
+    hidden = {species: neurons.draw(rng, draws) for species, neurons in networks.items()}
+    if not all_weights:
+        return expansion.contract(SampledKernels(networks, hidden, points))
+    hidden = {species: layer.unpaired() for species, layer in hidden.items()}
+    return plain(expansion, SampledKernels(networks, hidden, points), rng)
 
 
 def _check(expansion: Expansion, estimator: str, charge_at_infinity: bool) -> None:

@@ -58,7 +58,12 @@ class FieldAverage:
             for scale, groups in _by_network(placed)
         ]
 
-    def draw(self, rng: np.random.Generator) -> Any:
+    def __call__(self, rng: np.random.Generator, draws: int) -> np.ndarray:
+        return np.array(
+            [np.broadcast_to(self._draw(rng), self._offsets[0].shape[1:]) for _ in range(draws)]
+        )
+
+    def _draw(self, rng: np.random.Generator) -> Any:
         means = {}
         for species, neurons in self._networks.items():
             factors = [factor for factor in self._factors if factor.species is species]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from nnft import sampling
 from nnft.errors import NumericalError
 from nnft.sampling import Estimate
 from nnft.worldsheet._neurons import Neurons
+
+Draw = Callable[[np.random.Generator, int], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -20,7 +23,9 @@ class Measurement(Estimate):
     """
 
     imag: Estimate
+    """The imaginary part."""
     networks: tuple[Neurons, ...]
+    """The design, width and cutoffs of each kind of network."""
     exact: Any
     """The value without cutoffs, at infinite width."""
     regulated: Any
@@ -30,11 +35,12 @@ class Measurement(Estimate):
 
     @property
     def target(self) -> Any:
-        """What `value` should agree with, within its error."""
+        """`finite_width` if known, and otherwise `regulated`, which is off by order 1/width."""
         return np.real(self.regulated if self.finite_width is None else self.finite_width)
 
     @property
     def regulator_bias(self) -> Any:
+        """`regulated` less `exact`. It is no part of the statistical error."""
         return self.regulated - self.exact
 
     def __getitem__(self, index: Any) -> "Measurement":
@@ -88,11 +94,22 @@ def _mean(values: np.ndarray) -> Estimate:
     return sampling.jackknife(values, lambda kept: kept.mean(axis=0))
 
 
-def in_chunks(job: Callable[[np.random.Generator, int], Any], chunks: int, seed: int) -> list[Any]:
-    """job(generator, chunk) for every chunk. They fill the cores, so BLAS gets no threads."""
+def in_chunks(
+    draw: Draw, total: int, per_chunk: int, seed: int, most_workers: int | None = None
+) -> np.ndarray:
+    """`total` values, from calls of `draw(generator, count)` that the runner spreads and keeps."""
+    starts = range(0, total, per_chunk)
 
-    def seeded(chunk: int) -> Any:
-        return job(np.random.Generator(np.random.SFC64([chunk, seed])), chunk)
+    def piece(chunk: int) -> tuple[int, int]:
+        return chunk, min(per_chunk, total - starts[chunk])
 
-    with sampling.one_blas_thread():
-        return list(sampling.run(seeded, chunks, "Drawing networks"))
+    job, label = partial(_seeded, draw, seed), "Drawing networks"
+    return np.concatenate(
+        sampling.gather(job, len(starts), label, item=piece, most_workers=most_workers)
+    )
+
+
+def _seeded(draw: Draw, seed: int, piece: tuple[int, int]) -> np.ndarray:
+    chunk, count = piece
+    with np.errstate(over="ignore", invalid="ignore"):
+        return draw(np.random.Generator(np.random.SFC64([chunk, seed])), count)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,13 @@ from nnft.worldsheet._free import FreeBoson
 from nnft.worldsheet._measurement import Measurement, in_chunks, summarise
 from nnft.worldsheet._neurons import Hidden, Neurons
 from nnft.worldsheet._operators import Insertion, Operator
-from nnft.worldsheet._sampled import SampledKernels
+from nnft.worldsheet._sampled import Networks, SampledKernels
 from nnft.worldsheet._targets import MeanKernels
 from nnft.worldsheet._wick import Expansion
 
 _LARGEST_BATCH, _FEWEST_BATCHES = 64, 16
 _GOLDEN = (5**0.5 - 1) / 2
-_NODES, _NEURONS_AT_ONCE = 3 * 2**13, 2**16
+_NODES, _NEURONS_AT_ONCE = 3 * 2**13, 2**17
 _USUAL_SPREAD, _LARGEST_SPREAD, _WIDEST = 0.07, 0.15, 2**19
 
 Chart = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -66,7 +67,7 @@ def integrate(
     integral: Integral, width: int | None, uv: float, ir: float, samples: int, seed: int
 ) -> Measurement:
     """Stratify the positions in batches, and remove the 1/width bias with the two half networks."""
-    seed, samples = _checks.seed(seed), _checks.integer("samples", samples, 256)
+    seed, samples = _checks.seed(seed), _checks.integer("samples", samples, 256, 10**9)
     batch = min(samples // _FEWEST_BATCHES, _LARGEST_BATCH)
     batches = -(-samples // batch)
     neurons = _wide_enough(integral.exponents, width, uv, ir)
@@ -75,30 +76,48 @@ def integrate(
     bosons = dict.fromkeys(vertices.species, neurons)
     rings = {species: species.neurons("quadrature") for species in others.species}
 
-    def placed(z: np.ndarray) -> list[np.ndarray]:
-        return [z if i == 1 else np.array([point]) for i, point in enumerate(integral.points)]
-
-    def integrand(rng: np.random.Generator, z: np.ndarray) -> Any:
-        halves = dict.fromkeys(bosons, _halves(neurons.draw(rng, len(z))))
-        factor = vertices.contract(SampledKernels(bosons, halves, placed(np.repeat(z, 2))))
-        even, odd = np.broadcast_to(np.real(factor), 2 * len(z)).reshape(-1, 2).T
-        hidden = {species: ring.draw(rng, len(z)) for species, ring in rings.items()}
-        prefactor = others.contract(SampledKernels(rings, hidden, placed(z)))
-        # The whole network's kernel is the mean of its halves' kernels.
-        return prefactor * (2 * np.sqrt(even * odd) - (even + odd) / 2)
-
-    def job(rng: np.random.Generator, _: int) -> complex:
-        z, weight = integral.chart(*_lattice(batch, *rng.random(2)))
-        pieces = np.array_split(z, min(-(-batch * neurons.count // (2 * _NEURONS_AT_ONCE)), batch))
-        return np.mean(weight * np.concatenate([integrand(rng, piece) for piece in pieces]))
-
-    values = np.array(in_chunks(job, batches, seed))
+    draw = _Batches(integral, vertices, others, bosons, rings, batch)
+    values = in_chunks(draw, batches, 1, seed)
     z, weight = integral.chart(*_lattice(_NODES, 0.5, 0.5))
-    means = MeanKernels(bosons | rings, placed(z))
+    means = MeanKernels(bosons | rings, draw.placed(z))
     regulated = np.mean(weight * vertices.contract(means) * others.contract(means)).real
     networks = neurons, *rings.values()
     known = {"exact": integral.exact, "regulated": regulated}
     return summarise(values, batches * batch, "conditional", networks, seed, **known)
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """Estimates of an integral, each from `size` positions with networks of their own."""
+
+    integral: Integral
+    vertices: Expansion
+    others: Expansion
+    bosons: Networks
+    rings: Networks
+    size: int
+
+    def __call__(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        return np.array([self._batch(rng) for _ in range(count)])
+
+    def placed(self, z: np.ndarray) -> list[np.ndarray]:
+        return [z if i == 1 else np.array([point]) for i, point in enumerate(self.integral.points)]
+
+    def _batch(self, rng: np.random.Generator) -> Any:
+        z, weight = self.integral.chart(*_lattice(self.size, *rng.random(2)))
+        width = max((neurons.count for neurons in self.bosons.values()), default=1)
+        pieces = np.array_split(z, min(-(-self.size * width // (2 * _NEURONS_AT_ONCE)), self.size))
+        return np.mean(weight * np.concatenate([self._integrand(rng, piece) for piece in pieces]))
+
+    def _integrand(self, rng: np.random.Generator, z: np.ndarray) -> Any:
+        halves = {species: _halves(net.draw(rng, len(z))) for species, net in self.bosons.items()}
+        kernels = SampledKernels(self.bosons, halves, self.placed(np.repeat(z, 2)))
+        factor = np.real(self.vertices.contract(kernels))
+        even, odd = np.broadcast_to(factor, 2 * len(z)).reshape(-1, 2).T
+        hidden = {species: ring.draw(rng, len(z)) for species, ring in self.rings.items()}
+        prefactor = self.others.contract(SampledKernels(self.rings, hidden, self.placed(z)))
+        # The whole network's kernel is the mean of its halves' kernels.
+        return prefactor * (2 * np.sqrt(even * odd) - (even + odd) / 2)
 
 
 def _lattice(count: int, first: float, second: float) -> tuple[np.ndarray, np.ndarray]:

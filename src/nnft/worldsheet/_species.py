@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,13 @@ class Species:
         if np.ndim(signature) != 1 or not len(signature) or set(signature) - {1, -1}:
             raise InputError(f"`signature` must list +1 or −1 for each component: {signature!r}.")
         self.width, self.uv, self.ir, self.design = width, uv, ir, design
-        self.signature, self._serial = tuple(signature), next(_serials)
+        self.signature = tuple(signature)
+        _ = self._serial
+
+    @cached_property  # which a checkpoint's fingerprint leaves out
+    def _serial(self) -> int:
+        """Networks are ordered by when they were made."""
+        return next(_serials)
 
     def __lt__(self, other: "Species") -> bool:
         return self._serial < other._serial

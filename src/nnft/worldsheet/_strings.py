@@ -6,6 +6,7 @@ import numpy as np
 
 from nnft import _checks
 from nnft.errors import InputError
+from nnft.sampling import long_job
 from nnft.worldsheet._correlator import correlator, two_point
 from nnft.worldsheet._free import BC, BetaGamma, FreeBoson, Majorana, Theory, central_charge
 from nnft.worldsheet._measurement import Measurement, combine
@@ -67,6 +68,7 @@ class String(Theory):
             )
         self.stress_tensor = self.matter.stress_tensor + self.internal + self.ghosts.stress_tensor
 
+    @long_job()
     def critical_dimension(
         self, estimator: str = "conditional", *, seed: int = 0, **run: Any
     ) -> Measurement:

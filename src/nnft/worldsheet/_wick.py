@@ -112,6 +112,7 @@ class Expansion:
     """A correlator's operators, with their points numbered and their terms listed."""
 
     def __init__(self, insertion: Insertion) -> None:
+        self._insertion = insertion
         self.points: list[np.ndarray] = []
         self.products: list[tuple[np.ndarray, list[tuple[int, Operator]]]] = [
             (coefficient, [(self._slot(z), operator) for operator, z in product])
@@ -132,6 +133,16 @@ class Expansion:
         self.species = sorted({factor.species for factor in self.factors})
         self._known: dict[Group, list[Diagram]] = {}
         self.terms = [list(self._terms(placed)) for _, placed in self.products]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Workers expand it again. Fingerprints cannot tell equal networks apart, so number them."""
+        monomials = (m for _, placed in self.products for _, op in placed for m in op.terms)
+        factors = (factor for m in monomials for factor in (*m.factors, *dict(m.charges)))
+        return (
+            Expansion,
+            (self._insertion,),
+            {"_owners": [self.species.index(f.species) for f in factors]},
+        )
 
     def _slot(self, z: np.ndarray) -> int:
         for slot, known in enumerate(self.points):

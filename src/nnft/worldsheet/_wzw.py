@@ -8,7 +8,9 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from nnft import _checks
+from nnft._files import PathLike
 from nnft.errors import InputError
+from nnft.sampling import Executor, long_job
 from nnft.worldsheet._correlator import correlator, three_point, two_point
 from nnft.worldsheet._free import BetaGamma, FreeBoson, Theory
 from nnft.worldsheet._measurement import Measurement
@@ -99,8 +101,16 @@ class WZW(Theory):
         """h, from ⟨T(z)V(0)⟩ = h/z². For su(2) it is j(j + 1)/(k + 2)."""
         return two_point(self.stress_tensor, self.primary(spin), 2, charge_at_infinity=True, **run)
 
+    @long_job()
     def kz_block(
-        self, x: float, *, width: int = 8192, samples: int = 2048, seed: int = 0
+        self,
+        x: float,
+        *,
+        width: int = 8192,
+        samples: int = 2048,
+        seed: int = 0,
+        executor: Executor = None,
+        checkpoint: PathLike | None = None,
     ) -> Measurement:
         """The Knizhnik–Zamolodchikov block of four spins ½ at (0, x, 1, ∞), screened on (0, x).
 
