@@ -17,9 +17,12 @@ _MOST_NODES = 10**8
 
 
 class Anisotropic(Spectrum):
-    """Any spectrum: `spectrum` is a JAX function from k of shape (…, dim) to (…), even in k.
+    """A spectrum that depends on direction. |k| is drawn from its average over directions.
 
-    |k| is drawn from its average over directions, and the amplitudes carry the rest.
+    Args:
+        dim: The dimension of space, up to 4.
+        spectrum: G, as a JAX function from k of shape (…, dim) to (…). It must be even in k.
+        cutoff: The |k| beyond which G is taken as zero.
     """
 
     spectrum: Given
@@ -49,7 +52,7 @@ class Anisotropic(Spectrum):
         return k, amplitude * jnp.sqrt(ratio)
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
-        return self.moment(r, 1)
+        return self.moment(self.checked(r), 1)
 
     def moment(self, r: np.ndarray, power: int) -> np.ndarray:
         rows, places = np.unique(np.reshape(r, (-1, self.dim)), axis=0, return_inverse=True)

@@ -12,6 +12,8 @@ from nnft.fields import _arguments as arguments
 
 
 class Background(NamedTuple):
+    """A flat torus: a symmetric `metric` G, an antisymmetric `b_field` B and a constant dilaton."""
+
     metric: np.ndarray
     b_field: np.ndarray
     dilaton: float = 0.0

@@ -21,6 +21,9 @@ class ComplexField(ComplexValued):
     """φ = (φ₁ + iφ₂)/√2, from a real field of two components. Its own are φ and φ̄.
 
     Use `indexed()` to say which stands at each point.
+
+    Args:
+        real: A free field with `components=2`.
     """
 
     real: Field

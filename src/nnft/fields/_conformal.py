@@ -22,9 +22,15 @@ from nnft.fields._field import MAX_ORDER
 from nnft.fields._from_moments import ComplexValued
 from nnft.sampling import Estimate
 
+_SCALAR = "a scalar conformal field, such as a ConformalNode"
+
 
 def embed(x: Any) -> Any:
-    """X = (i(1 + x²)/2, (1 − x²)/2, x), so that X·Y = −|x − y|²/2 with no conjugation."""
+    """X = (i(1 + x²)/2, (1 − x²)/2, x), so that X·Y = −|x − y|²/2 with no conjugation.
+
+    `x` has shape (…, dim), in NumPy or in JAX.
+    """
+    x = x if isinstance(x, Array) else np.atleast_1d(arguments.array("x", x))
     xp = x.__array_namespace__()
     square = xp.sum(x * x, axis=-1, keepdims=True)
     return xp.concat([0.5j * (1 + square), (1 - square) / 2, x], axis=-1)
@@ -52,9 +58,9 @@ def cross_ratios(x: ArrayLike) -> tuple[float, float]:
 
 
 def checked_ratios(u: ArrayLike, v: ArrayLike) -> tuple[np.ndarray, ...]:
-    u, v = np.broadcast_arrays(np.asarray(u, float), np.asarray(v, float))
-    if not np.all((u > 0) & (v > 0) & np.isfinite(u + v)):
-        raise InputError("The cross-ratios `u` and `v` must be positive and finite.")
+    u, v = arguments.together(u=_checks.array("u", u), v=_checks.array("v", v))
+    if not np.all((u > 0) & (v > 0)):
+        raise InputError("The cross-ratios `u` and `v` must be positive.")
     return u, v
 
 
@@ -102,20 +108,28 @@ class Embedded(ComplexValued):
         """The whole correlator E Π φ(xᵢ) over the rows of `x`, exactly."""
         x = self.checked(x)
         _checks.integer("len(x)", len(x), 1, MAX_ORDER)
-        return self.moments(x[None])[0]
+        with np.errstate(over="ignore", invalid="ignore"):
+            return arguments.finite(self.moments(x[None])[0])
 
 
 class ConformalScalar(Embedded):
     """A scalar primary. `a * b` multiplies independent ones, and `a.sum(N)` adds copies."""
 
-    @abc.abstractmethod
     def g(self, u: ArrayLike, v: ArrayLike) -> Any:
         """⟨1234⟩/(⟨12⟩⟨34⟩) as a function of the cross-ratios."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return arguments.finite(self._g(*checked_ratios(u, v)))
+
+    @abc.abstractmethod
+    def _g(self, u: np.ndarray, v: np.ndarray) -> Any: ...
 
     def measure_g(
         self, x: ArrayLike, samples: int | None = None, seed: int = 0, **options: Any
     ) -> Estimate:
-        """The same at four points, with all three correlators sampled."""
+        """The same at four points, with all three correlators sampled.
+
+        `options` are those of `nnft.measure`, such as `executor` and `checkpoint`.
+        """
         separated(x, 4)
         factors = np.array([[0, 1, 2, 3], [0, 1, -1, -1], [2, 3, -1, -1]])
         moments = self.sample_moments(self.checked(x), factors, samples, seed, **options)[0]
@@ -133,22 +147,20 @@ class ConformalScalar(Embedded):
 
 
 class NodeProduct(ConformalScalar):
-    """The product of two independent fields: their dimensions add and their g multiply."""
+    """The product of two independent fields: their dimensions add and their g multiply.
+
+    Make one with `left * right`.
+    """
 
     left: ConformalScalar
     right: ConformalScalar
 
     def __init__(self, left: ConformalScalar, right: ConformalScalar) -> None:
-        if not isinstance(right, ConformalScalar) or left.dim != right.dim:
-            raise InputError(
-                "A conformal field can be multiplied only by another of the same `dim`."
-            )
-        self.dim, self.delta, self.left, self.right = (
-            left.dim,
-            left.delta + right.delta,
-            left,
-            right,
-        )
+        self.left = _checks.instance("left", left, ConformalScalar, _SCALAR)
+        self.right = _checks.instance("right", right, ConformalScalar, _SCALAR)
+        if left.dim != right.dim:
+            raise InputError("A conformal field can be multiplied only by one of the same `dim`.")
+        self.dim, self.delta = left.dim, left.delta + right.delta
 
     @property
     def normals(self) -> int:
@@ -165,22 +177,24 @@ class NodeProduct(ConformalScalar):
     def moments(self, points: np.ndarray) -> np.ndarray:
         return self.left.moments(points) * self.right.moments(points)
 
-    def g(self, u: ArrayLike, v: ArrayLike) -> Any:
+    def _g(self, u: np.ndarray, v: np.ndarray) -> Any:
         return self.left.g(u, v) * self.right.g(u, v)
 
 
 class NodeSum(ConformalScalar):
-    """Independent copies with random weights, which remove the odd correlators."""
+    """Independent copies with random weights, which remove the odd correlators.
+
+    Make one with `node.sum(width)`.
+    """
 
     node: ConformalScalar
     width: float = eqx.field(static=True)
     gaussian: bool = eqx.field(static=True)
 
     def __init__(self, node: ConformalScalar, width: float, weights: str) -> None:
-        self.node, self.width = (
-            node,
-            width if width == math.inf else _checks.integer("width", width),
-        )
+        self.node = _checks.instance("node", node, ConformalScalar, _SCALAR)
+        infinite = isinstance(width, float) and width == math.inf
+        self.width = width if infinite else arguments.width(width)
         self.dim, self.delta = node.dim, node.delta
         self.gaussian = _checks.choice("weights", weights, ("signs", "gaussian")) == "gaussian"
 
@@ -218,7 +232,6 @@ class NodeSum(ConformalScalar):
             total += math.prod(map(connected, blocks))
         return total
 
-    def g(self, u: ArrayLike, v: ArrayLike) -> Any:
-        u, v = checked_ratios(u, v)
+    def _g(self, u: np.ndarray, v: np.ndarray) -> Any:
         free = 1 + u**self.delta + (u / v) ** self.delta
         return free + ((3 if self.gaussian else 1) * self.node.g(u, v) - free) / self.width

@@ -86,8 +86,20 @@ class PlaneWaves(NeuronSum):
     ) -> np.ndarray:
         """Draws at the points origin + spacing·n, of shape (samples, *shape), by a non-uniform FFT.
 
-        They are the networks of `nnft.sample` with the same seed, to `tolerance` times the field's
-        standard deviation. Several components add a last axis.
+        They are the networks of `nnft.sample` with the same seed. Several components add a last
+        axis.
+
+        Args:
+            shape: The points on each axis. An axis of one point costs nothing.
+            spacing: The distance between them, for all axes or for each.
+            samples: The number of networks.
+            seed: Equal seeds give equal draws.
+            origin: The first point. By default, zero.
+            tolerance: The error allowed, relative to the field's standard deviation.
+            dtype: "float64" or "float32".
+            memory: The budget for working memory.
+            executor: As for `nnft.measure`.
+            checkpoint: As for `nnft.measure`.
         """
         shape = arguments.counts("shape", shape, self.dim)
         spacing = arguments.lengths("spacing", spacing, self.dim)  # type: ignore[assignment]
@@ -102,7 +114,7 @@ class PlaneWaves(NeuronSum):
             Partial(_grid_draw, self.for_draws(), shape, width),
             frame.astype(_checks.float_type(dtype)),
             sampling.Cost(peak, 8 * peak, self.outputs * math.prod(shape)),
-            samples=samples,
+            samples=_checks.integer("samples", samples, 1, 10**12),
             seed=seed,
             memory=memory,
         )
@@ -169,10 +181,12 @@ class CosNet(PlaneWaves):
                 f"`spectrum` must be a Spectrum, but got {type(spectrum).__name__}. Wrap a "
                 "function of |k| as fields.Radial(dim, function)."
             )
-        self.spectrum, self.width = spectrum, _checks.integer("width", width)
-        self.dim, self.components = spectrum.dim, _checks.integer("components", components)
+        self.spectrum, self.width = spectrum, arguments.width(width)
+        self.dim, self.components = spectrum.dim, arguments.components(components)
         default = "fixed" if components == 1 else "gaussian"
-        self.amplitudes = _checks.choice("amplitudes", amplitudes or default, AMPLITUDES)
+        self.amplitudes = _checks.choice(
+            "amplitudes", default if amplitudes is None else amplitudes, AMPLITUDES
+        )
         if components > 1 and self.amplitudes != "gaussian":
             raise InputError(
                 "Independent output weights have O(N) symmetry only if they are Gaussian. "
@@ -226,8 +240,15 @@ class CosNet(PlaneWaves):
 class FreeScalar(CosNet):
     """The free scalar field, with G = 1/(k² + m²) below a cutoff Λ.
 
-    The "smooth" regulator multiplies G by exp(−(k² + m²)/Λ²). The "sharp" one ends it at |k| = Λ,
-    which makes the kernel ring. The other arguments are those of `CosNet`.
+    Args:
+        dim: The dimension of space.
+        mass: m. It may be zero from three dimensions on.
+        cutoff: Λ.
+        width: The number of neurons.
+        amplitudes: "fixed", "rayleigh" or "gaussian", as for `CosNet`.
+        regulator: "smooth" multiplies G by exp(−(k² + m²)/Λ²). "sharp" ends it at |k| = Λ, which
+            makes the kernel ring.
+        components: N of an O(N) multiplet.
     """
 
     def __init__(
@@ -255,7 +276,10 @@ class _Propagator(eqx.Module):
 
 
 class PowerLawField(CosNet):
-    """A generalised free field of dimension Δ > 0: K = r^(−2Δ) beyond the length ε."""
+    """A generalised free field of dimension Δ > 0: K = r^(−2Δ) beyond the length ε.
+
+    It is a `CosNet` with the spectrum `PowerLaw(dim, delta, epsilon)`.
+    """
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray
 
 from nnft import _checks, sampling
 from nnft.errors import InputError
+from nnft.fields import _arguments as arguments
 from nnft.fields._field import Network
 
 
@@ -44,10 +45,10 @@ class NetworkField(Network):
         *,
         log_density: Callable[[Any], Array] | None = None,
     ) -> None:
-        if not (callable(apply) and callable(init)):
-            raise InputError("`apply(params, x)` and `init(key)` must be functions.")
-        self.architecture, self.sampler, self.density = apply, init, log_density
-        self.dim, self.width = _checks.integer("dim", dim), _checks.integer("width", width)
+        self.architecture = _checks.function("apply", apply)
+        self.sampler = _checks.function("init", init)
+        self.density = None if log_density is None else _checks.function("log_density", log_density)
+        self.dim, self.width = arguments.dimension(dim, 1, 10**6), arguments.width(width)
         with sampling.full_precision():
             params = jax.eval_shape(lambda: init(jax.random.key(0)))
             value = jax.eval_shape(apply, params, jax.ShapeDtypeStruct((self.dim,), float))

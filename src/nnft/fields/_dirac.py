@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from nnft import _checks, sampling
+from nnft import sampling
 from nnft.algebra import set_partitions
 from nnft.algebra._waves import cos_turns
 from nnft.errors import InputError, NoTheoryError
@@ -33,6 +33,12 @@ class Dirac(Field):
 
     One network's propagator is (1/N) Σ A²(m − iγ·k) exp(ik·(x − y)), and its correlators are
     determinants of that. Grassmann numbers have no draws, so use this class's own methods.
+
+    Args:
+        dim: The dimension of space.
+        mass: m.
+        cutoff: The smooth cutoff Λ on frequencies.
+        width: The number of neurons.
     """
 
     spectrum: Massive
@@ -43,7 +49,7 @@ class Dirac(Field):
     ) -> None:
         self.dim = arguments.dimension(dim, 2, 4)
         self.spectrum = Massive(self.dim, mass, cutoff)
-        self.width = _checks.integer("width", width)
+        self.width = arguments.width(width)
 
     @property
     def gammas(self) -> np.ndarray:

@@ -16,6 +16,7 @@ from scipy.special import ndtri
 
 from nnft import _checks
 from nnft._files import PathLike
+from nnft._terminal import Shown
 from nnft.algebra._waves import cos_turns
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
@@ -32,6 +33,7 @@ class Sectors(NamedTuple):
     """What sampled windings give."""
 
     partition_function: Estimate
+    """Z."""
     winding_variance: Estimate
     """⟨w²⟩."""
 
@@ -39,8 +41,12 @@ class Sectors(NamedTuple):
 class CompactBoson(Network):
     """X = x₀ + 2πR(wσ₁ + jσ₂) + oscillators, at the point σ₁ + τσ₂ of a torus, modulo 2πR.
 
-    The windings are integer parameters, of weight exp(−πR²|j − wτ|²/τ₂). The oscillators are the
-    modes |n| ≤ `modes` on each axis.
+    The windings are integer parameters, of weight exp(−πR²|j − wτ|²/τ₂).
+
+    Args:
+        radius: R, from 0.05 to 20, with α′ = 1.
+        tau: The modulus τ₁ + iτ₂, with |τ₁| ≤ 10 and τ₂ from 0.1 to 10.
+        modes: The oscillators are the modes |n| ≤ `modes` on each axis.
     """
 
     radius: float
@@ -109,7 +115,11 @@ class CompactBoson(Network):
 
     def conformal_weights(self, momentum: ArrayLike, winding: ArrayLike) -> tuple[Any, Any]:
         """(h, h̄) = ¼(n/R ± wR)². At R = 1, n = ±w = ±1 gives the SU(2) currents."""
-        n, w = np.asarray(momentum) / self.radius, np.asarray(winding) * self.radius
+        n, w = arguments.together(
+            momentum=arguments.array("momentum", momentum),
+            winding=arguments.array("winding", winding),
+        )
+        n, w = n / self.radius, w * self.radius
         return (n + w) ** 2 / 4, (n - w) ** 2 / 4
 
     def measure_sectors(self, samples: int = 10**6, seed: int = 0, **options: Any) -> Sectors:
@@ -118,7 +128,7 @@ class CompactBoson(Network):
         The trivial sector has weight 1, so its frequency gives the sum of all weights. Where
         windings are too rare to be seen, they are drawn at a smaller radius and reweighted.
         """
-        action = max(math.log(_checks.integer("samples", samples) / _FEWEST_WINDINGS), 2)
+        action = max(math.log(_checks.integer("samples", samples, 1, 10**15) / _FEWEST_WINDINGS), 2)
         common = math.sqrt(action / (math.pi * max(self.tau.imag, 1 / self.tau.imag)))
         drawn = CompactBoson(min(self.radius, common), self.tau, 0)
         statistic = Partial(_sector_sums, drawn, (self.radius / drawn.radius) ** 2 - 1)
@@ -142,15 +152,21 @@ def _sector_sums(boson: CompactBoson, excess: Array, key: PRNGKeyArray, cycles: 
 
 
 @dataclass(frozen=True)
-class Duality:
+class Duality(Shown):
     """Independent samples at the radii R and 1/R."""
 
     direct: Sectors
+    """At R."""
     dual: Sectors
+    """At 1/R."""
     ratio: Estimate
     """Z(R)/Z(1/R), which duality sets to 1."""
     sum_rule: Estimate | None
     """At τ = i: R²⟨w²⟩ at R plus R⁻²⟨w²⟩ at 1/R, which duality sets to 1/2π."""
+
+    def __str__(self) -> str:
+        rule = "" if self.sum_rule is None else f", and the sum rule gives {self.sum_rule}"
+        return f"Z(R)/Z(1/R) = {self.ratio}{rule}"
 
 
 @long_job()
@@ -163,7 +179,10 @@ def check_duality(
     executor: Executor = None,
     checkpoint: PathLike | None = None,
 ) -> Duality:
-    """Test T-duality without relabelling anything: each radius draws its own windings."""
+    """Test T-duality without relabelling anything: each radius draws its own windings.
+
+    `radius` and `tau` are those of `CompactBoson`, and the rest those of `nnft.measure`.
+    """
     seeds = np.random.default_rng(_checks.seed(seed)).integers(2**62, size=2).tolist()
     direct = CompactBoson(radius, tau).measure_sectors(samples, seeds[0])
     dual = CompactBoson(1 / radius, tau).measure_sectors(samples, seeds[1])

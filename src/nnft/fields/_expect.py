@@ -72,10 +72,10 @@ def expect(
 ) -> Estimate:
     """The mean of `observable(values)`, a JAX function of one draw at `x`, with its error.
 
-    `options` are those of `nnft.measure`, such as `rtol` and `memory`.
+    `options` are those of `nnft.measure`, such as `rtol`, `executor` and `checkpoint`.
     """
     ensemble, x = sampling.with_method(ensemble, "auto").prepared(_checks.inputs("x", x))
-    statistic = Partial(_observed, ensemble, observable)
+    statistic = Partial(_observed, ensemble, _checks.function("observable", observable))
     with sampling.full_precision():
         like = eqx.filter_eval_shape(lambda f, x: f(jax.random.key(0), x), statistic, x)
     if like.dtype.kind == "c" or not like.size:

@@ -24,7 +24,10 @@ _PAIRS_AT_ONCE = 2**20
 
 
 class Field(sampling.Ensemble):
-    """A random function of a point. Write `draw` to sample it, and `cumulants` to calculate it."""
+    """A random function of a point. Write `draw` to sample it, and `cumulants` to calculate it.
+
+    Inputs have shape (P, dim). `nnft.sample`, `nnft.measure` and `nnft.correlator` all apply.
+    """
 
     dim: int = eqx.field(static=True)
 
@@ -66,14 +69,16 @@ class Field(sampling.Ensemble):
         x = self.checked(x)
         entries, layout = choose_entries(len(x), order, at, memory)
         values = self._at(x, entries)
-        if normalize:
+        if _checks.flag("normalize", normalize):
             values = values / deviations(self._at(x, diagonal(len(x))))[entries].prod(1)
         return values[layout]
 
     def _at(self, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
         at_once = _PAIRS_AT_ONCE // 4 ** max(entries.shape[1] - 2, 0) // max(x.shape[1] // 2, 1)
         parts = np.array_split(entries, math.ceil(len(entries) / max(at_once, 1)))
-        return np.concatenate([self.cumulants(x[part], np.zeros_like(part)) for part in parts])
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = [self.cumulants(x[part], np.zeros_like(part)) for part in parts]
+        return arguments.finite(np.concatenate(values))
 
     def indexed(self) -> "Indexed":
         """This field with one more input column, which numbers the component."""
@@ -85,6 +90,7 @@ def choose_entries(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The distinct entries of a correlator, and the layout that arranges them into the result."""
     order = _checks.integer("order", order, 1, MAX_ORDER)
+    _checks.memory_bytes(memory)
     if at is not None:
         return _checks.entries(at, order, points), np.arange(len(at))
     _checks.tensor_fits(
@@ -104,7 +110,11 @@ def deviations(variances: np.ndarray) -> np.ndarray:
 
 
 class Network(Field):
-    """An architecture and a density of its parameters. That is all that interactions need."""
+    """An architecture and a density of its parameters. That is all that interactions need.
+
+    Write `apply` and `parameter_shape`. For parameters that are not standard normal, write `init`
+    and `log_density` in place of the shape.
+    """
 
     @abc.abstractmethod
     def apply(self, params: Any, x: Float[Array, "P dim"]) -> Array:
@@ -113,7 +123,12 @@ class Network(Field):
     @property
     def parameter_shape(self) -> tuple[int, ...]:
         """The shape of the parameters, if they are independent standard normal numbers."""
-        raise NotImplementedError
+        raise InputError(f"{type(self).__name__} must define `parameter_shape`, or else `init`.")
+
+    @property
+    def standard_normal(self) -> bool:
+        """Whether `init` is the one written here."""
+        return type(self).init is Network.init
 
     def init(self, key: PRNGKeyArray, dtype: DTypeLike) -> Any:
         """One draw of the parameters."""
@@ -122,12 +137,19 @@ class Network(Field):
 
     def log_density(self, params: Any) -> Array:
         """The logarithm of the density that `init` draws from, up to a constant."""
+        if not self.standard_normal:
+            raise InputError(
+                f"{type(self).__name__} has its own `init`, so Hybrid Monte Carlo needs its "
+                "`log_density` too. Write that, or use `reweight`, which only draws parameters."
+            )
         return -0.5 * jnp.sum(params**2)
 
     def draw(self, key: PRNGKeyArray, x: Array) -> Array:
         return self.apply(self.init(key, x.dtype), x)
 
     def cost(self, shape: tuple[int, ...]) -> sampling.Cost:
+        if not self.standard_normal:
+            return super().cost(shape)
         numbers = math.prod(self.parameter_shape) + self.parameter_shape[-1] * shape[0]
         return sampling.Cost(numbers, 8 * numbers)
 
@@ -156,7 +178,8 @@ class Indexed(Field):
     field: Field
 
     def __init__(self, field: Field) -> None:
-        self.dim, self.field = field.dim, field
+        self.field = _checks.instance("field", field, Field, "a fields.Field")
+        self.dim = field.dim
 
     def checked(self, x: ArrayLike) -> np.ndarray:
         x = arguments.points("x", x, self.dim + 1)

@@ -63,6 +63,7 @@ class FromMoments(Field):
         It is built from sampled moments, which gives it a bias of order 1/samples.
         """
         x, part = self.checked(x), _checks.choice("part", part, ("real", "imag"))
+        normalize = _checks.flag("normalize", normalize)
         options = {name: value for name, value in options.items() if value is not None}
         if at is None:
             order = _checks.integer("order", order, 1, 8)
@@ -169,8 +170,12 @@ class ComplexValued(FromMoments):
     def measure_moment(
         self, x: ArrayLike, samples: int | None = None, seed: int = 0, **options: Any
     ) -> ComplexEstimate:
-        """The whole correlator E Π φ(xᵢ) over the rows of `x`, disconnected parts included."""
+        """The whole correlator E Π φ(xᵢ) over the rows of `x`, disconnected parts included.
+
+        `options` are those of `nnft.measure`, such as `executor` and `checkpoint`.
+        """
         x = self.checked(x)
+        _checks.integer("len(x)", len(x), 1, 64)
         moments = self.sample_moments(x, np.arange(len(x))[None], samples, seed, **options)
         return ComplexEstimate(moments[0, 0], moments[1, 0])
 

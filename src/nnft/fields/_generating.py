@@ -16,7 +16,7 @@ from scipy.special import factorial
 from nnft import _checks, sampling
 from nnft.algebra import packed_entries, packed_size
 from nnft.algebra._waves import cos_turns
-from nnft.errors import InputError, NoTheoryError
+from nnft.errors import InputError, NoTheoryError, NumericalError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import CosNet, turns
 from nnft.fields._expect import average, expect
@@ -40,7 +40,7 @@ def generating_functional(field: Ensemble, x: ArrayLike, source: ArrayLike) -> f
     x = field.checked(x)
     source = arguments.vector("source", source, len(x))
     if isinstance(field, TorusNet):
-        return float(np.exp(source @ field.correlator(x) @ source / 2))
+        return _exponentiated(source @ field.correlator(x) @ source / 2)
     excess = 0.0
     for power in range(1, _MOST_POWERS):
         if packed_size(len(x), power) > _MOST_TERMS:
@@ -52,12 +52,20 @@ def generating_functional(field: Ensemble, x: ArrayLike, source: ArrayLike) -> f
         term = weights @ field.spectrum.moment(places[:, None] - places, power) @ weights
         term *= field.amplitude_moment(power) / (2.0 * field.width) ** power
         excess += term
+        if not excess < 1e100:
+            break
         if field.width * abs(term) <= 1e-9 * (1 + excess):
-            return float(np.exp(field.width * math.log1p(excess)))
+            return _exponentiated(field.width * math.log1p(excess))
     raise NoTheoryError(
         "The series for Z[J] is too long for a source this strong or with this many points. "
         "Use fields.measure_generating_functional."
     )
+
+
+def _exponentiated(logarithm: float) -> float:
+    if not logarithm < 709:
+        raise NumericalError(f"Z[J] = exp({logarithm:.6g}) exceeds float64. Use a weaker `source`.")
+    return math.exp(logarithm)
 
 
 def measure_generating_functional(
@@ -74,6 +82,7 @@ def measure_generating_functional(
 
     The "plain" estimator averages the exponential. The "conditional" one, for cos-nets, integrates
     phases and amplitudes exactly and averages the Bessel function over drawn frequencies.
+    `options` are those of `nnft.measure`, such as `executor` and `checkpoint`.
     """
     x = _checks.inputs("x", x)
     source = arguments.vector("source", source, len(x))

@@ -1,4 +1,8 @@
-"""Hybrid Monte Carlo in parameter space, with the Gaussian part of the motion solved exactly."""
+"""Hybrid Monte Carlo in parameter space, with the Gaussian part of the motion solved exactly.
+
+BlackJAX's integrators drift in straight lines, so they need more steps, and they take the gradient
+through the transform to the field, which doubles the FFTs. `benchmarks/fields.py peer` measures it.
+"""
 
 import abc
 import math
@@ -13,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PRNGKeyArray
 from scipy.special import erfc, erfcinv
 
-from nnft import sampling
+from nnft import _checks, sampling
 from nnft.fields._expect import multiply
 from nnft.fields._field import Network
 from nnft.fields._potential import Box, Potential, Quartic, energy_density
@@ -122,7 +126,12 @@ class NetworkChain(Hamiltonian):
     ) -> None:
         self.field, self.potential, self.region = field, potential, region
         self.probes, self.factors, self.steps = probes, factors, FIRST_STEPS
-        if type(field).init is Network.init:
+        size = (
+            2048 * field.cost((1, field.dim)).peak
+            + 256 * field.cost((region.weights.size, field.dim)).peak
+        )
+        _checks.within_ram("A chain of this network", size, "Use less width or fewer points")
+        if field.standard_normal:
             self.centre, self.scale = (
                 np.zeros(field.parameter_shape),
                 np.ones(field.parameter_shape),
@@ -192,7 +201,7 @@ def region_averages(values: Array, weights: Any, tail: Any = 0.0) -> dict[str, A
 
 
 def _prior_draws(field: Network, rng: np.random.Generator, count: int) -> Any:
-    if type(field).init is Network.init:
+    if field.standard_normal:
         return rng.normal(size=(count, *field.parameter_shape))
     with sampling.full_precision():
         draws = _init_all(field, rng.integers(2**32, size=(count, 2), dtype=np.uint32))

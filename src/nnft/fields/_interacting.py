@@ -1,8 +1,8 @@
 """Interacting theories: a network's parameter density, deformed by a local potential."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -98,6 +98,7 @@ class Interacting(FromMoments):
     def _chain(
         self, probes: np.ndarray | None, factors: np.ndarray | None, clusters: bool | None
     ) -> sampling.Chain:
+        clusters = None if clusters is None else _checks.flag("clusters", clusters)
         if not (isinstance(self.field, LatticeNet) and isinstance(self.potential, Quartic)):
             if clusters:
                 raise InputError("Cluster moves need a lattice and a Quartic potential.")
@@ -126,11 +127,19 @@ class Interacting(FromMoments):
         checkpoint: PathLike | None = None,
         **options: Any,
     ) -> ChainRun:
-        """Hybrid Monte Carlo. `options` are those of `sampling.run_chains`.
+        """Run Hybrid Monte Carlo, and warn if it has not converged.
 
-        It measures `phi2` and `phi4`, and on a torus `chi`, `magnetization`, `binder` and
-        `correlator`. A precision applies to `phi2`. Observables are functions of φ on the region's
-        grid. Lattice φ⁴ adds cluster reflections if the warm-up is slow, or as `clusters` says.
+        Args:
+            steps: Records per chain. Left out, it runs until it has converged.
+            seed: Equal seeds give equal runs.
+            clusters: Whether lattice φ⁴ adds cluster reflections. Left out, the warm-up decides.
+            executor: Where the chains run, as for `nnft.measure`.
+            checkpoint: A file that keeps the work. More `steps` or a finer precision extend it.
+            options: Those of `sampling.run_chains`. A precision applies to `phi2`, and
+                `observables` are functions of φ on the region's grid.
+
+        Returns:
+            `phi2` and `phi4`, and on a torus `chi`, `magnetization`, `binder` and `correlator`.
         """
         return sampling.run_chains(self._chain(None, None, clusters), steps, seed, **options)
 
@@ -145,8 +154,14 @@ class Interacting(FromMoments):
         executor: Executor = None,
         checkpoint: PathLike | None = None,
     ) -> Reweighted:
-        """Weight free draws by exp(−S_int). It refuses if they are worth fewer than 256."""
-        return self._reweight(None, None, observables or {}, samples, seed, memory)
+        """Weight free draws by exp(−S_int). It refuses if they are worth fewer than 256.
+
+        It measures `phi2`, `phi4` and `observables`, a dict of JAX functions of φ on the region's
+        grid. The other options are those of `nnft.measure`.
+        """
+        return self._reweight(
+            None, None, arguments.functions("observables", observables), samples, seed, memory
+        )
 
     def _reweight(
         self,
@@ -157,8 +172,8 @@ class Interacting(FromMoments):
         seed: int,
         memory: Memory,
     ) -> Reweighted:
-        if not isinstance(observables, Mapping) or {"phi2", "phi4"} & set(observables):
-            raise InputError("`observables` must be a dict of functions, not named phi2 or phi4.")
+        if {"phi2", "phi4"} & set(observables):
+            raise InputError("Rename the observables phi2 and phi4: those are always measured.")
         sites = self.region.weights.size
         cost = sampling.Cost(4 * sites * self.field.outputs, 32 * sites * self.field.outputs)
         if not isinstance(self.field, TorusNet):
@@ -181,10 +196,13 @@ class Interacting(FromMoments):
     ) -> Estimate:
         """By `method` "hmc", the default, or "reweight". Both work in float64."""
         _checks.choice("estimator", estimator, ("auto", "plain"))
+        _checks.float_type(dtype)
         if options:
             raise InputError(f"Measuring an interacting theory takes no `{min(options)}`.")
         if _checks.choice("method", method, ("auto", "hmc", "reweight")) == "reweight":
-            found = self._reweight(x, factors, {}, samples or 100_000, seed, memory)["moments"]
+            found = self._reweight(
+                x, factors, {}, 100_000 if samples is None else samples, seed, memory
+            )["moments"]
         else:
             steps = None
             if samples is not None:
@@ -237,42 +255,3 @@ def _record(
             field.apply(params, probes).reshape(len(probes), -1)[:, 0], factors
         )
     return jnp.sum(region.weights * energy_density(theory.potential, values, field.outputs)), found
-
-
-class LatticePhi4(Interacting):
-    """S = Σ ½(∇φ)² + ½·mass2·φ² + coupling·φ⁴/24 on a periodic lattice of any dimension.
-
-    It is a `LatticeNet` of unit mass with the rest of `mass2` in the potential, so `mass2` may be
-    negative. With several `components` it is the O(N) model, and two make a complex field.
-    """
-
-    mass2: float
-
-    def __init__(
-        self, shape: int | Sequence[int], mass2: float, coupling: float, components: int = 1
-    ) -> None:
-        self.mass2 = arguments.number("mass2", mass2)
-        potential = Quartic(coupling, self.mass2 - 1)
-        super().__init__(LatticeNet(shape, 1.0, components), potential)
-
-    @classmethod
-    def normal_ordered(
-        cls, shape: int | Sequence[int], mass2: float, coupling: float, components: int = 1
-    ) -> Self:
-        """The theory whose tadpole is cancelled at a positive `mass2`."""
-        variance = LatticeNet(shape, mass2).spectrum.variance
-        return cls(shape, mass2 - coupling * (components + 2) / 6 * variance, coupling, components)
-
-    def virial(self, phi: Array) -> Array:
-        """φ·∂S/∂φ per site and component: an observable whose mean is exactly 1."""
-        squares = (phi**2).reshape(self.region.weights.size, -1).sum(1)
-        links = sum(jnp.sum((phi - jnp.roll(phi, 1, axis)) ** 2) for axis in range(self.dim))
-        coupling = self.potential.coupling  # type: ignore[union-attr]
-        return (links + jnp.sum(squares * (self.mass2 + coupling / 6 * squares))) / phi.size
-
-    def _first_order(self, x: np.ndarray, entries: np.ndarray, potential: Quartic) -> np.ndarray:
-        if self.mass2 <= 0:
-            raise NoTheoryError("Perturbation theory expands about a positive `mass2`. Use `run`.")
-        free = LatticeNet(self.region.weights.shape, self.mass2, self.field.outputs)
-        quartic = Quartic(potential.coupling)
-        return Interacting(free, quartic)._first_order(x, entries, quartic)

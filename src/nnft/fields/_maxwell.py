@@ -31,7 +31,11 @@ _MOST_LOOP_NODES = 4000
 class Maxwell(PlaneWaves):
     """A_μ with the propagator (δ_μν − (1 − ξ) k_μk_ν/k²) exp(−k²/Λ²)/k², in `dim` ≥ 3.
 
-    ξ is `gauge`: 1 is Feynman's, and at 0 every single network has ∂·A = 0.
+    Args:
+        dim: The dimension of space, from 3 to 8.
+        cutoff: Λ.
+        width: The number of neurons.
+        gauge: ξ. 1 is Feynman's, and at 0 every single network has ∂·A = 0.
     """
 
     spectrum: Massive
@@ -42,10 +46,7 @@ class Maxwell(PlaneWaves):
     ) -> None:
         self.dim = arguments.dimension(dim, 3, 8)
         self.spectrum = Massive(self.dim, 0.0, cutoff)
-        self.width, self.gauge = (
-            _checks.integer("width", width),
-            arguments.number("gauge", gauge, 0),
-        )
+        self.width, self.gauge = arguments.width(width), arguments.number("gauge", gauge, 0)
 
     @property
     def outputs(self) -> int:
@@ -68,7 +69,7 @@ class Maxwell(PlaneWaves):
 
     def field_strength(self) -> "FieldStrength":
         """F = dA of the same networks. Its components are the pairs μ < ν, in order."""
-        return FieldStrength(self.dim, self.width, self)
+        return FieldStrength(self)
 
     def flux_variance(self, corners: ArrayLike) -> float:
         """⟨(∮A)²⟩ round a polygon, exactly at every width and for every gauge.
@@ -120,9 +121,13 @@ def _wilson_loop(net: Maxwell, charge: Array, key: PRNGKeyArray, corners: Array)
 
 
 class FieldStrength(NeuronSum):
-    """F_μν = ∂_μA_ν − ∂_νA_μ, by differentiating each network."""
+    """F_μν = ∂_μA_ν − ∂_νA_μ, by differentiating each network of a `Maxwell` field."""
 
     potential: Maxwell
+
+    def __init__(self, potential: Maxwell) -> None:
+        self.potential = _checks.instance("potential", potential, Maxwell, "a Maxwell field")
+        self.dim, self.width = potential.dim, potential.width
 
     @property
     def planes(self) -> list[tuple[int, int]]:

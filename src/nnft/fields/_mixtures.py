@@ -32,7 +32,13 @@ def _draw(log_std: np.ndarray, variance: Array | float, normals: Array) -> tuple
 
 
 class Massive(Spectrum):
-    """G = exp(−(k² + m²)/Λ²)/(k² + m²): the heat kernel, summed over proper times s > 1/Λ²."""
+    """G = exp(−(k² + m²)/Λ²)/(k² + m²): the heat kernel, summed over proper times s > 1/Λ².
+
+    Args:
+        dim: The dimension of space.
+        mass: m. It may be zero from three dimensions on.
+        cutoff: Λ.
+    """
 
     mass: float
     cutoff: float
@@ -68,7 +74,7 @@ class Massive(Spectrum):
         return np.exp(y - self.dim / 2 * np.log(4 * np.pi * s) - self.mass**2 * s)
 
     def _rule(self) -> tuple[np.ndarray, np.ndarray]:
-        """Delays s − 1/Λ², and weights with K(r) = Σ weights·exp(−r²/4s). Even steps are spectral."""
+        """Delays s − 1/Λ², and weights for K(r) = Σ weights·exp(−r²/4s), at even steps of y."""
         y = np.arange(*self._log_delays, _STEP)
         return np.exp(y), _STEP * self._density(y)
 
@@ -76,7 +82,7 @@ class Massive(Spectrum):
         return _draw(self.log_std, self.at_zero, normals)
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
-        squares, places = np.unique(np.sum(np.square(r), -1), return_inverse=True)
+        squares, places = np.unique(np.sum(np.square(self.checked(r)), -1), return_inverse=True)
         (delays, weights), core = self._rule(), self.cutoff**-2
         rates = -0.25 / (delays + core)
 
@@ -136,7 +142,13 @@ def _hermite_grid(count: int, dim: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 class PowerLaw(Spectrum):
-    """K = r^(−2Δ) P(Δ, r²/ε²), with P the regularised lower incomplete gamma function."""
+    """K = r^(−2Δ) P(Δ, r²/ε²), with P the regularised lower incomplete gamma function.
+
+    Args:
+        dim: The dimension of space.
+        delta: The scaling dimension Δ, from 10⁻⁶ to 20.
+        epsilon: The length ε below which the power law is smoothed.
+    """
 
     delta: float
     epsilon: float
@@ -154,5 +166,5 @@ class PowerLaw(Spectrum):
         return _draw(self.log_std, self.at_zero, normals)
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
-        z = np.maximum(np.sum(np.square(r), -1) / self.epsilon**2, 1e-14)
+        z = np.maximum(np.sum(np.square(self.checked(r)), -1) / self.epsilon**2, 1e-14)
         return self.epsilon ** (-2 * self.delta) * (gammainc(self.delta, z) * z**-self.delta)

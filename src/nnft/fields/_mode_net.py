@@ -37,7 +37,7 @@ class TorusNet(Network):
     def _set_modes(
         self, numbers: list[range], spectrum: Callable[[np.ndarray], Any], components: int
     ) -> None:
-        self.dim, self.components = len(numbers), _checks.integer("components", components)
+        self.dim, self.components = len(numbers), arguments.components(components)
         size = 64 * (len(numbers) + self.components) * math.prod(self.grid)
         _checks.within_ram(f"A grid of shape {self.grid}", size, "Use fewer modes or sites")
         n = np.stack(np.meshgrid(*numbers, indexing="ij"), -1).reshape(-1, len(numbers))
@@ -89,10 +89,15 @@ class TorusNet(Network):
 
 
 class ModeNet(TorusNet):
-    """A free field on a torus of these `lengths`, with the modes |n| ≤ `modes` on each axis.
+    """A free field on a torus, with one neuron for each mode. It is exactly Gaussian.
 
-    G is 1/(k² + mass²), or `spectrum`: a NumPy function from k of shape (…, dim) to (…). The grid
-    has more than 4·modes points per axis, so it integrates φ⁴ exactly.
+    Args:
+        lengths: The sides of the torus.
+        modes: It keeps the modes |n| ≤ `modes` on each axis. Potentials are summed over more than
+            4·modes points per axis, which is exact for φ⁴.
+        mass: m, in G = 1/(k² + m²).
+        spectrum: Another G, as a NumPy function from k of shape (…, dim) to (…).
+        components: N of an O(N) multiplet.
     """
 
     def __init__(
@@ -111,7 +116,11 @@ class ModeNet(TorusNet):
         modes = arguments.counts("modes", modes, len(self.lengths), 0)
         self.grid = tuple(next_fast_len(4 * count + 1, real=True) for count in modes)
         numbers = [range(-count, count + 1) for count in modes]
-        self._set_modes(numbers, spectrum or (lambda k: 1 / ((k**2).sum(-1) + mass**2)), components)
+
+        def massive(k: np.ndarray) -> np.ndarray:
+            return 1 / ((k**2).sum(-1) + mass**2)
+
+        self._set_modes(numbers, massive if spectrum is None else spectrum, components)
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
         # The modes form a box, so their waves are products of one for each axis.
@@ -128,7 +137,13 @@ class ModeNet(TorusNet):
 
 
 class LatticeNet(TorusNet):
-    """The free field on a periodic lattice: every mode, with G = 1/(Σ 4 sin²(k/2) + mass2)."""
+    """The free field on a periodic lattice: every mode, with G = 1/(Σ 4 sin²(k/2) + mass2).
+
+    Args:
+        shape: The sites on each axis. Inputs are sites, and so whole numbers.
+        mass2: The squared mass, which must be positive.
+        components: N of an O(N) multiplet.
+    """
 
     def __init__(self, shape: int | Sequence[int], mass2: float = 1.0, components: int = 1) -> None:
         self.grid, mass2 = arguments.counts("shape", shape), arguments.positive("mass2", mass2)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from nnft import sampling
+from nnft import _checks, sampling
+from nnft._terminal import Shown
 from nnft.errors import NumericalError
 from nnft.fields import _arguments as arguments
 from nnft.fields._interacting import MOST_SEPARATIONS, Interacting
@@ -23,17 +24,22 @@ _COLD = 4.0
 
 
 @dataclass(frozen=True, eq=False)
-class Levels:
+class Levels(Shown):
     """The oscillator solved by diagonalising its Hamiltonian."""
 
     energies: np.ndarray
+    """In increasing order. The highest feel the end of the basis."""
     position: np.ndarray
     """The matrix of x between the eigenstates."""
     mass: float
     beta: float
 
+    def __str__(self) -> str:
+        return f"Energies {', '.join(f'{e:.8g}' for e in self.energies[:4])}, …; gap {self.gap:.8g}"
+
     @property
     def gap(self) -> float:
+        """E₁ − E₀."""
         return float(self.energies[1] - self.energies[0])
 
     @property
@@ -44,7 +50,7 @@ class Levels:
 
     def propagator(self, t: ArrayLike) -> np.ndarray:
         """⟨x(t)x(0)⟩ on the circle."""
-        t, excess = np.asarray(t, float)[..., None] % self.beta, self.energies - self.energies[0]
+        t, excess = arguments.array("t", t)[..., None] % self.beta, self.energies - self.energies[0]
         terms = (np.exp((t - self.beta) * excess) @ self.position**2) * np.exp(-t * excess)
         return terms.sum(-1) / np.exp(-self.beta * excess).sum()
 
@@ -52,9 +58,13 @@ class Levels:
 class Oscillator(Interacting):
     """H = p²/2 + m²x²/2 + coupling·x⁴/24, on a circle of length `beta` in Euclidean time.
 
-    The network keeps the modes |n| ≤ `modes`; by default those up to 12 times the frequency of
-    the oscillator. With `tail`, the rest are integrated out to first order: they shift the mass,
-    and add their variance to `phi2`, `phi4`, `correlator` and to `measure` at order 2.
+    Args:
+        mass: m.
+        coupling: λ, which must not be negative.
+        beta: The inverse temperature.
+        modes: The network keeps |n| ≤ `modes`. By default, at least 12 times its frequency.
+        tail: Integrate out the other modes to first order. They shift the mass, and add their
+            variance to `phi2`, `phi4`, `correlator` and to `measure` at order 2.
     """
 
     mass: float
@@ -72,7 +82,7 @@ class Oscillator(Interacting):
         tail: bool = True,
     ) -> None:
         self.mass, self.beta = arguments.positive("mass", mass), arguments.positive("beta", beta)
-        coupling, self.tail = Quartic(coupling).coupling, bool(tail)
+        coupling, self.tail = Quartic(coupling).coupling, _checks.flag("tail", tail)
         self.frequency = np.roots([1, 0, -(self.mass**2), -coupling / 4]).real.max()
         if modes is None:
             points = 4 * max(math.ceil(1.999 * self.beta * self.frequency), 8) + 1
@@ -89,7 +99,7 @@ class Oscillator(Interacting):
 
     def free_propagator(self, t: ArrayLike) -> np.ndarray:
         """cosh(m(β/2 − t))/(2m sinh(mβ/2)), with every mode."""
-        t, m = np.asarray(t) % self.beta, self.mass
+        t, m = arguments.array("t", t) % self.beta, self.mass
         return (np.exp(-m * t) + np.exp(m * (t - self.beta))) / (-2 * m * np.expm1(-m * self.beta))
 
     def _tail(self, separations: np.ndarray) -> np.ndarray:

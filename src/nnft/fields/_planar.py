@@ -35,13 +35,8 @@ class Planar(sampling.Chain):
     @property
     def green(self) -> np.ndarray:
         """1/k̂² without its zero mode, in the layout of a real FFT."""
-        k = (
-            2
-            * np.pi
-            * np.moveaxis(np.indices((self.length, self.length // 2 + 1)), 0, -1)
-            / self.length
-        )
-        squared = laplacian(k)
+        numbers = np.moveaxis(np.indices((self.length, self.length // 2 + 1)), 0, -1)
+        squared = laplacian(2 * np.pi * numbers / self.length)
         return (squared > 0) / np.where(squared > 0, squared, 1)
 
     @property
@@ -53,7 +48,10 @@ class Planar(sampling.Chain):
     def spin_wave_correlator(self, r: Any) -> Any:
         """⟨cos(θ(0) − θ(r))⟩ along an axis without vortices, which decays as r^(−1/2πK)."""
         green = np.fft.irfft2(self.green, (self.length,) * 2)
-        return np.exp((green[np.asarray(r) % self.length, 0] - green[0, 0]) / self.stiffness)
+        r = arguments.array("r", r) % self.length
+        return np.exp(
+            (green[arguments.indices("`r`", r, self.length), 0] - green[0, 0]) / self.stiffness
+        )
 
     def _spin_waves(self, rng: np.random.Generator, chains: int) -> np.ndarray:
         """Angles, in turns, from the network without vortices."""
@@ -84,6 +82,7 @@ class Planar(sampling.Chain):
 
         `options` are those of `sampling.run_chains`, and a precision applies to `helicity`.
         Observables are functions of the angles θ and the vortex charges, each of shape (L, L).
+        `executor` and `checkpoint` are as for `nnft.measure`, and more `steps` extend a run.
         """
         return sampling.run_chains(self, steps, seed, **options)
 

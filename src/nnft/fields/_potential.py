@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
+from scipy.special import roots_legendre
 
 from nnft import _checks, sampling
 from nnft.errors import InputError
@@ -58,7 +59,9 @@ def check_bounded(potential: Quartic | Potential, components: int, stiffness: fl
     """Refuse a potential that falls without limit, even with the free action's ½·stiffness·φ²."""
     if not (isinstance(potential, Quartic) or callable(potential)):
         raise InputError("`potential` must be a Quartic or a JAX function of φ.")
-    rays = np.vstack([np.eye(components), np.random.default_rng(0).normal(size=(8, components))])
+    rays = np.vstack(
+        [np.eye(components)[:32], np.random.default_rng(0).normal(size=(8, components))]
+    )
     rays = np.vstack([rays, -rays]) / np.linalg.norm(np.vstack([rays, rays]), axis=1)[:, None]
     sizes = np.geomspace(1e-3, 1e15, 361)
     values = along_rays(potential, sizes, rays)
@@ -75,10 +78,12 @@ def check_bounded(potential: Quartic | Potential, components: int, stiffness: fl
 
 
 class Box(eqx.Module):
-    """The region [0, length] on each axis, where the potential is summed over `points` per axis.
+    """The region where a potential acts, with a rule for the integral over it.
 
-    The points are Gauss–Legendre nodes or, if `periodic`, evenly spaced. They must resolve the
-    field's shortest waves.
+    Args:
+        lengths: The region is [0, length] on each axis.
+        points: The nodes on each axis. They must resolve the field's shortest waves.
+        periodic: Space them evenly, in place of Gauss–Legendre nodes.
     """
 
     nodes: np.ndarray
@@ -88,15 +93,16 @@ class Box(eqx.Module):
         self, lengths: float | Sequence[float], points: int | Sequence[int], periodic: bool = False
     ) -> None:
         sides = arguments.lengths("lengths", lengths)
+        periodic = _checks.flag("periodic", periodic)
         counts = arguments.counts("points", points, len(sides))
-        size = 32 * len(sides) * math.prod(counts) + (0 if periodic else 24 * max(counts) ** 2)
+        size = 32 * len(sides) * math.prod(counts)
         _checks.within_ram(f"A box of {counts} points", size, "Use fewer `points`")
         nodes, weights = [], []
         for side, count in zip(sides, counts, strict=True):
             if periodic:
                 z, w = 2 * np.arange(count) / count - 1, np.full(count, 2 / count)
             else:
-                z, w = np.polynomial.legendre.leggauss(count)
+                z, w = roots_legendre(_checks.integer("points", count, 1, 10_000))
             nodes.append(side * (z + 1) / 2)
             weights.append(side * w / 2)
         self.nodes = np.stack(np.meshgrid(*nodes, indexing="ij"), -1)

@@ -35,6 +35,9 @@ class Given(eqx.Module):
 
     function: Callable[[Any], Any] = eqx.field(static=True)
 
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = _checks.function("spectrum", function)
+
     def __call__(self, k: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         with np.errstate(all="ignore"), sampling.full_precision():
             values = np.asarray(self.function(k))
@@ -68,10 +71,14 @@ class Shells(Frequencies):
 
 
 class Radial(Spectrum):
-    """An isotropic spectrum: `spectrum` is a NumPy function of |k|, and is zero beyond `cutoff`.
+    """An isotropic spectrum, given as a function. It must be non-negative and integrable.
 
-    `proposal="uniform"` draws k evenly within the cutoff and puts G into the amplitudes. The
-    kernel is the same, but the field is further from Gaussian.
+    Args:
+        dim: The dimension of space, up to 8.
+        spectrum: G, as a NumPy function of an array of |k|.
+        cutoff: The |k| beyond which G is taken as zero.
+        proposal: "spectrum" draws k in proportion to G. "uniform" draws it evenly within the cutoff
+            and puts G into the amplitudes: the same kernel, but further from Gaussian.
     """
 
     spectrum: Given
@@ -92,10 +99,8 @@ class Radial(Spectrum):
     ) -> None:
         self.dim, self.spectrum = arguments.dimension(dim, 1, 8), Given(spectrum)
         self.uniform = _checks.choice("proposal", proposal, ("spectrum", "uniform")) == "uniform"
-        if not callable(spectrum) or (self.uniform and cutoff is None):
-            raise InputError(
-                "`spectrum` must be a function, and a uniform proposal needs a `cutoff`."
-            )
+        if self.uniform and cutoff is None:
+            raise InputError("A uniform `proposal` needs a `cutoff` to be uniform within.")
         self.cutoff = np.float64(np.inf) if cutoff is None else arguments.positive("cutoff", cutoff)
 
         def density(y: np.ndarray) -> np.ndarray:
@@ -127,7 +132,7 @@ class Radial(Spectrum):
         return self.shells
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
-        return self.moment(r, 1)
+        return self.moment(self.checked(r), 1)
 
     def moment(self, r: np.ndarray, power: int) -> np.ndarray:
         distances, places = np.unique(np.linalg.norm(r, axis=-1), return_inverse=True)

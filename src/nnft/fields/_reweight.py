@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from nnft import _checks, sampling
 from nnft._checks import Memory
+from nnft._terminal import Shown, table
 from nnft.errors import InputError, NumericalError
 from nnft.sampling import FEWEST_EFFECTIVE, Cost, Estimate, Named
 
@@ -23,7 +24,7 @@ Record = Callable[[PRNGKeyArray], tuple[Array, dict[str, Array]]]
 
 
 @dataclass(frozen=True, eq=False)
-class Reweighted(Named):
+class Reweighted(Named, Shown):
     """Each observable is an `Estimate`, found as `result.name` or `result["name"]`."""
 
     effective_samples: float
@@ -31,10 +32,15 @@ class Reweighted(Named):
     log_partition_function: Estimate
     """ln E exp(−S_int)."""
 
+    def __str__(self) -> str:
+        found = self.estimates | {"ln Z": self.log_partition_function}
+        rows = [(name, f"shape {e.shape}" if e.shape else e) for name, e in found.items()]
+        return table([f"{self.effective_samples:,.0f} effective draws", ""], rows)
+
 
 def reweighted(record: Record, cost: Cost, samples: int, seed: int, memory: Memory) -> Reweighted:
     """Self-normalised averages, where `record` gives one draw's action and observables."""
-    samples = _checks.integer("samples", samples, FEWEST_EFFECTIVE)
+    samples = _checks.integer("samples", samples, FEWEST_EFFECTIVE, 10**12)
     with sampling.full_precision():
         like = eqx.filter_eval_shape(lambda f: f(jax.random.key(0))[1], record)
     if any(a.dtype.kind == "c" for a in like.values()):
@@ -43,11 +49,11 @@ def reweighted(record: Record, cost: Cost, samples: int, seed: int, memory: Memo
     what = f"Weighting {samples:,} draws of {sum(sizes):,} numbers"
     _checks.within_budget(what, 32 * samples * (1 + sum(sizes)), memory, "Use fewer `samples`")
     cost = cost._replace(kept=1 + sum(sizes))
-    table = sampling.collect(
+    draws = sampling.collect(
         Partial(_row, record), np.zeros((1, 1)), cost, samples=samples, seed=seed, memory=memory
     )
-    lowest = table[:, 0].min()
-    weights = np.exp(lowest - table[:, 0])
+    lowest = draws[:, 0].min()
+    weights = np.exp(lowest - draws[:, 0])
     effective = float(weights.sum() ** 2 / (weights @ weights))
     if effective < FEWEST_EFFECTIVE or lowest >= _FORBIDDEN:
         raise NumericalError(
@@ -55,8 +61,8 @@ def reweighted(record: Record, cost: Cost, samples: int, seed: int, memory: Memo
             f"bar needs {FEWEST_EFFECTIVE}. That share falls exponentially with the volume and the "
             "coupling, so use `run`, which is Hybrid Monte Carlo."
         )
-    table[:, 0] = 1
-    means = replace(sampling.mean(weights[:, None] * table), method="reweighting", seed=seed)
+    draws[:, 0] = 1
+    means = replace(sampling.mean(weights[:, None] * draws), method="reweighting", seed=seed)
     ratios = replace(means / means[0], effective_samples=np.full(means.shape, effective))
     columns = np.split(np.arange(1, len(means)), np.cumsum(sizes)[:-1])
     estimates = {

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
 
-from nnft import _checks, activations
+from nnft import activations
 from nnft.activations import Activation, ActivationLike
 from nnft.algebra import unique_rows
 from nnft.errors import NoTheoryError, NumericalError
@@ -22,8 +22,15 @@ _MOST_POINTS, _MOST_SLOW = 2048, 330
 class ShallowNet(NeuronSum):
     """φ = b + Σᵢ wᵢ h(Wᵢ·x + bᵢ), with Var W = σw²/dim, Var w = σw²/N and both biases σb².
 
-    `activation` is a name, an `Activation`, a JAX function, or "gauss" for h = exp(z − Var z),
-    whose kernel depends on |x − y| alone. Correlators are exact to order 4, or 8 for "gauss".
+    Correlators are calculated to order 4, or to 8 for "gauss".
+
+    Args:
+        activation: A name, an `Activation`, a JAX function, or "gauss" for h = exp(z − Var z),
+            whose kernel depends on |x − y| alone.
+        dim: The dimension of the inputs.
+        width: The number of neurons N.
+        sigma_w: σw.
+        sigma_b: σb.
     """
 
     activation: Activation | None
@@ -40,7 +47,7 @@ class ShallowNet(NeuronSum):
     ) -> None:
         is_gauss = isinstance(activation, str) and activation.lower() == "gauss"
         self.activation = None if is_gauss else activations.get(activation)
-        self.dim, self.width = _checks.integer("dim", dim), _checks.integer("width", width)
+        self.dim, self.width = arguments.dimension(dim, 1, 10**6), arguments.width(width)
         self.sigma_w = arguments.positive("sigma_w", sigma_w)
         self.sigma_b = arguments.number("sigma_b", sigma_b, 0)
 

@@ -47,6 +47,13 @@ class Spectrum(Frequencies):
         """The mean of A^(2·power) cos(k·r). This form holds for q ∝ G."""
         return self.variance ** (power - 1) * self.kernel(r)
 
+    def checked(self, r: ArrayLike) -> np.ndarray:
+        """`r` as an array of separations, or an error."""
+        r = _checks.array("r", r, -1e15, 1e15)
+        if r.shape[-1:] != (self.dim,) or not r.size:
+            raise InputError(f"`r` must have shape (…, {self.dim}), but has shape {r.shape}.")
+        return r
+
     @property
     def variance(self) -> float:
         """K(0)."""
@@ -94,7 +101,12 @@ def interpolated(
 
 
 class Modes(Spectrum):
-    """A discrete spectrum: K(r) = Σ weights·cos(k·r) over the rows k of `frequencies`."""
+    """A discrete spectrum, with K(r) = Σ weights·cos(k·r).
+
+    Args:
+        frequencies: The vectors k, of shape (modes, dim).
+        weights: One non-negative number for each.
+    """
 
     k: np.ndarray
     weights: np.ndarray
@@ -104,7 +116,9 @@ class Modes(Spectrum):
         self.k = _checks.inputs("frequencies", frequencies)
         self.k = arguments.points("frequencies", self.k, self.k.shape[1])
         self.dim = self.k.shape[1]
-        self.weights = arguments.vector("weights", weights, len(self.k))
+        self.weights = _checks.array("weights", weights, high=1e100)
+        if self.weights.shape != (len(self.k),):
+            raise InputError(f"`weights` must list {len(self.k)} numbers, one for each frequency.")
         if self.weights.min() < 0 or not self.weights.any():
             raise InputError(
                 "The spectrum is negative or zero, so it is the covariance of no field. `weights` "
@@ -119,6 +133,6 @@ class Modes(Spectrum):
         return jnp.asarray(self.k.T, normals.dtype)[:, chosen], amplitude
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
-        rows, places = np.unique(np.reshape(r, (-1, self.dim)), axis=0, return_inverse=True)
+        rows, places = np.unique(self.checked(r).reshape(-1, self.dim), axis=0, return_inverse=True)
         values = in_chunks(lambda part: np.cos(part @ self.k.T) @ self.weights, rows, len(self.k))
         return values[places].reshape(np.shape(r)[:-1])

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr, stdtrit
 
 from nnft import _checks
+from nnft._terminal import Shown
 from nnft.algebra import packed_entries, packed_size
 from nnft.errors import InputError
 from nnft.fields._expect import expect, multiply, padded, parts
@@ -22,7 +23,7 @@ _DEGREES_OF_FREEDOM = 63
 
 
 @dataclass(frozen=True)
-class SymmetryTest:
+class SymmetryTest(Shown):
     """Whether a transformation left every moment as it was."""
 
     holds: bool | None
@@ -36,6 +37,7 @@ class SymmetryTest:
     changes: Estimate
     """Transformed less original, with a first axis for the real and imaginary parts."""
     moments: list[tuple[int, ...]]
+    """The factors of each moment in `changes`."""
 
     def __str__(self) -> str:
         verdict = {True: "No violation seen", False: "Broken", None: "Undecided (heavy tails)"}
@@ -67,10 +69,12 @@ def check_symmetry(
         order: The highest moment to compare.
         samples: The number of networks. Each is evaluated at both sets of points.
         seed: Equal seeds give equal draws.
-        options: Further arguments of `nnft.measure`.
+        options: Those of `nnft.measure`, such as `executor` and `checkpoint`.
     """
     x, order = _checks.inputs("x", x), _checks.integer("order", order, 1, 8)
-    images = _checks.inputs("move(x)", move(x.copy())) if move else x
+    act = None if act is None else _checks.function("act", act)
+    moved = x if move is None else _checks.function("move", move)(x.copy())
+    images = _checks.inputs("move(x)", moved)
     if images.shape != x.shape or not (move or act):
         raise InputError(f"Give `move`, `act` or both. `move` must keep the shape {x.shape}.")
     values = len(x) * getattr(field, "outputs", 1)
@@ -96,7 +100,9 @@ def _changes(act: Any, count: int, factors: Array, values: Array) -> Array:
     before, after = jnp.split(values, 2)
     if before.size != count:
         raise InputError("An ensemble with several components must give their number as `outputs`.")
-    after = act(after) if act else after
+    after = jnp.asarray(act(after)) if act else after
+    if after.shape != before.shape:
+        raise InputError(f"`act` must keep the shape {before.shape}, but gave {after.shape}.")
     size = multiply(jnp.full(count, jnp.abs(before).max()), factors)
     before, after = (multiply(side.ravel(), factors) for side in (before, after))
     # A moment that is invariant in every draw must not be judged by its rounding errors.

@@ -71,7 +71,7 @@ def flow_invariant(helicity: Estimate, sizes: Sequence[int], *, cubic: bool = Tr
     jump, step = 2 / math.pi, 1e-4
     slope = (winding_helicity(jump + step) - winding_helicity(jump - step)) / (2 * step)
     small, large = (math.pi / slope * (helicity[..., i] - winding_helicity(jump)) for i in (0, 1))
-    flow = small * large * (1 + cubic * (small + large) / 4)
+    flow = small * large * (1 + _checks.flag("cubic", cubic) * (small + large) / 4)
     return (small - large) / math.log(sizes[1] / sizes[0]) - flow
 
 
@@ -117,8 +117,7 @@ def locate_transition(
         executor: Where the chains run, as for `nnft.measure`.
         checkpoint: A file that keeps the work. A finer `atol` continues from it.
     """
-    if not callable(model):
-        raise InputError("`model` must be a class, such as fields.Villain, and not an instance.")
+    _checks.instance("model", model, Callable, "a class, such as fields.Villain")
     sizes, (low, high) = _two_sizes(sizes), arguments.lengths("between", between, 2)
     if low >= high:
         raise InputError(f"`between` must list a smaller and then a larger K, not {between}.")

@@ -25,6 +25,10 @@ class Villain(Planar):
     The network is θ = θ₀ + θ_sw − 2πG(div n), and its spin waves θ_sw are independent of n. A
     sweep draws every n given θ, then the windings, then θ_sw: all exactly, in O(L² log L). There
     is no fugacity to choose. A step is two sweeps, and four long jumps of single vortices.
+
+    Args:
+        size: The side L of the torus.
+        stiffness: K = 1/T, from 0.02 to 30.
     """
 
     reach: int = eqx.field(static=True)

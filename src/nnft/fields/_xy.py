@@ -20,6 +20,10 @@ class XY(Planar):
 
     A step is one Metropolis sweep and seven sweeps that reflect each spin in its neighbours' sum.
     The state holds the four sublattices of 2 × 2 cells apart, as unit vectors.
+
+    Args:
+        size: The side L of the torus, which must be even.
+        stiffness: K = 1/T, from 0.02 to 30.
     """
 
     method = "over-relaxation"

@@ -1,7 +1,8 @@
 """Two-dimensional conformal field theories and strings, measured from networks."""
 
 from nnft.worldsheet._amplitudes import four_gluons, mandelstam, veneziano, virasoro_shapiro
-from nnft.worldsheet._correlator import correlator, three_point, two_point
+from nnft.worldsheet._coefficients import three_point, two_point
+from nnft.worldsheet._correlator import correlator
 from nnft.worldsheet._free import BC, BetaGamma, FreeBoson, Majorana, Theory, central_charge
 from nnft.worldsheet._measurement import Measurement
 from nnft.worldsheet._neurons import Neurons

@@ -47,8 +47,21 @@ def veneziano(
     executor: Executor = None,
     checkpoint: PathLike | None = None,
 ) -> Measurement:
-    """Four open-string tachyons at (0, y, 1, last_point): B(−1 − s, −1 − t)."""
-    a, b = -1 - _checks.real("s", s), -1 - _checks.real("t", t)
+    """Four open-string tachyons at (0, y, 1, last_point): B(−1 − s, −1 − t).
+
+    Args:
+        s: α′s, below −1.
+        t: α′t, likewise.
+        last_point: From 2 to 10. The amplitude must not depend on it.
+        width: The number of neurons. The default keeps the finite-width bias near 0.1%.
+        uv: The short length. The default keeps its bias near 0.1%.
+        ir: The long length.
+        samples: The number of networks, at least 256. Each has its own position of one operator.
+        seed: Equal seeds give equal results.
+        executor: As for `correlator`.
+        checkpoint: As for `correlator`.
+    """
+    a, b = -1 - _checks.real("s", s, -1e3, 1e3), -1 - _checks.real("t", t, -1e3, 1e3)
     _converges("s < −1 and t < −1", {"s": s, "t": t}, a, b)
     integral = _open_string(a, b, -a - b, last_point, special.beta(a, b))
     uv = short_length(1e-3, min(a, b)) if uv is None else uv
@@ -69,8 +82,11 @@ def four_gluons(
     executor: Executor = None,
     checkpoint: PathLike | None = None,
 ) -> Measurement:
-    """Open superstrings with ζ₁ = ζ₃ ⊥ ζ₂ = ζ₄, all ⊥ the momenta: Γ(1−s)Γ(1−t)/Γ(1+u)."""
-    a, b = 1 - _checks.real("s", s), 1 - _checks.real("t", t)
+    """Open superstrings with ζ₁ = ζ₃ ⊥ ζ₂ = ζ₄, all ⊥ the momenta: Γ(1−s)Γ(1−t)/Γ(1+u).
+
+    `s` and `t` must be below 1. The other arguments are those of `veneziano`.
+    """
+    a, b = 1 - _checks.real("s", s, -1e3, 1e3), 1 - _checks.real("t", t, -1e3, 1e3)
     _converges("s < 1 and t < 1", {"s": s, "t": t}, a, b)
     u = -s - t
     first, second, along = (Majorana(*_PREFACTOR).psi for _ in range(3))
@@ -95,8 +111,11 @@ def virasoro_shapiro(
     executor: Executor = None,
     checkpoint: PathLike | None = None,
 ) -> Measurement:
-    """Four closed-string tachyons: π Π Γ(a)/Γ(1 − a), over a = −1 − (s, t, u)/4."""
-    u = -16 - _checks.real("s", s) - _checks.real("t", t)
+    """Four closed-string tachyons: π Π Γ(a)/Γ(1 − a), over a = −1 − (s, t, u)/4.
+
+    `s`, `t` and u = −16 − s − t must be below −4. The other arguments are those of `veneziano`.
+    """
+    u = -16 - _checks.real("s", s, -1e3, 1e3) - _checks.real("t", t, -1e3, 1e3)
     a, b, c = powers = [-1 - x / 4 for x in (s, t, u)]
     _converges("s, t and u = −16 − s − t all below −4", {"s": s, "t": t, "u": u}, *powers)
     # The fixed points form a unit triangle, so that the ghosts' zero modes give 1.

@@ -1,4 +1,4 @@
-"""The one call that measures a correlator of any operators, and the coefficients built on it."""
+"""The one call that measures a correlator of any operators."""
 
 import itertools
 import math
@@ -13,11 +13,11 @@ from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.worldsheet._field_average import FieldAverage
 from nnft.worldsheet._measurement import Draw, Measurement, in_chunks, summarise
-from nnft.worldsheet._operators import Insertion, Operator, finite, merged
+from nnft.worldsheet._operators import Insertion, finite, merged
 from nnft.worldsheet._sampled import Networks, SampledKernels, plain
 from nnft.worldsheet._species import DEFAULTS
 from nnft.worldsheet._targets import FiniteWidthKernels, MeanKernels
-from nnft.worldsheet._torus import SIZE, SPACING
+from nnft.worldsheet._torus import SIZE
 from nnft.worldsheet._wick import Expansion
 
 _CHUNK_WAVES = 2**18
@@ -148,48 +148,3 @@ def _check(expansion: Expansion, estimator: str, charge_at_infinity: bool) -> No
                         "so the zero mode makes the correlator vanish. Make them add up to zero, "
                         "or pass charge_at_infinity=True."
                     )
-
-
-def two_point(
-    first: Operator,
-    second: Operator,
-    power: int,
-    *,
-    estimator: str = "conditional",
-    directions: int = 8,
-    **run: Any,
-) -> Measurement:
-    """The coefficient of z⁻ᵖ in ⟨first(z) second(0)⟩, averaged over directions at |z| = 1.
-
-    The field average takes every grid point with 1 < |z| < 2, in a smooth window.
-    """
-    power = _checks.integer("power", power, 0, 16)
-    if estimator == "field":
-        axis = np.arange(-2, 2, SPACING)
-        z = (axis[:, None] + 1j * axis).ravel()
-        z = z[(np.abs(z) > 1) & (np.abs(z) < 2)]
-        window = np.sin(np.pi * (np.abs(z) - 1)) ** 2 / np.abs(z) ** (2 * power)
-    else:
-        count = _checks.integer("directions", directions)
-        z, window = np.exp(1j * np.pi * np.arange(count) / count), np.ones(count)
-    weights = z**power * window / window.sum()
-    return correlator(first(z), second(0), estimator=estimator, weights=weights, **run)
-
-
-def three_point(
-    first: Operator,
-    second: Operator,
-    third: Operator,
-    powers: tuple[int, int, int],
-    *,
-    estimator: str = "conditional",
-    **run: Any,
-) -> Measurement:
-    """The coefficient of 1/(z₁₂ᵃ z₁₃ᵇ z₂₃ᶜ), on a unit triangle or on eight that fit the grid."""
-    a, b, c = powers
-    z1, z3 = np.array(1.0), np.exp(1j * np.pi / 3)
-    if estimator == "field":
-        turns = np.array([[1], [1j], [-1], [-1j]])
-        z1, z3 = 1.5 * turns, turns * np.array([0.75 + 1.25j, 0.75 - 1.25j])
-    weights = z1**a * (z1 - z3) ** b * (-z3) ** c / z3.size
-    return correlator(first(z1), second(0), third(z3), estimator=estimator, weights=weights, **run)

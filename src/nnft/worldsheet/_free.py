@@ -1,5 +1,6 @@
 """The free fields: bosons, Majorana fermions and the two first-order systems."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks
 from nnft.errors import InputError
-from nnft.worldsheet._correlator import correlator, two_point
+from nnft.worldsheet._coefficients import two_point
+from nnft.worldsheet._correlator import correlator
 from nnft.worldsheet._measurement import Measurement, combine
 from nnft.worldsheet._neurons import Width
-from nnft.worldsheet._operators import Operator, finite
+from nnft.worldsheet._operators import Operator, checked, finite
 from nnft.worldsheet._species import Factor, Species
 
 
@@ -19,15 +21,27 @@ class Theory:
     """A chiral theory, known by its stress tensor."""
 
     stress_tensor: Operator
+    """T(z)."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(T = {textwrap.shorten(repr(self.stress_tensor), 200)})"
 
     def central_charge(self, estimator: str = "conditional", **run: Any) -> Measurement:
-        """c, from ⟨T(z)T(0)⟩ = c/(2z⁴). `samples`, `seed` and `directions` go to `two_point`."""
+        """c, from ⟨T(z)T(0)⟩ = c/(2z⁴).
+
+        Args:
+            estimator: "conditional", "field", "plain" or "quadrature"; see `correlator`.
+            run: `samples`, `seed`, `executor`, `checkpoint` and `directions`, as for `two_point`.
+        """
         return central_charge(self.stress_tensor, estimator, **run)
 
 
 def central_charge(stress: Operator, estimator: str = "conditional", **run: Any) -> Measurement:
-    """The central charge of any stress tensor, such as a sum of those of several theories."""
-    scaled = 2**0.5 * stress
+    """The central charge of any stress tensor, such as a sum of those of several theories.
+
+    `estimator` and `run` are the options of `two_point`.
+    """
+    scaled = 2**0.5 * checked("stress", stress)
     return two_point(scaled, scaled, 4, estimator=estimator, **run)
 
 
@@ -54,17 +68,30 @@ class _Multiplet(Theory):
         self.stress_tensor = -0.5 * self.dot(left, [field.d() for field in self.components])
 
     def dot(self, first: Sequence[Operator], second: Sequence[Operator]) -> Operator:
+        """Σ ±first·second over the components, with the signs of the `signature`."""
+        for side in first, second:
+            if not isinstance(side, Sequence) or len(side) != len(self.signature):
+                raise InputError(f"`dot` takes two lists of {len(self.signature)} operator(s).")
         terms = zip(self.signature, first, second, strict=True)
         return sum((sign * a * b for sign, a, b in terms), Operator())
 
 
 class FreeBoson(_Multiplet):
-    """φ = Σ a √(2w) cos(θ + χ), with ⟨φφ⟩ → −ln r² + C between the lengths `uv` and `ir`."""
+    """φ = Σ a √(2w) cos(θ + χ), with ⟨φφ⟩ → −ln r² + C between the lengths `uv` and `ir`.
+
+    Args:
+        width: The number of neurons or, for quadrature, (rings, directions).
+        uv: The short length ε.
+        ir: The long length R. Whichever of these three is left out takes the estimator's default.
+        design: "iid" or "stratified" frequencies. Quadrature always uses "ring".
+        signature: +1 or, for a time direction, −1 for each component. They share hidden weights.
+    """
 
     _name = "φ"
 
     @property
     def phi(self) -> Operator:
+        """φ: the first of `components`."""
         return self.components[0]
 
     def vertex(self, charge: ArrayLike) -> Operator:
@@ -82,21 +109,25 @@ class FreeBoson(_Multiplet):
         self, charge: ArrayLike, distances: tuple[float, float] = (0.5, 2), **run: Any
     ) -> Measurement:
         """Δ, from the slope of ⟨V(r) V̄(0)⟩ ∝ r^(−2Δ) between two distances."""
-        near, far = (_checks.real("distances", r, 1e-12) for r in distances)
-        if near == far:
+        r = _checks.array("distances", distances, 1e-12, 1e12)
+        if r.shape != (2,) or r[0] == r[1]:
             raise InputError("A slope needs two different `distances`.")
-        pair = self.vertex(charge)([near, far]), self.vertex(np.negative(charge))(0)
+        pair = self.vertex(charge)(r), self.vertex(np.negative(charge))(0)
         found = correlator(*pair, **run)
-        return combine(lambda g: np.log(g[0] / g[1]) / (2 * np.log(far / near)), found)
+        return combine(lambda g: np.log(g[0] / g[1]) / (2 * np.log(r[1] / r[0])), found)
 
 
 class Majorana(_Multiplet):
-    """ψ = Σ √(wW) (ξ sin θ + ξ′ cos θ), with Grassmann weights and ⟨ψψ⟩ → 1/z."""
+    """ψ = Σ √(wW) (ξ sin θ + ξ′ cos θ), with Grassmann weights and ⟨ψψ⟩ → 1/z.
+
+    The arguments are those of `FreeBoson`, and `components` lists the fields.
+    """
 
     _name = "ψ"
 
     @property
     def psi(self) -> Operator:
+        """ψ: the first of `components`."""
         return self.components[0]
 
 
@@ -116,34 +147,46 @@ class _FirstOrder(Theory):
         weight: float | None = None,
     ) -> None:
         species = Species(width, uv, ir, design)
-        self.weight = self._usual_weight if weight is None else _checks.real("weight", weight)
+        self.weight = (
+            self._usual_weight if weight is None else _checks.real("weight", weight, -1e6, 1e6)
+        )
         b, c = self._fields = [Operator.of(Factor(species, name)) for name in self._names]
         self.stress_tensor = (1 - self.weight) * b.d() * c - self.weight * b * c.d()
 
 
 class BetaGamma(_FirstOrder):
-    """Commuting fields with ⟨β(z)γ(0)⟩ → −1/z. The weight of β is 1 unless given."""
+    """Commuting fields with ⟨β(z)γ(0)⟩ → −1/z.
+
+    `weight` is that of β, by default 1. The other arguments are those of `FreeBoson`.
+    """
 
     _names, _usual_weight = "βγ", 1
 
     @property
     def beta(self) -> Operator:
+        """β, of weight λ."""
         return self._fields[0]
 
     @property
     def gamma(self) -> Operator:
+        """γ, of weight 1 − λ."""
         return self._fields[1]
 
 
 class BC(_FirstOrder):
-    """Anticommuting fields with ⟨b(z)c(0)⟩ → 1/z. The weight of b is 2 unless given."""
+    """Anticommuting fields with ⟨b(z)c(0)⟩ → 1/z.
+
+    `weight` is that of b, by default 2. The other arguments are those of `FreeBoson`.
+    """
 
     _names, _usual_weight = "bc", 2
 
     @property
     def b(self) -> Operator:
+        """b, of weight λ."""
         return self._fields[0]
 
     @property
     def c(self) -> Operator:
+        """c, of weight 1 − λ."""
         return self._fields[1]

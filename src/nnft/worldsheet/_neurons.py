@@ -13,6 +13,8 @@ from nnft.worldsheet._random import polar, rayleigh, uniform
 
 Width = int | tuple[int, int]
 
+DESIGNS = "iid", "stratified", "ring"
+
 FEW_NEURONS = 32
 """Below this, draws lie along memory, so that NumPy's inner loops stay long."""
 _MOST_TURNS = 16
@@ -90,6 +92,9 @@ class Neurons:
 
     def __post_init__(self) -> None:
         check_cutoffs(self.uv, self.ir)
+        _checks.choice("design", self.design, DESIGNS)
+        for size in self.width if isinstance(self.width, tuple) else (self.width,):
+            _checks.integer("width", size, 1, 2**26)
         if (self.design == "ring") != isinstance(self.width, tuple):
             raise InputError(
                 f"Got width={self.width} for the {self.design} design. estimator='quadrature' "
@@ -107,6 +112,7 @@ class Neurons:
 
     @property
     def count(self) -> int:
+        """The number of neurons."""
         return int(np.prod(self.width))
 
     @property
@@ -137,7 +143,7 @@ class Neurons:
         )
 
     def frequencies(self, numbers: np.ndarray) -> np.ndarray:
-        """W, from uniform `numbers` for its scale, its size and its direction, which are used up."""
+        """W, from uniform `numbers` for its scale, size and direction, which are used up."""
         scale, size, turn = numbers
         scale *= -self.log_range / 2
         radius = rayleigh(size)

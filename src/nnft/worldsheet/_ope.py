@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nnft.errors import InputError
 from nnft.worldsheet._neurons import residue
-from nnft.worldsheet._operators import Monomial, Operator
+from nnft.worldsheet._operators import Monomial, Operator, checked
 from nnft.worldsheet._species import Factor, contracts, strength
 from nnft.worldsheet._wick import Leg, diagrams
 
@@ -23,6 +23,7 @@ def normal_product(first: Operator, second: Operator) -> Operator:
 
 
 def _expand(first: Operator, second: Operator, lowest: int) -> dict[int, Operator]:
+    first, second = checked("first", first), checked("second", second)
     if any(monomial.charges for monomial in first.terms):
         raise InputError(
             "A vertex operator can only be the second operator of a product, since two of them "

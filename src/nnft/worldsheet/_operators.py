@@ -1,6 +1,7 @@
 """Local operators, and sums of products of them at points."""
 
 import numbers
+import reprlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
@@ -8,12 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks
-from nnft.errors import InputError
+from nnft.errors import InputError, TooLargeError
 from nnft.worldsheet._species import Factor, fermion_sign
 
 Charges = tuple[tuple[Factor, complex], ...]
 
-_ROUNDING = 1e-12
+_ROUNDING, _MOST_TERMS = 1e-12, 10**6
 
 
 class Monomial(NamedTuple):
@@ -50,16 +51,23 @@ class _Algebra:
         return -self + other
 
     def __truediv__(self, number: Any) -> Self:
-        return self * (1 / number)
+        divisor = finite("A divisor", number)
+        if not divisor.all():
+            raise InputError("An operator cannot be divided by zero.")
+        return self * (1 / divisor)[()]
 
 
 class Operator(_Algebra):
     """A local operator. `A * B` is the product in which no two of the fields contract.
 
-    `A.d()` is ∂A, and `A(z)` puts A at a point or at an array of points.
+    `A.d()` is ∂A, and `A(z)` puts A at a point or at an array of points. Build operators
+    from the fields of a theory, such as `FreeBoson().phi`. `Operator()` is zero.
     """
 
     def __init__(self, terms: Iterable[tuple[Monomial, complex]] = ()) -> None:
+        terms = list(terms) if isinstance(terms, Iterable) else [terms]
+        if not all(isinstance(term, tuple) and isinstance(term[0], Monomial) for term in terms):
+            raise InputError("Leave out `terms`, and build on fields such as FreeBoson().phi.")
         sums: dict[Monomial, tuple[complex, float]] = {}
         for (factors, charges), coefficient in terms:
             order = sorted(range(len(factors)), key=factors.__getitem__)
@@ -73,12 +81,14 @@ class Operator(_Algebra):
 
     @classmethod
     def of(cls, *factors: Factor, charges: Charges = ()) -> "Operator":
+        """One product of elementary fields. `Operator.of()` is the identity."""
         return cls([(Monomial(factors, charges), 1)])
 
     def __add__(self, other: "Operator | complex") -> "Operator":
         return Operator([*self.terms.items(), *_operator(other).terms.items()])
 
     def __mul__(self, other: "Operator | complex") -> "Operator":
+        within_terms(len(self.terms) * len(_operator(other).terms))
         return Operator(
             (Monomial(a.factors + b.factors, a.charges + b.charges), x * y)
             for a, x in self.terms.items()
@@ -96,6 +106,7 @@ class Operator(_Algebra):
         """The holomorphic derivative."""
         if _checks.integer("order", order, 0, 16) == 0:
             return self
+        within_terms(sum(len(m.factors) + len(m.charges) for m in self.terms))
         terms = []
         for (factors, charges), coefficient in self.terms.items():
             for i, factor in enumerate(factors):
@@ -126,6 +137,9 @@ class Insertion(_Algebra):
     def __init__(self, products: Iterable[tuple[np.ndarray, Product]]) -> None:
         self.products = list(products)
 
+    def __repr__(self) -> str:
+        return f"Insertion({len(self.products)} product(s) of operators at points)"
+
     def __add__(self, other: "Insertion | int") -> "Insertion":
         if isinstance(other, int) and other == 0:  # the start of `sum`
             return self
@@ -133,7 +147,18 @@ class Insertion(_Algebra):
 
     def __mul__(self, other: "Insertion | ArrayLike") -> "Insertion":
         others = _insertion(other).products
+        within_terms(len(self.products) * len(others))
+        if not all(_fit(x, y) for x, _ in self.products for y, _ in others):
+            raise InputError("Arrays of coefficients must broadcast together.")
         return Insertion((x * y, a + b) for x, a in self.products for y, b in others)
+
+
+def within_terms(count: int) -> None:
+    if count > _MOST_TERMS:
+        raise TooLargeError(
+            f"This product has {count:,} terms, and the limit is {_MOST_TERMS:,}. Use fewer "
+            "operators or components."
+        )
 
 
 def merged(charges: Iterable[tuple[Factor, complex]]) -> Charges:
@@ -144,10 +169,25 @@ def merged(charges: Iterable[tuple[Factor, complex]]) -> Charges:
 
 
 def finite(what: str, value: Any) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.kind not in "iufc" or not array.size or not np.isfinite(array).all():
-        raise InputError(f"{what} must be a finite number or an array of them, not {value!r}.")
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.empty(0)
+    if array.dtype.kind not in "iufc" or not array.size or not np.all(np.abs(array) <= 1e100):
+        raise InputError(
+            f"{what} must be a finite number up to 1e100, or an array of them, not "
+            f"{reprlib.repr(value)}."
+        )
     return array.astype(complex)
+
+
+def checked(name: str, value: Any) -> Operator:
+    return _checks.instance(name, value, Operator, "an operator without a point, such as phi.d()")
+
+
+def _fit(first: np.ndarray, second: np.ndarray) -> bool:
+    sizes = zip(np.shape(first)[::-1], np.shape(second)[::-1], strict=False)
+    return all(a == b or 1 in (a, b) for a, b in sizes)
 
 
 def _operator(value: Any) -> Operator:

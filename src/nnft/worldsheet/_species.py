@@ -10,7 +10,7 @@ import numpy as np
 from nnft import _checks
 from nnft.errors import InputError
 from nnft.worldsheet import _random
-from nnft.worldsheet._neurons import Neurons, Width, check_cutoffs
+from nnft.worldsheet._neurons import DESIGNS, Neurons, Width, check_cutoffs
 
 DEFAULTS = {
     "plain": Neurons("iid", 256, 0.3, 100),
@@ -31,6 +31,7 @@ _MATRICES = {
 }
 _TURN = np.array([[0, 1], [-1, 0]])
 _EXPONENTIALS = {1: np.array([0.5, -0.5j]), -1: np.array([0.5, 0.5j])}
+_MOST_COMPONENTS = 256
 _serials = itertools.count()
 
 
@@ -47,15 +48,19 @@ class Species:
     ) -> None:
         check_cutoffs(uv, ir)
         if isinstance(width, tuple | list) and len(width) == 2:
-            width = _checks.integer("rings", width[0]), _checks.integer("directions", width[1], 2)
+            rings = _checks.integer("rings", width[0], 1, 2**13)
+            width = rings, _checks.integer("directions", width[1], 2, 2**13)
         elif width is not None:
             width = _checks.integer("width", width, 1, 2**26)
         if design is not None:
-            _checks.choice("design", design, ("iid", "stratified", "ring"))
-        if np.ndim(signature) != 1 or not len(signature) or set(signature) - {1, -1}:
-            raise InputError(f"`signature` must list +1 or −1 for each component: {signature!r}.")
+            _checks.choice("design", design, DESIGNS)
+        signs = _checks.array("signature", signature)
+        if signs.ndim != 1 or not 0 < len(signs) <= _MOST_COMPONENTS or (np.abs(signs) != 1).any():
+            raise InputError(
+                f"`signature` must list +1 or −1 for each of up to {_MOST_COMPONENTS} components."
+            )
         self.width, self.uv, self.ir, self.design = width, uv, ir, design
-        self.signature = tuple(signature)
+        self.signature = tuple(signs.astype(int).tolist())
         _ = self._serial
 
     @cached_property  # which a checkpoint's fingerprint leaves out

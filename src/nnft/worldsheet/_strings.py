@@ -7,11 +7,12 @@ import numpy as np
 from nnft import _checks
 from nnft.errors import InputError
 from nnft.sampling import long_job
-from nnft.worldsheet._correlator import correlator, two_point
+from nnft.worldsheet._coefficients import two_point
+from nnft.worldsheet._correlator import correlator
 from nnft.worldsheet._free import BC, BetaGamma, FreeBoson, Majorana, Theory, central_charge
 from nnft.worldsheet._measurement import Measurement, combine
 from nnft.worldsheet._neurons import Width
-from nnft.worldsheet._operators import Operator
+from nnft.worldsheet._operators import Operator, checked
 
 _DIMENSIONS = {"bosonic": 26, "super": 10, "heterotic": 10}
 _GAUGE_FERMIONS, _NODES = 32, 24
@@ -21,7 +22,8 @@ class Sector(Theory):
     """Matter or ghosts, with their supercurrent if they have one."""
 
     def __init__(self, stress_tensor: Operator, supercurrent: Operator | None = None) -> None:
-        self.stress_tensor, self.supercurrent = stress_tensor, supercurrent
+        self.stress_tensor = checked("stress_tensor", stress_tensor)
+        self.supercurrent = None if supercurrent is None else checked("supercurrent", supercurrent)
 
     def super_central_charge(self, estimator: str = "conditional", **run: Any) -> Measurement:
         """c, from ⟨G(z)G(0)⟩ = 2c/(3z³)."""
@@ -33,8 +35,15 @@ class Sector(Theory):
 class String(Theory):
     """One chirality of a string in `dim` flat dimensions, of which the first is time.
 
-    `kind` is "bosonic", "super", or "heterotic" for the side that has 32 gauge fermions. Type II
-    strings are "super" on both sides, and heterotic strings on the other one.
+    Its `matter` and `ghosts` are each a `Sector`.
+
+    Args:
+        kind: "bosonic", "super", or "heterotic" for the side that has 32 gauge fermions. Type II
+            strings are "super" on both sides, and heterotic strings on the other one.
+        dim: Up to 64. By default, the critical one.
+        width: The number of neurons or, for quadrature, (rings, directions).
+        uv: The short length ε.
+        ir: The long length R. Whichever of these three is left out takes the estimator's default.
     """
 
     def __init__(

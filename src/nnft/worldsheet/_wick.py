@@ -10,7 +10,7 @@ import numpy as np
 
 from nnft.algebra import pairings, set_partitions
 from nnft.errors import InputError
-from nnft.worldsheet._operators import Insertion, Monomial, Operator
+from nnft.worldsheet._operators import Insertion, Monomial, Operator, within_terms
 from nnft.worldsheet._species import Factor, Species, contracts, fermion_sign
 
 _MOST_FIELDS = 12
@@ -131,11 +131,12 @@ class Expansion:
             {factor for m in monomials for factor in (*m.factors, *dict(m.charges))}
         )
         self.species = sorted({factor.species for factor in self.factors})
+        within_terms(sum(math.prod(len(op.terms) for _, op in own) for _, own in self.products))
         self._known: dict[Group, list[Diagram]] = {}
         self.terms = [list(self._terms(placed)) for _, placed in self.products]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Workers expand it again. Fingerprints cannot tell equal networks apart, so number them."""
+        """Workers expand it again. The numbers let a fingerprint tell equal networks apart."""
         monomials = (m for _, placed in self.products for _, op in placed for m in op.terms)
         factors = (factor for m in monomials for factor in (*m.factors, *dict(m.charges)))
         return (

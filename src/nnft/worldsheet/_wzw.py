@@ -11,13 +11,14 @@ from nnft import _checks
 from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.sampling import Executor, long_job
-from nnft.worldsheet._correlator import correlator, three_point, two_point
+from nnft.worldsheet._coefficients import three_point, two_point
+from nnft.worldsheet._correlator import correlator
 from nnft.worldsheet._free import BetaGamma, FreeBoson, Theory
 from nnft.worldsheet._measurement import Measurement
 from nnft.worldsheet._moduli import Integral, integrate, interval, short_length
 from nnft.worldsheet._neurons import Width
 from nnft.worldsheet._ope import normal_product, ope
-from nnft.worldsheet._operators import Insertion, Operator, finite
+from nnft.worldsheet._operators import Insertion, Operator, checked, finite
 
 _ROOTS = {"su2": np.array([[2**0.5]]), "su3": np.array([[2**0.5, 0], [-(0.5**0.5), 1.5**0.5]])}
 _CORNERS = {"": (0, 1), "1": (0, 1), "2": (1, 2), "3": (0, 2)}
@@ -25,7 +26,19 @@ _NODES = 24
 
 
 class WZW(Theory):
-    """The currents of `algebra` at `level`, and the Sugawara tensor that is built from them."""
+    """The currents of `algebra` at `level`, and the Sugawara tensor that is built from them.
+
+    `currents` maps the names e, h, f, or e1 … f3 for su(3), to operators, and `matrices` to their
+    matrices. Each measurement takes the options of `correlator`.
+
+    Args:
+        algebra: "su2" or "su3".
+        level: k, any real number but the critical −2 or −3.
+        width: The number of neurons or, for quadrature, (rings, directions).
+        uv: The short length ε.
+        ir: The long length R. Whichever of these three is left out takes the estimator's default.
+        design: "iid" or "stratified" frequencies. Quadrature always uses "ring".
+    """
 
     def __init__(
         self,
@@ -135,7 +148,7 @@ class WZW(Theory):
         return integrate(integral, width, short_length(1e-5, a), 100, samples, seed)
 
 
-def point_split(
+def _point_split(
     pairs: list[tuple[Operator, Operator]], centre: complex, circle: np.ndarray
 ) -> Insertion:
     """Σ A(centre + circle) B(centre). Its mean over a circle is Σ (AB)(centre)."""
@@ -143,9 +156,15 @@ def point_split(
 
 
 def split_central_charge(pairs: list[tuple[Operator, Operator]], **run: Any) -> Measurement:
-    """The central charge of T = Σ (AB), with the products taken numerically, at 3 and at 0."""
+    """The central charge of T = Σ (AB), with the products taken numerically, at 3 and at 0.
+
+    `pairs` lists the operators (A, B), and `run` holds the options of `correlator`.
+    """
+    if not isinstance(pairs, list) or not all(isinstance(p, tuple) and len(p) == 2 for p in pairs):
+        raise InputError("`pairs` must be a list of pairs of operators, such as [(e, f), (f, e)].")
+    pairs = [(checked("pairs", a), checked("pairs", b)) for a, b in pairs]
     circle = np.exp(2j * np.pi * np.arange(_NODES) / _NODES)
-    tensors = point_split(pairs, 3, circle[:, None]), point_split(pairs, 0, circle)
+    tensors = _point_split(pairs, 3, circle[:, None]), _point_split(pairs, 0, circle)
     return correlator(*tensors, weights=2 * 3**4 / _NODES**2, **run)
 
 

@@ -1,0 +1,73 @@
+"""The coefficients of two- and three-point functions."""
+
+from typing import Any
+
+import numpy as np
+
+from nnft import _checks
+from nnft.errors import InputError
+from nnft.worldsheet._correlator import correlator
+from nnft.worldsheet._measurement import Measurement
+from nnft.worldsheet._operators import Operator, checked
+from nnft.worldsheet._species import DEFAULTS
+from nnft.worldsheet._torus import SPACING
+
+
+def two_point(
+    first: Operator,
+    second: Operator,
+    power: int,
+    *,
+    estimator: str = "conditional",
+    directions: int = 8,
+    **run: Any,
+) -> Measurement:
+    """The coefficient of z⁻ᵖ in ⟨first(z) second(0)⟩, averaged over directions at |z| = 1.
+
+    The field average takes every grid point with 1 < |z| < 2, in a smooth window.
+
+    Args:
+        first: The operator at z.
+        second: The operator at 0.
+        power: p.
+        estimator: As for `correlator`.
+        directions: How many points of the half circle to average.
+        run: `samples`, `seed`, `executor` and `checkpoint`, as for `correlator`.
+    """
+    power = _checks.integer("power", power, 0, 16)
+    first, second = checked("first", first), checked("second", second)
+    if _checks.choice("estimator", estimator, DEFAULTS) == "field":
+        axis = np.arange(-2, 2, SPACING)
+        z = (axis[:, None] + 1j * axis).ravel()
+        z = z[(np.abs(z) > 1) & (np.abs(z) < 2)]
+        window = np.sin(np.pi * (np.abs(z) - 1)) ** 2 / np.abs(z) ** (2 * power)
+    else:
+        count = _checks.integer("directions", directions, 1, 4096)
+        z, window = np.exp(1j * np.pi * np.arange(count) / count), np.ones(count)
+    weights = z**power * window / window.sum()
+    return correlator(first(z), second(0), estimator=estimator, weights=weights, **run)
+
+
+def three_point(
+    first: Operator,
+    second: Operator,
+    third: Operator,
+    powers: tuple[int, int, int],
+    *,
+    estimator: str = "conditional",
+    **run: Any,
+) -> Measurement:
+    """The coefficient of 1/(z₁₂ᵃ z₁₃ᵇ z₂₃ᶜ), on a unit triangle or on eight that fit the grid.
+
+    `powers` is (a, b, c). `estimator` and `run` are the options of `correlator`.
+    """
+    first, second, third = map(checked, ("first", "second", "third"), (first, second, third))
+    if _checks.array("powers", powers).shape != (3,):
+        raise InputError("`powers` must list three whole numbers, for z₁₂, z₁₃ and z₂₃.")
+    a, b, c = (_checks.integer("powers", power, -16, 16) for power in powers)
+    z1, z3 = np.array(1.0), np.exp(1j * np.pi / 3)
+    if _checks.choice("estimator", estimator, DEFAULTS) == "field":
+        turns = np.array([[1], [1j], [-1], [-1j]])
+        z1, z3 = 1.5 * turns, turns * np.array([0.75 + 1.25j, 0.75 - 1.25j])
+    weights = z1**a * (z1 - z3) ** b * (-z3) ** c / z3.size
+    return correlator(first(z1), second(0), third(z3), estimator=estimator, weights=weights, **run)
