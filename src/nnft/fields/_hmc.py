@@ -28,10 +28,17 @@ State = tuple[Array, Array]
 
 FIRST_STEPS = np.int64(4)
 _MOST_STEPS = 512
-_SHORTEST, _LONGEST = 0.75, 1.35
+_SHORTEST, _LONGEST = 0.88, 1.18  # in quarter turns, after which a free field is independent
 # Kicks at the two Gauss nodes of a step cancel the h² error that is linear in the interaction.
 _OUTER = 0.5 - 3**0.5 / 6
 _LEAST_ACCEPTANCE = 0.65
+
+
+def scaled(values: Array, factor: Any) -> Array:
+    """The product with a real factor, which XLA would first make complex."""
+    if jnp.iscomplexobj(values):
+        return lax.complex(values.real * factor, values.imag * factor)
+    return values * factor
 
 
 class Hamiltonian(sampling.Chain):
@@ -62,21 +69,23 @@ class Hamiltonian(sampling.Chain):
         length = _SHORTEST + (_LONGEST - _SHORTEST) * jnp.exp(-thresholds[0])
         h = math.pi / 2 * length / self.steps
         angles = h * jnp.array([1 - 2 * _OUTER, 2 * _OUTER, _OUTER])
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        sin, tan = jnp.sin(angles), jnp.tan(angles / 2)
 
-        def rotate(position: Array, velocity: Array, which: Any) -> tuple[Array, Array]:
-            c, s = cos[which], sin[which]
-            return c * position + s * velocity, c * velocity - s * position
-
+        # A rotation is three shears, which work in place. Those on either side of a kick join it.
         def kick(number: Array, motion: tuple[Array, Array]) -> tuple[Array, Array]:
             position, velocity = motion
-            which = jnp.where(number == 2 * self.steps - 1, 2, number % 2)
-            return rotate(position, velocity + h / 2 * self.acceleration(position), which)
+            before = jnp.where(number == 0, 2, 1 - number % 2)
+            after = jnp.where(number == 2 * self.steps - 1, 2, number % 2)
+            velocity += scaled(self.acceleration(position), h / 2) - scaled(
+                position, tan[before] + tan[after]
+            )
+            return position + scaled(velocity, sin[after]), velocity
 
         start = self.velocity(noise[4:])
-        position, velocity = lax.fori_loop(
-            jnp.zeros_like(self.steps), 2 * self.steps, kick, rotate(state[0], start, 2)
-        )
+        velocity = start - scaled(state[0], tan[2])
+        motion = state[0] + scaled(velocity, sin[2]), velocity
+        position, velocity = lax.fori_loop(jnp.zeros_like(self.steps), 2 * self.steps, kick, motion)
+        velocity -= scaled(position, tan[2])
         proposal = position, self.values(position)
         rise = self.energy(proposal, velocity) - self.energy(state, start)
         rise = jnp.where(jnp.isfinite(rise), rise, jnp.inf)

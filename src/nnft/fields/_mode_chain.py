@@ -14,7 +14,7 @@ from jaxtyping import PRNGKeyArray
 from nnft import sampling
 from nnft.fields._clusters import reflect_clusters
 from nnft.fields._expect import multiply
-from nnft.fields._hmc import FIRST_STEPS, Hamiltonian, State, region_averages
+from nnft.fields._hmc import FIRST_STEPS, Hamiltonian, State, region_averages, scaled
 from nnft.fields._mode_net import TorusNet
 from nnft.fields._potential import Potential, Quartic, along_rays, energy_density
 from nnft.sampling import Estimate, Records
@@ -133,7 +133,7 @@ class ModeChain(Hamiltonian):
 
     def velocity(self, noise: Array) -> Array:
         waves = self._transform(noise.reshape(self.components, *self.grid))
-        return waves * jnp.sqrt(self._mobility / self.cell)
+        return scaled(waves, jnp.sqrt(self._mobility / self.cell))
 
     def _field(self, values: Array) -> Array:
         return values[0] if self.components == 1 else jnp.moveaxis(values, 0, -1)
@@ -144,7 +144,7 @@ class ModeChain(Hamiltonian):
     def acceleration(self, position: Array) -> Array:
         values = self.values(position)
         force = self.shift * values - jax.grad(self._potential)(values)
-        return self._mobility * self._transform(force)
+        return scaled(self._transform(force), self._mobility)
 
     def energy(self, state: State, velocity: Array) -> Array:
         quadratic = self.inverse_spectrum * _power(state[0])
