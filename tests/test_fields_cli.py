@@ -64,6 +64,7 @@ def test_the_page_of_a_transition(run, pictures, monkeypatch):
     helicity = fields.XY(4, 1.1).run().helicity * np.ones((2, 2))
     found = fields.Transition(
         helicity[0, 0] * 0 + 1.2,
+        0.003,
         (4, 4),
         np.array([1.1, 1.3]),
         helicity,

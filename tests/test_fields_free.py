@@ -162,12 +162,12 @@ def test_shallow_nets(case):
     two, four = case["value"]
     assert nnft.correlator(net, x)[0, 1] == pytest.approx(two, abs=1e-9)
     assert_within_errors(nnft.measure(net, x, 4, 200_000, at=ALL), four)
-    if case["name"] == "relu_net":  # its integral is slow to compile; examples/fields.py has it
+    rough = case["name"] == "relu_net"  # its reference is rounded
+    assert nnft.correlator(net, x, 4, at=ALL)[0] == pytest.approx(four, abs=1e-4 if rough else 1e-6)
+    if rough:
         assert_within_errors(nnft.measure(net, x, 2, 50_000, estimator="plain")[0, 1], two)
         with pytest.raises(NoTheoryError):
             nnft.correlator(net, x, 6)
-    else:
-        assert nnft.correlator(net, x, 4, at=ALL)[0] == pytest.approx(four, abs=1e-6)
 
 
 def test_a_users_own_network():

@@ -57,7 +57,7 @@ def test_spin_waves_alone_decay_as_a_power_at_every_stiffness():
 
 @dataclass
 class Kosterlitz:
-    """A model that follows the flow dx/d ln L = −(x² + c) exactly, with c = 3(1.3 − K)."""
+    """A model that follows the flow dx/d ln L = −(x² + x³/2 + c) exactly, with c = 3(1.3 − K)."""
 
     size: int
     stiffness: float
@@ -65,9 +65,9 @@ class Kosterlitz:
     def run(self, steps, seed, warmup):
         x, c, span = 0.3 + self.stiffness - 1.3, 3 * (1.3 - self.stiffness), math.log(self.size / 8)
         for _ in range(2000):
-            x = max(x - (x * x + c) * span / 2000, -2)
+            x = max(x - (x * x * (1 + x / 2) + c) * span / 2000, -2)
         noise = np.random.default_rng(seed).normal(size=(8, steps))
-        return SimpleNamespace(history={"helicity": (x + 2) / np.pi + 0.1 * noise})
+        return SimpleNamespace(history={"helicity": 0.6365082 + 0.3188995 * x + 0.1 * noise})
 
 
 def test_the_search_finds_a_transition_that_it_was_not_told():
@@ -75,6 +75,8 @@ def test_the_search_finds_a_transition_that_it_was_not_told():
     assert_within_errors(found.stiffness, 1.3)
     assert found.stiffness.error <= 4e-4 and found.stiffness.reliable
     assert_within_errors(found.temperature, 1 / 1.3)
+    assert 4 * found.stiffness.error < found.systematic < 0.005  # the cubic term matters
+    assert str(found.stiffness) in str(found)
     with pytest.raises(NumericalError, match="No transition"):
         fields.locate_transition(Kosterlitz, between=(1.5, 2.0))
 

@@ -37,20 +37,21 @@ class Hidden(NamedTuple):
         phase = np.hstack([self.phase, 0.25 - self.phase])
         return Hidden(np.hstack([self.frequency, -self.frequency]), weight, phase, False)
 
-    def waves(self, z: np.ndarray) -> np.ndarray:
-        """cos and sin of θ(z) + χ, of shape (draws, points, 2, neurons), at z[draws, points].
+    def angles(self, z: np.ndarray) -> np.ndarray:
+        """θ(z) + χ, of shape (draws, points, neurons), at z[draws, points].
 
-        They have the precision of the frequencies. Large angles are first reduced in float64.
+        They have the precision of the frequencies. Large ones are first reduced in float64.
         """
         draws, count = self.frequency.shape
-        real, imaginary = (
-            np.array(part, order="K") for part in (self.frequency.real, self.frequency.imag)
-        )
-        waves = np.empty(
-            (draws, z.shape[1], 2, count), real.dtype, "F" if count < FEW_NEURONS else "C"
+        real, imaginary = (np.array(part) for part in (self.frequency.real, self.frequency.imag))
+        angles = np.empty(
+            (draws, z.shape[1], count), real.dtype, "F" if count < FEW_NEURONS else "C"
         )
         z = z / np.pi
-        large = max(np.abs(real).max(), np.abs(imaginary).max()) * np.abs(z).max() > _MOST_TURNS
+        large = (
+            z.any()
+            and max(np.abs(real).max(), np.abs(imaginary).max()) * np.abs(z).max() > _MOST_TURNS
+        )
         z = z.astype(complex if large else self.frequency.dtype)
         for index, point in enumerate(z.T[:, :, None]):
             turns = self.phase
@@ -61,10 +62,8 @@ class Hidden(NamedTuple):
                     turns -= imaginary * point.imag
                 if large:
                     turns -= np.rint(turns)
-            angle = np.multiply(turns, 2 * np.pi, dtype=real.dtype)
-            np.cos(angle, out=waves[:, index, 0])
-            np.sin(angle, out=waves[:, index, 1])
-        return waves
+            np.multiply(turns, 2 * np.pi, out=angles[:, index])
+        return angles
 
 
 def check_cutoffs(uv: float | None, ir: float | None) -> None:

@@ -26,9 +26,7 @@ class SampledKernels:
         self, networks: Networks, hidden: Mapping[Species, Hidden], points: Sequence[np.ndarray]
     ) -> None:
         self.networks, self.hidden, self.points = networks, hidden, points
-        self._waves: dict[tuple[Species, int], np.ndarray] = {}
-        self._grams: dict[tuple[Species, int, int, int], np.ndarray] = {}
-        self._kernels: dict[Hashable, np.ndarray] = {}
+        self._known: dict[Hashable, np.ndarray] = {}
 
     def constant(self, species: Species) -> float:
         return self.networks[species].constant
@@ -37,56 +35,67 @@ class SampledKernels:
         kernels = [self._kernel(pair) for pair in pairs]
         return math.prod(kernels[1:], start=kernels[0]) if kernels else 1
 
-    def waves(self, species: Species, slot: int) -> np.ndarray:
-        if (species, slot) not in self._waves:
-            z = self.points[slot]
-            self._waves[species, slot] = self.hidden[species].waves(z.reshape(len(z), -1))
-        return self._waves[species, slot]
+    def wave(self, species: Species, slot: int, sine: int) -> np.ndarray:
+        """cos or sin of θ + χ, of shape (draws, points, neurons)."""
+        known, z = self._known, self.points[slot]
+        if (species, slot) not in known:
+            known[species, slot] = self.hidden[species].angles(z.reshape(len(z), -1))
+        if (species, slot, sine) not in known:
+            known[species, slot, sine] = (np.sin if sine else np.cos)(known[species, slot])
+        return known[species, slot, sine]
 
     def _kernel(self, pair: Pair) -> np.ndarray:
         (i, a), (j, b) = pair
         key = i, j, a.species, a.name, a.order, b.name, b.order, a.metric  # components share it
-        if key not in self._kernels:
+        if key not in self._known:
             matrix, power = contraction(a, b)
             if self.hidden[a.species].paired:  # the opposite neuron swaps cos and sin
                 matrix = matrix + (-1) ** power * matrix[::-1, ::-1]
             if self.points[i].size < self.points[j].size:
                 i, j, matrix = j, i, matrix.T
-            gram = self._gram(a.species, i, j, power)
-            entries = zip(*matrix.nonzero(), strict=True)
-            table: Any = sum(matrix[s, t] * gram[:, :, s, :, t] for s, t in entries)
-            self._kernels[key] = table[:, self._places(i), self._places(j)]
-        return self._kernels[key]
+            table = self._form(a.species, i, j, matrix, power)
+            if self.points[j][0].size == 1:
+                self._known[key] = table.reshape(-1, *self.points[i].shape[1:])
+            else:
+                self._known[key] = table[:, self._places(i), self._places(j)]
+        return self._known[key]
 
     def _places(self, slot: int) -> np.ndarray:
         z = self.points[slot][0]
         return np.arange(z.size).reshape(z.shape)
 
-    def _gram(self, species: Species, i: int, j: int, power: int) -> np.ndarray:
-        """Σ w Wᵖ X(z) X(z′), of shape (draws, points, 2, points, 2)."""
-        key = species, i, j, power
-        if key not in self._grams:
-            hidden, left, right = self.hidden[species], *(self.waves(species, s) for s in (i, j))
-            unit = self.networks[species].uv  # which keeps powers of W within float32
-            varying = [hidden.frequency * unit] * power + [hidden.weight] * bool(
-                np.ndim(hidden.weight)
-            )
-            if varying:
-                weight = math.prod(varying[1:], start=varying[0])[:, None, None]
-                gram = _inner(left, right * weight.real) + 1j * _inner(left, right * weight.imag)
-            else:
-                gram = _inner(left, right)
-            gram *= unit**-power * (1 if np.ndim(hidden.weight) else hidden.weight)
-            self._grams[key] = gram
-        return self._grams[key]
+    def _form(self, species: Species, i: int, j: int, matrix: np.ndarray, power: int) -> np.ndarray:
+        """Σ w Wᵖ X(zᵢ)·M·X(zⱼ), of shape (draws, points, points). Only the waves it needs are made."""
+        hidden = self.hidden[species]
+        unit = self.networks[species].uv  # which keeps powers of W within float32
+        varying = [hidden.frequency * unit] * power if power else []
+        varying += [hidden.weight] if np.ndim(hidden.weight) else []
+        weight = math.prod(varying[1:], start=varying[0])[:, None] if varying else 1
+        parts = []
+        for left, row in enumerate(matrix.tolist()):
+            if waves := [entry * self.wave(species, j, s) for s, entry in enumerate(row) if entry]:
+                right = sum(waves[1:], start=waves[0])
+                parts.append(
+                    _inner(self.wave(species, i, left), right * weight if varying else right)
+                )
+        scale = np.float64(unit) ** -power * (1 if np.ndim(hidden.weight) else hidden.weight)
+        return scale * sum(parts[1:], start=parts[0])
 
 
 def _inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    draws, count = len(left), left.shape[-1]
-    if count < FEW_NEURONS:
-        return np.einsum("dpsn,dqtn->dpsqt", left, right, order="F").astype(float)
-    table = left.reshape(draws, -1, count) @ right.reshape(draws, -1, count).mT
-    return table.reshape(*left.shape[:3], *right.shape[1:3]).astype(float)
+    """The sum over neurons, for each pair of points. Only `right` may be complex."""
+    if left.shape[-1] >= FEW_NEURONS:
+        if not np.iscomplexobj(right):
+            return left @ right.mT
+        # Side by side, the real and imaginary parts are the columns of one real product.
+        columns = np.ascontiguousarray(right.mT).view(left.dtype)
+        return (left @ columns).view(right.dtype)
+    table = np.zeros((*left.shape[:2], right.shape[1]), right.dtype, "F")
+    for part in ("real", "imag")[: 1 + np.iscomplexobj(right)]:
+        setattr(
+            table, part, np.einsum("dpn,dqn->dpq", left, np.array(getattr(right, part)), order="F")
+        )
+    return table
 
 
 def plain(expansion: Expansion, kernels: SampledKernels, rng: np.random.Generator) -> Any:
@@ -104,9 +113,9 @@ def plain(expansion: Expansion, kernels: SampledKernels, rng: np.random.Generato
         plus, minus = leg.factor.modes(hidden.frequency)
         up = 0 if plus is None else plus * amplitude
         down = 0 if minus is None else minus * amplitude.conj()
-        coefficients = np.stack([up + down, 1j * (up - down)], axis=1)
-        values = np.einsum("dpsn,dsn->dp", kernels.waves(species, leg.slot), coefficients)
-        return values.reshape(-1, *kernels.points[leg.slot].shape[1:])
+        cos, sin = (kernels.wave(species, leg.slot, sine) for sine in (0, 1))
+        values = _inner(cos, (up + down)[:, None]) + 1j * _inner(sin, (up - down)[:, None])
+        return values.astype(complex).reshape(-1, *kernels.points[leg.slot].shape[1:])
 
     @cache
     def ordered(slot: int, monomial: Monomial) -> Any:

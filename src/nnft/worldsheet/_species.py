@@ -1,9 +1,10 @@
 """The four kinds of network, their elementary fields and the kernels between those."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -108,9 +109,10 @@ class Factor(NamedTuple):
         index = f"[{self.component}]" if len(self.species.signature) > 1 else ""
         return "∂" * self.order + self.name + index
 
-    def modes(self, frequency: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+    def modes(self, frequency: np.ndarray) -> tuple[Any, Any]:
         """A bosonic field is Σ √w (plus · a e^{i(θ+χ)} + minus · ā e^{−i(θ+χ)})."""
-        plus, minus = (1j * frequency) ** self.order, (-1j * frequency) ** self.order
+        plus: Any = math.prod([1j * frequency] * self.order)  # a complex power is slow
+        minus = -plus if self.order % 2 else plus
         if self.name == "φ":
             scale = (0.5 * self.metric + 0j) ** 0.5
             return scale * plus, scale * minus
