@@ -47,7 +47,10 @@ def test_measured_beside_exact(run, pictures, tmp_path, line, exact, count):
 
 
 def test_an_unconverged_lattice_is_flagged_and_still_saved(run, pictures, tmp_path):
-    status, out, _ = run("phi4 --size 3 --steps 16 --keep 2 --save run.npz --out page.html")
+    line = "phi4 --size 3 --steps 16 --keep 2 --save run.npz --checkpoint run.ckpt"
+    status, out, _ = run(f"{line} --out page.html")
+    assert out.startswith(run(line)[1].rstrip())
+    assert "differs in `coupling`" in run(f"{line} --coupling 3")[2]
     assert status == 1 and "Do not trust" in out and "not converged" in out
     with np.load(tmp_path / "run.npz") as saved:
         assert saved["configurations/phi"].shape == (64, 2, 3, 3)
@@ -72,6 +75,7 @@ def test_the_page_of_a_transition(run, pictures, monkeypatch):
         np.ones(2, bool),
     )
     monkeypatch.setattr(_field_chains.fields, "locate_transition", lambda *_, **__: found)
+    monkeypatch.setattr(_field_chains, "_PAGE_STEPS", 64)
     status, out, _ = run("xy --model cosine --out page.html")
     assert status == 1 and "DISAGREE" in out
     assert len(pictures) == 3 and all(map(has_content, pictures))
@@ -92,6 +96,8 @@ def test_the_page_of_a_transition(run, pictures, monkeypatch):
         ("xy --steps 100", "Leave out --steps"),
         ("duality --radius 0", "radius"),
         ("duality --out page.txt", ".html"),
+        ("cft --out page.html --checkpoint page.html", "another option's file"),
+        ("xy --workers 2 --scheduler node:1", "not both"),
     ],
 )
 def test_mistakes_get_one_message(run, line, message):

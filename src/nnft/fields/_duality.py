@@ -16,7 +16,7 @@ from scipy.special import ndtri
 
 from nnft import _checks
 from nnft._files import PathLike
-from nnft._terminal import Shown
+from nnft._terminal import Brief, Shown
 from nnft.algebra._waves import cos_turns
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
@@ -151,8 +151,8 @@ def _sector_sums(boson: CompactBoson, excess: Array, key: PRNGKeyArray, cycles: 
     return jnp.stack([weight, (w == 0) & (j == 0), weight * w * w])
 
 
-@dataclass(frozen=True)
-class Duality(Shown):
+@dataclass(frozen=True, repr=False)
+class Duality(Shown, Brief):
     """Independent samples at the radii R and 1/R."""
 
     direct: Sectors

@@ -78,6 +78,10 @@ class Massive(Spectrum):
         y = np.arange(*self._log_delays, _STEP)
         return np.exp(y), _STEP * self._density(y)
 
+    @property
+    def variance(self) -> float:
+        return float(self.at_zero)
+
     def frequencies(self, normals: Array) -> tuple[Array, Array]:
         return _draw(self.log_std, self.at_zero, normals)
 

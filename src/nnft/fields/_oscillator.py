@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
 from nnft import _checks, sampling
-from nnft._terminal import Shown
+from nnft._terminal import Brief, Shown
 from nnft.errors import NumericalError
 from nnft.fields import _arguments as arguments
 from nnft.fields._interacting import MOST_SEPARATIONS, Interacting
@@ -23,8 +23,8 @@ _MOST_STATES = 2000
 _COLD = 4.0
 
 
-@dataclass(frozen=True, eq=False)
-class Levels(Shown):
+@dataclass(frozen=True, eq=False, repr=False)
+class Levels(Shown, Brief):
     """The oscillator solved by diagonalising its Hamiltonian."""
 
     energies: np.ndarray
@@ -87,7 +87,7 @@ class Oscillator(Interacting):
         if modes is None:
             points = 4 * max(math.ceil(1.999 * self.beta * self.frequency), 8) + 1
             # Few sizes of grid, so that a new coupling seldom compiles.
-            grid = min(size << math.ceil(math.log2(points / size)) for size in (2, 3))
+            grid = min(size << math.ceil(math.log2(points / size)) for size in (8, 9, 12))
             modes = (grid - 1) // 4
         self.field = ModeNet(self.beta, modes, self.mass)
         shift = coupling * self._tail(np.zeros(1))[0] / 2

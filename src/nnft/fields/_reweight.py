@@ -14,7 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from nnft import _checks, sampling
 from nnft._checks import Memory
-from nnft._terminal import Shown, table
+from nnft._terminal import Brief, Shown, table
 from nnft.errors import InputError, NumericalError
 from nnft.sampling import FEWEST_EFFECTIVE, Cost, Estimate, Named
 
@@ -23,8 +23,8 @@ _FORBIDDEN = 1e300  # stands for an infinite action, since draws must be finite
 Record = Callable[[PRNGKeyArray], tuple[Array, dict[str, Array]]]
 
 
-@dataclass(frozen=True, eq=False)
-class Reweighted(Named, Shown):
+@dataclass(frozen=True, eq=False, repr=False)
+class Reweighted(Shown, Brief, Named):
     """Each observable is an `Estimate`, found as `result.name` or `result["name"]`."""
 
     effective_samples: float

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr, stdtrit
 
 from nnft import _checks
-from nnft._terminal import Shown
+from nnft._terminal import Brief, Shown
 from nnft.algebra import packed_entries, packed_size
 from nnft.errors import InputError
 from nnft.fields._expect import expect, multiply, padded, parts
@@ -22,8 +22,8 @@ _MOST_MOMENTS = 5000
 _DEGREES_OF_FREEDOM = 63
 
 
-@dataclass(frozen=True)
-class SymmetryTest(Shown):
+@dataclass(frozen=True, repr=False)
+class SymmetryTest(Shown, Brief):
     """Whether a transformation left every moment as it was."""
 
     holds: bool | None

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnft import _checks, sampling
 from nnft._files import PathLike
-from nnft._terminal import Shown
+from nnft._terminal import Brief, Shown
 from nnft.errors import ConvergenceWarning, InputError, NumericalError, PrecisionWarning
 from nnft.fields import _arguments as arguments
 from nnft.fields._planar import Planar
@@ -22,8 +22,8 @@ _SEARCH_STEPS, _FIT_STEPS = 256, 1024
 _MOST_GROWTH = 4
 
 
-@dataclass(frozen=True, eq=False)
-class Transition(Shown):
+@dataclass(frozen=True, eq=False, repr=False)
+class Transition(Shown, Brief):
     """Where the helicity modulus flows as it must at the transition."""
 
     stiffness: Estimate

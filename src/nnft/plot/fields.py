@@ -7,12 +7,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
+from nnft import _checks
+from nnft.errors import InputError
 from nnft.plot._style import BLUE, GREEN, GREY, INK, ORANGE, RED, label, log_range, measured
 from nnft.sampling import Estimate
 
 _COLOURS = BLUE, RED, GREEN, ORANGE
 _LINE_STYLES = "-", "--", ":", "-."
 _MOST_ARROWS = 32
+
+__all__ = ["Series", "angles", "curves", "sample", "traces"]
 
 
 class Series(NamedTuple):
@@ -26,7 +30,22 @@ class Series(NamedTuple):
 def curves(
     ax: Axes, series: Sequence[Series], title: str, x: str, y: str, *, log: bool = False
 ) -> None:
-    """Measurements beside theory, such as a propagator or the helicity modulus."""
+    """Measurements beside theory, such as a propagator or the helicity modulus.
+
+    Args:
+        ax: Where to draw.
+        series: The lines and the measured points.
+        title: The title.
+        x: The label of the horizontal axis.
+        y: That of the vertical axis.
+        log: Whether the vertical axis is logarithmic.
+    """
+    _check_axes(ax)
+    if not (isinstance(series, Sequence) and series and all(isinstance(s, Series) for s in series)):
+        raise InputError("`series` must be a list of Series(name, x, y).")
+    for own in series:
+        if _array("A Series' x", own.x, 1).shape != np.shape(getattr(own.y, "value", own.y)):
+            raise InputError(f"The Series {own.name!r} must have one y for each x.")
     points = [s for s in series if isinstance(s.y, Estimate)]
     lines = [s for s in series if not isinstance(s.y, Estimate)]
     for index, line in enumerate(lines):
@@ -49,6 +68,8 @@ def curves(
 
 def sample(ax: Axes, values: np.ndarray, spacing: float, title: str) -> None:
     """A field on a grid: a line in one dimension, and otherwise a map of the first two axes."""
+    _check_axes(ax)
+    values, spacing = _array("values", values), _checks.real("spacing", spacing, 1e-100)
     if values.ndim == 1:
         ax.plot(spacing * np.arange(len(values)), values, color=BLUE, lw=1)
         label(ax, title, "x", "φ")
@@ -61,6 +82,9 @@ def sample(ax: Axes, values: np.ndarray, spacing: float, title: str) -> None:
 
 def angles(ax: Axes, theta: np.ndarray, title: str, charges: np.ndarray | None = None) -> None:
     """A map of angles on a torus, with spins as arrows and vortices as dots, given `charges`."""
+    _check_axes(ax)
+    theta = _array("theta", theta, 2)
+    charges = None if charges is None else _array("charges", charges, 2)
     _map(ax, theta % (2 * np.pi), 1, "θ", cmap="twilight", vmin=0, vmax=2 * np.pi, alpha=0.75)
     if charges is None:
         ax.set(xticks=[], yticks=[])
@@ -81,9 +105,22 @@ def angles(ax: Axes, theta: np.ndarray, title: str, charges: np.ndarray | None =
 
 def traces(ax: Axes, history: np.ndarray, name: str) -> None:
     """The start of a few chains' records, which should overlap and show no drift."""
+    _check_axes(ax)
+    history = _array("history", history, 2)
     for chain, colour in zip(history[:, :300], _COLOURS[:3], strict=False):
         ax.plot(chain, color=colour, lw=0.7, alpha=0.85)
     label(ax, "The chains, after their warm-up", "step", name)
+
+
+def _check_axes(ax: Axes) -> None:
+    _checks.instance("ax", ax, Axes, "one matplotlib axis, such as plot.new_axes()[0]")
+
+
+def _array(name: str, value: ArrayLike, axes: int | None = None) -> np.ndarray:
+    array = _checks.array(name, value)
+    if not array.size or array.ndim != (axes or max(array.ndim, 1)):
+        raise InputError(f"`{name}` must have {axes or 'some'} axes of data, not {array.shape}.")
+    return array
 
 
 def _map(ax: Axes, plane: np.ndarray, spacing: float, name: str, **style: Any) -> None:

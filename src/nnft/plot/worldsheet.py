@@ -6,15 +6,28 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
+from nnft.errors import InputError
 from nnft.plot.fields import Series, curves
 from nnft.sampling import stack
 from nnft.worldsheet import Measurement
+
+__all__ = ["against", "width_scan"]
+
+
+def _check(found: Sequence[Measurement]) -> None:
+    if not (
+        isinstance(found, Sequence)
+        and found
+        and all(isinstance(m, Measurement) and not m.shape for m in found)
+    ):
+        raise InputError("`found` must be a list of worldsheet measurements, each of one number.")
 
 
 def against(
     ax: Axes, x: ArrayLike, found: Sequence[Measurement], title: str, x_name: str, y_name: str
 ) -> None:
     """Measurements over their regulated targets and the values without cutoffs."""
+    _check(found)
     series = [
         Series("with these cutoffs", x, [point.target for point in found]),
         Series("exact", x, [np.real(point.exact) for point in found]),
@@ -25,6 +38,7 @@ def against(
 
 def width_scan(ax: Axes, found: Sequence[Measurement], name: str = "c") -> None:
     """Measurements at several widths against 1/width, with the line to infinite width."""
+    _check(found)
     first, inverse = found[0], [1 / point.networks[0].count for point in found]
     line = [0, *inverse], [np.real(first.regulated), *(point.target for point in found)]
     order = np.argsort(line[0])

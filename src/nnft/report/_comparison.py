@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnft._terminal import Shown, paragraphs, table, wrap
+from nnft._terminal import Brief, Shown, paragraphs, table, wrap
 from nnft.errors import NnftWarning
 from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
 from nnft.sampling import Estimate, long_job
@@ -45,8 +45,8 @@ class Panels(NamedTuple):
     """Fills two axes. It runs only for a page, and may sample what it needs."""
 
 
-@dataclass(frozen=True)
-class Comparison(Shown):
+@dataclass(frozen=True, repr=False)
+class Comparison(Shown, Brief):
     """A table of measurements, with the exact value wherever one is known."""
 
     command: str

@@ -14,6 +14,7 @@ _MODELS = {"villain": fields.Villain, "cosine": fields.XY}
 _NAMES = {"villain": "Villain network", "cosine": "cosine XY model"}
 _SIZES = {"villain": (8, 32), "cosine": (16, 48)}
 _ACCEPTED = {"villain": 0.752, "cosine": 1.1199}  # values of K_c; they do not enter the search
+_PAGE_STEPS = 512
 _DOTS = "Orange dots are vortices and green ones antivortices."
 
 
@@ -212,7 +213,9 @@ def transition(model: str, sizes: tuple[int, int] | None, atol: float, seed: int
         ]
         for column, size in enumerate(found.sizes):
             models = [make(size, critical * share) for share in shares]
-            runs = [m.run(512, seed + i, warmup=128) for i, m in enumerate(models)]
+            runs = [
+                m.run(_PAGE_STEPS, seed + i, warmup=_PAGE_STEPS // 4) for i, m in enumerate(models)
+            ]
             near = [found.helicity[i, column] for i in np.flatnonzero(found.fitted)]
             where = [*(critical * shares), *found.couplings[found.fitted]]
             series.append(

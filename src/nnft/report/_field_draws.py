@@ -117,10 +117,8 @@ def cft(
             Series("measured", seconds + 1, sign * found[:, 0]),
         ]
         curves(left, series, "Two-point function", "r", "|⟨12⟩|", log=True)
-        (u, v), at = (
-            np.transpose([fields.cross_ratios(placed(s)) for s in fine]),
-            [fields.cross_ratios(placed(s))[0] for s in seconds],
-        )
+        u, v = np.transpose([fields.cross_ratios(placed(s)) for s in fine])
+        at = [fields.cross_ratios(placed(s))[0] for s in seconds]
         g = found[:, 3] / (found[:, 0] * found[:, 1])
         if width is None:
             terms = [fields.conformal_block(dim, -2 * j, u, v) for j in range(len(coefficients))]

@@ -65,7 +65,7 @@ class SampledKernels:
         return np.arange(z.size).reshape(z.shape)
 
     def _form(self, species: Species, i: int, j: int, matrix: np.ndarray, power: int) -> np.ndarray:
-        """Σ w Wᵖ X(zᵢ)·M·X(zⱼ), of shape (draws, points, points). Only the waves it needs are made."""
+        """Σ w Wᵖ X(zᵢ)·M·X(zⱼ), of shape (draws, points, points), from the waves it needs."""
         hidden = self.hidden[species]
         unit = self.networks[species].uv  # which keeps powers of W within float32
         varying = [hidden.frequency * unit] * power if power else []

@@ -109,9 +109,11 @@ def _cell_shares(short: float, long: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _spectrum(factor: Factor, table: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
-    if factor.name == "φ":
-        return _lattice_modes(factor) * (table + mirrored)
-    return _lattice_modes(factor) * (table if factor.name == "β" else mirrored)
+    amplitudes = (
+        table + mirrored if factor.name == "φ" else table if factor.name == "β" else mirrored
+    )
+    # `*` would swap its operands to reuse a temporary, and so round by the state of the cache.
+    return np.multiply(_lattice_modes(factor), amplitudes)
 
 
 @lru_cache(maxsize=32)
