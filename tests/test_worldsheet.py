@@ -203,6 +203,7 @@ T = BOSON.stress_tensor
         (lambda: ws.correlator(BOSON.vertex(1)(0), BOSON.vertex(-0.5)(1)), "not conserved"),
         (lambda: ws.mandelstam(np.eye(4)), "not conserved"),
         (lambda: ws.veneziano(-0.5, -3), "diverges"),
+        (lambda: ws.veneziano(-1.001, -3), "nearly diverges"),
         (lambda: ws.virasoro_shapiro(-7, -7), "diverges"),
         (lambda: ws.four_gluons(1, -1), "diverges"),
         (lambda: ws.veneziano(-3, -2.5, width=64), "bias"),

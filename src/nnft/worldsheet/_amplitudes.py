@@ -14,7 +14,14 @@ from nnft.errors import InputError
 from nnft.sampling import Executor, long_job
 from nnft.worldsheet._free import FreeBoson, Majorana
 from nnft.worldsheet._measurement import Measurement
-from nnft.worldsheet._moduli import Integral, integrate, interval, plane, short_length
+from nnft.worldsheet._moduli import (
+    SMALLEST_POWER,
+    Integral,
+    integrate,
+    interval,
+    plane,
+    short_length,
+)
 
 _PREFACTOR = (64, 32), 0.25, 1000
 
@@ -142,9 +149,14 @@ def _exponents(e12: float, e23: float, e13: float) -> np.ndarray:
 
 
 def _converges(region: str, given: dict[str, Any], *powers: float) -> None:
+    values = ", ".join(f"{name} = {value:.9g}" for name, value in given.items())
     if min(powers) <= 0:
-        values = ", ".join(f"{name} = {value:g}" for name, value in given.items())
         raise InputError(
             f"The integral over the worldsheet diverges at {values}, where two vertex operators "
             f"meet. Choose {region}; other values need an analytic continuation."
+        )
+    if min(powers) < SMALLEST_POWER:
+        raise InputError(
+            f"At {values} the integral so nearly diverges that much of it lies below any cutoff. "
+            f"Move further into the region {region}."
         )

@@ -17,6 +17,8 @@ from nnft.worldsheet._sampled import Networks, SampledKernels
 from nnft.worldsheet._targets import MeanKernels
 from nnft.worldsheet._wick import Expansion
 
+SMALLEST_POWER = 0.05
+"""An endpoint that behaves as r^0.05 loses a quarter of itself below the shortest length."""
 _LARGEST_BATCH, _FEWEST_BATCHES = 64, 16
 _GOLDEN = (5**0.5 - 1) / 2
 _NODES, _NEURONS_AT_ONCE = 3 * 2**13, 2**17

@@ -111,7 +111,7 @@ def plain(expansion: Expansion, kernels: SampledKernels, rng: np.random.Generato
         species, hidden = leg.factor.species, kernels.hidden[leg.factor.species]
         amplitude = outputs[species, leg.factor.component] * hidden.weight**0.5
         plus, minus = leg.factor.modes(hidden.frequency)
-        up = 0 if plus is None else plus * amplitude
+        up: Any = 0 if plus is None else plus * amplitude
         down = 0 if minus is None else minus * amplitude.conj()
         cos, sin = (kernels.wave(species, leg.slot, sine) for sine in (0, 1))
         values = _inner(cos, (up + down)[:, None]) + 1j * _inner(sin, (up - down)[:, None])

@@ -15,7 +15,7 @@ from nnft.worldsheet._coefficients import three_point, two_point
 from nnft.worldsheet._correlator import correlator
 from nnft.worldsheet._free import BetaGamma, FreeBoson, Theory
 from nnft.worldsheet._measurement import Measurement
-from nnft.worldsheet._moduli import Integral, integrate, interval, short_length
+from nnft.worldsheet._moduli import SMALLEST_POWER, Integral, integrate, interval, short_length
 from nnft.worldsheet._neurons import Width
 from nnft.worldsheet._ope import normal_product, ope
 from nnft.worldsheet._operators import Insertion, Operator, checked, finite
@@ -130,9 +130,9 @@ class WZW(Theory):
         It has networks of its own, because exponentials need a far shorter UV length.
         """
         x, kappa = _checks.real("x", x, 1e-3, 0.999), self._kappa
-        if self.algebra != "su2" or kappa <= 1:
+        if self.algebra != "su2" or kappa * (1 - SMALLEST_POWER) < 1:
             raise InputError(
-                "The block is built for su2 above level −1, where its screening integral converges."
+                "The block is built for su2 from level −0.94 on. At −1 its screening integral diverges."
             )
         a, spins = 1 - 1 / kappa, np.array([0.5, -1, 0.5, 0.5])
         exact = x ** (1 - 1.5 / kappa) * (1 - x) ** (0.5 / kappa) * special.beta(a, a)
