@@ -89,10 +89,10 @@ def amplitudes() -> Iterator[Line]:
 
 
 def field() -> Iterator[Line]:
-    yield Line("boson_c_field_average", ws.FreeBoson().central_charge("field", samples=1000), 0.004)
-    yield Line("su(2) c, level 1", ws.WZW("su2", 1).central_charge("field", samples=1900), 0.01)
+    yield Line("boson_c_field_average", ws.FreeBoson().central_charge("field", samples=800), 0.004)
+    yield Line("su(2) c, level 1", ws.WZW("su2", 1).central_charge("field", samples=1200), 0.01)
     model, run = ws.WZW("su2", 3), {"estimator": "field", "samples": 200}
-    yield Line("su2_c_field_average", model.central_charge("field", samples=1600), 0.01)
+    yield Line("su2_c_field_average", model.central_charge("field", samples=1000), 0.01)
     yield Line("su2_level_ef_field_average", model.measured_level("e", "f", **run))
     yield Line("su2_level_hh_field_average", model.measured_level("h", "h", **run))
     yield Line("su2_hef_field_average", model.structure_constant("h", "e", "f", **run))

@@ -1,6 +1,5 @@
 """Swendsen–Wang reflections of a lattice field, which remove most of the critical slowing down."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
@@ -19,10 +18,13 @@ def reflect_clusters(key: PRNGKeyArray, phi: Array) -> Array:
         normal = sampling.normal(sampling.next_key(key), (components,), phi.dtype)
         normal = (normal / jnp.linalg.norm(normal)).reshape(-1, *[1] * len(shape))
         along = (normal * phi).sum(0)
-    words = jax.random.bits(key, (len(shape), *shape), jnp.uint32)
+    uniform = sampling.uniform_pairs(key, -(-len(shape) * along.size // 2))
+    uniform = uniform.ravel()[: len(shape) * along.size].reshape(-1, *shape)
     products = jnp.stack([along * jnp.roll(along, -1, axis) for axis in range(len(shape))])
-    bonds = (words >> 1).astype(jnp.int32) * 2.0**-31 >= jnp.exp(-2 * products)
-    flipped = (words[0] & 1).ravel()[label_clusters(bonds)].reshape(shape) == 1
+    bonds = uniform >= jnp.exp(-2 * products)
+    # The last of a number's 32 bits all but never decides its bond, so it can serve as a coin.
+    coins = (uniform[0] * 2**32).astype(jnp.int64) % 2 == 1
+    flipped = coins.ravel()[label_clusters(bonds)].reshape(shape)
     return phi - jnp.where(flipped, 2 * along, 0) * (normal if components > 1 else 1)
 
 

@@ -3,11 +3,9 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import PRNGKeyArray
 
 from nnft import _checks, sampling
 from nnft._files import PathLike
@@ -99,10 +97,3 @@ def differences(angles: Array) -> Array:
 def curl(links: Array) -> Array:
     """The sum of a link field round each plaquette."""
     return links[0] + jnp.roll(links[1], -1, 0) - jnp.roll(links[0], -1, 1) - links[1]
-
-
-def uniform_pairs(key: PRNGKeyArray, count: int) -> Array:
-    """Uniform numbers of 32 bits, shape (2, count): one run of the cipher gives two."""
-    words = jax.random.bits(key, (count,), jnp.uint64)
-    mantissas = jnp.stack([words >> 12, words << 20]) & np.uint64(0x000F_FFFF_FFF0_0000)
-    return jax.lax.bitcast_convert_type(mantissas | np.uint64(0x3FF0_0000_0008_0000), float) - 1

@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from nnft import sampling
 from nnft.algebra._waves import cos_turns
-from nnft.fields._planar import Planar, curl, differences, uniform_pairs
+from nnft.fields._planar import Planar, curl, differences
 
 _NEGLIGIBLE_ACTION = 23.0
 _SWEEPS, _JUMPS = 2, 4
@@ -105,7 +105,7 @@ class Villain(Planar):
 
     def step(self, key: PRNGKeyArray, state: Any) -> tuple[Any, dict[str, Array]]:
         length, shape, extra = self.length, (self.length,) * 2, 2 * _JUMPS + 1
-        uniform = uniform_pairs(key, extra + _SWEEPS * (self.size + 1))
+        uniform = sampling.uniform_pairs(key, extra + _SWEEPS * (self.size + 1))
         for_jumps, phase = uniform[:, 1:extra].reshape(_JUMPS, 4), uniform[0, 0]
         noise = sampling.normal(sampling.next_key(key), (_SWEEPS // 2, self.size), float)
         spectrum = jnp.sqrt(self.green / self.stiffness) / (2 * math.pi)

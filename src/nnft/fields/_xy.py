@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
+from nnft import sampling
 from nnft.algebra._waves import cos_turns
 from nnft.errors import InputError
-from nnft.fields._planar import Planar, curl, uniform_pairs
+from nnft.fields._planar import Planar, curl
 
 _REFLECTIONS = 7
 
@@ -38,7 +39,7 @@ class XY(Planar):
         return tuple(spins[:, row::2, column::2] for row in (0, 1) for column in (0, 1))
 
     def step(self, key: PRNGKeyArray, state: Any) -> tuple[Any, dict[str, Array]]:
-        uniform = uniform_pairs(key, self.size).reshape(2, 4, *state[0].shape)
+        uniform = sampling.uniform_pairs(key, self.size).reshape(2, 4, *state[0].shape)
         turns = (uniform[0] - 0.5) * jnp.minimum(0.6 / jnp.sqrt(self.stiffness), 1)
         rotations = lax.complex(cos_turns(turns), cos_turns(turns - 0.25))
 

@@ -101,9 +101,8 @@ def in_chunks(
 ) -> np.ndarray:
     """`total` values, from calls of `draw(generator, count)` that the runner spreads and keeps."""
     starts = range(0, total, per_chunk)
-    np.empty(
-        _KEPT_BYTES, np.uint8
-    )  # once it has freed a block this large, glibc keeps smaller ones
+    # Once it has freed a block this large, glibc keeps smaller ones, and so saves page faults.
+    np.empty(_KEPT_BYTES, np.uint8)
 
     def piece(chunk: int) -> tuple[int, int]:
         return chunk, min(per_chunk, total - starts[chunk])

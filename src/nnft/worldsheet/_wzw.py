@@ -132,7 +132,7 @@ class WZW(Theory):
         x, kappa = _checks.real("x", x, 1e-3, 0.999), self._kappa
         if self.algebra != "su2" or kappa * (1 - SMALLEST_POWER) < 1:
             raise InputError(
-                "The block is built for su2 from level −0.94 on. At −1 its screening integral diverges."
+                "The block is built for su2 from level −0.94 on: at −1 its integral diverges."
             )
         a, spins = 1 - 1 / kappa, np.array([0.5, -1, 0.5, 0.5])
         exact = x ** (1 - 1.5 / kappa) * (1 - x) ** (0.5 / kappa) * special.beta(a, a)
