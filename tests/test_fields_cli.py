@@ -5,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from nnft import fields
-from nnft.report import _comparison, _field_chains
+from nnft.report import _comparison, _field_vortices
 
 
 @pytest.fixture
@@ -74,8 +74,8 @@ def test_the_page_of_a_transition(run, pictures, monkeypatch):
         helicity[0],
         np.ones(2, bool),
     )
-    monkeypatch.setattr(_field_chains.fields, "locate_transition", lambda *_, **__: found)
-    monkeypatch.setattr(_field_chains, "_PAGE_STEPS", 64)
+    monkeypatch.setattr(_field_vortices.fields, "locate_transition", lambda *_, **__: found)
+    monkeypatch.setattr(_field_vortices, "_PAGE_STEPS", 64)
     status, out, _ = run("xy --model cosine --out page.html")
     assert status == 1 and "DISAGREE" in out
     assert len(pictures) == 3 and all(map(has_content, pictures))
