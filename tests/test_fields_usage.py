@@ -7,7 +7,6 @@ import cloudpickle
 import jax
 import numpy as np
 import pytest
-from IPython.core.formatters import DisplayFormatter
 from matplotlib.figure import Figure
 
 import nnft
@@ -157,7 +156,8 @@ def test_overflow_and_size_are_refused():
 
 
 def test_results_are_short_in_a_notebook():
+    formatter = pytest.importorskip("IPython.core.formatters").DisplayFormatter()
     oscillator = fields.Oscillator(modes=16)
     for result in oscillator.exact(), oscillator.reweight(1000), ws.String(), T(1) * T(0):
-        text = DisplayFormatter().format(result)[0]["text/plain"]
+        text = formatter.format(result)[0]["text/plain"]
         assert len(text) < 300 and " at 0x" not in text
