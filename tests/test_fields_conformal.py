@@ -1,6 +1,8 @@
 import math
+import operator
 from fractions import Fraction
 
+import jax
 import numpy as np
 import pytest
 from support import assert_within_errors, cases, name
@@ -193,6 +195,6 @@ def test_sampled_nodes_are_covariant_under_inversion():
     x = X[2:]
     squares = (x**2).sum(1)
     node, invert = fields.ConformalNode(3, -1), lambda x: x / squares[:, None]
-    found = fields.check_symmetry(node, x, invert, lambda phi: squares * phi, order=2)
-    assert found.holds
-    assert fields.check_symmetry(node, x, invert, order=2).holds is False
+    for factor, holds in (squares, True), (np.ones(2), False):
+        act = jax.tree_util.Partial(operator.mul, factor)
+        assert fields.check_symmetry(node, x, invert, act, order=2).holds is holds

@@ -71,7 +71,8 @@ def test_a_checkpoint_tells_equal_networks_apart(tmp_path):
 def test_new_couplings_reuse_compiled_code():
     def measure_all(scale):
         nnft.measure(fields.FreeScalar(2, scale, 4.0, 4), SQUARE, 2, 64 * scale, scale)
-        nnft.measure(fields.FreeScalar(2, scale, 4.0, 4, regulator="sharp"), SQUARE, 2, 64)
+        radial = fields.Radial(2, lambda k: 1 / (k**2 + scale), 4 * scale)
+        nnft.measure(fields.CosNet(radial, 4), SQUARE, 2, 64)
         fields.Oscillator(1, 23 + scale, 4).run(16, warmup=16)
 
     def listen(event, *_, **__):

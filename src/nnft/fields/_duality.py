@@ -26,7 +26,7 @@ from nnft.sampling import Estimate, Executor, long_job
 
 _NEGLIGIBLE_ACTION = 40
 _FEWEST_WINDINGS = 1500
-_FEWEST_SECTORS = 2**10
+_FEWEST_SECTORS = 2**11
 
 
 class Sectors(NamedTuple):

@@ -27,7 +27,7 @@ State = tuple[Array, Array]
 """The parameters, and the field where the potential acts."""
 
 FIRST_STEPS = np.int64(4)
-_MOST_STEPS = 512
+_MOST_STEPS, _PRIOR_DRAWS = 512, 256
 _SHORTEST, _LONGEST = 0.88, 1.18  # in quarter turns, after which a free field is independent
 # Kicks at the two Gauss nodes of a step cancel the h² error that is linear in the interaction.
 _OUTER = 0.5 - 3**0.5 / 6
@@ -146,7 +146,7 @@ class NetworkChain(Hamiltonian):
                 np.ones(field.parameter_shape),
             )
         else:
-            draws = _prior_draws(field, np.random.default_rng(0), 256)
+            draws = _prior_draws(field, np.random.default_rng(0), _PRIOR_DRAWS)
             self.centre = jax.tree.map(lambda a: np.median(a, 0), draws)
             self.scale = jax.tree.map(
                 lambda a: np.ptp(np.quantile(a, [0.16, 0.84], 0), 0) / 2, draws
@@ -212,9 +212,10 @@ def region_averages(values: Array, weights: Any, tail: Any = 0.0) -> dict[str, A
 def _prior_draws(field: Network, rng: np.random.Generator, count: int) -> Any:
     if field.standard_normal:
         return rng.normal(size=(count, *field.parameter_shape))
-    with sampling.full_precision():
-        draws = _init_all(field, rng.integers(2**32, size=(count, 2), dtype=np.uint32))
-    return jax.tree.map(lambda a: np.asarray(a, float), draws)
+    words = rng.integers(2**32, size=(-(-count // _PRIOR_DRAWS), _PRIOR_DRAWS, 2), dtype=np.uint32)
+    with sampling.full_precision():  # in blocks of one size, which compile once
+        blocks = [_init_all(field, block) for block in words]
+    return jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float)[:count], *blocks)
 
 
 @eqx.filter_jit

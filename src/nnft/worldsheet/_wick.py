@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -185,14 +185,14 @@ class Expansion:
 
         @cache
         def wick_sum(group: Group) -> Any:
-            total = 0
-            for sign, pairs, singles in self._diagrams(group):
-                value = kernels.product(pairs)
-                for leg in singles:
-                    others = tuple(s for s in group.sources if s[0].slot != leg.slot)
-                    value = value * shift(kernels, leg, others)
-                total = total + value if sign > 0 else total - value
-            return total
+            return _sum(contracted(diagram, group.sources) for diagram in self._diagrams(group))
+
+        def contracted(diagram: Diagram, sources: Sources) -> Any:
+            value = kernels.product(diagram.pairs)
+            for leg in diagram.singles:
+                others = tuple(source for source in sources if source[0].slot != leg.slot)
+                value = value * shift(kernels, leg, others)
+            return value if diagram.sign > 0 else -value
 
         @cache
         def koba_nielsen(sources: Sources) -> Any:
@@ -207,7 +207,11 @@ class Expansion:
             start = term.coefficient * koba_nielsen(term.sources)
             return math.prod(map(wick_sum, term.groups), start=start)
 
-        return sum(
-            coefficient * sum(map(value, terms))
-            for (coefficient, _), terms in zip(self.products, self.terms, strict=True)
-        )
+        products = zip(self.products, self.terms, strict=True)
+        return _sum(coefficient * _sum(map(value, terms)) for (coefficient, _), terms in products)
+
+
+def _sum(values: Iterable[Any]) -> Any:
+    """`sum`, without a pass over the first array to add zero."""
+    values = iter(values)
+    return sum(values, start=next(values, 0))
