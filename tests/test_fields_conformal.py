@@ -9,8 +9,7 @@ from support import assert_within_errors, cases, name
 
 import nnft
 from nnft import fields
-from nnft.algebra import pairings
-from nnft.algebra._joint import gaussian_moments
+from nnft.algebra import gaussian_moments, pairings
 from nnft.errors import InputError, NoTheoryError, NumericalError
 
 X = np.array([[0, 0, 0], [1, 0, 0], [0, 0.8, 0.3], [-0.6, 0.2, 0.9]])

@@ -9,7 +9,7 @@ from support import assert_within_errors, cases, name
 
 import nnft
 from nnft import fields
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns
 from nnft.errors import InputError, NoTheoryError, TooLargeError
 
 SQUARE = np.array([[0, 0], [0.3, 0], [0, 0.4], [0.5, 0.5]])

@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from scipy.special import poch
 
 from nnft import _checks, sampling
-from nnft.algebra import set_partitions
-from nnft.algebra._joint import joint_cumulant
+from nnft.algebra import joint_cumulant, set_partitions
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._field import MAX_ORDER

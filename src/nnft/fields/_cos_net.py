@@ -17,8 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
-from nnft.algebra import pairings
-from nnft.algebra._waves import cos_turns, fine_shape, waves_on_grid, window_width
+from nnft.algebra import cos_turns, fine_shape, pairings, waves_on_grid, window_width
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._field import NeuronSum

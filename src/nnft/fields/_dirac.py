@@ -15,8 +15,7 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from nnft import sampling
-from nnft.algebra import set_partitions
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns, set_partitions
 from nnft.errors import InputError, NoTheoryError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns

@@ -17,7 +17,7 @@ from scipy.special import ndtri
 from nnft import _checks
 from nnft._files import PathLike
 from nnft._terminal import Brief, Shown
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
 from nnft.fields._expect import average

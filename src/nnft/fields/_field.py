@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
-from nnft.algebra import packed_entries, packed_layout, packed_size
-from nnft.algebra._joint import joint_cumulant
+from nnft.algebra import joint_cumulant, packed_entries, packed_layout, packed_size
 from nnft.errors import InputError, NoTheoryError
 from nnft.fields import _arguments as arguments
 

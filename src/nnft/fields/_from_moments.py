@@ -16,8 +16,7 @@ from numpy.typing import ArrayLike
 from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
 from nnft._files import PathLike
-from nnft.algebra import packed_size
-from nnft.algebra._joint import joint_cumulant
+from nnft.algebra import joint_cumulant, packed_size
 from nnft.errors import InputError, PrecisionWarning
 from nnft.fields._expect import ComplexEstimate, average, multiply, padded, parts
 from nnft.fields._field import Field, Indexed, choose_entries, deviations, diagonal

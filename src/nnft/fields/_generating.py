@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 from scipy.special import factorial
 
 from nnft import _checks, sampling
-from nnft.algebra import packed_entries, packed_size
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns, packed_entries, packed_size
 from nnft.errors import InputError, NoTheoryError, NumericalError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import CosNet, turns

@@ -14,8 +14,7 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
-from nnft.algebra import pairings
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns, pairings
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import PlaneWaves, balanced_sums, turns

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from scipy.fft import next_fast_len
 
 from nnft import _checks
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns

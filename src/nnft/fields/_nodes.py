@@ -12,7 +12,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from nnft import _checks
-from nnft.algebra._joint import gaussian_moments
+from nnft.algebra import gaussian_moments
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._conformal import (

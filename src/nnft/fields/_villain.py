@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from nnft import sampling
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns
 from nnft.fields._planar import Planar, curl, differences
 
 _NEGLIGIBLE_ACTION = 23.0

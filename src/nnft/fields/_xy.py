@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from nnft import sampling
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns
 from nnft.errors import InputError
 from nnft.fields._planar import Planar, curl
 
