@@ -17,9 +17,12 @@ _MOST_NODES = 10**8
 
 
 class Anisotropic(Spectrum):
-    """Any spectrum: `spectrum` is a JAX function from k of shape (…, dim) to (…), even in k.
+    """A spectrum that depends on direction. |k| is drawn from its average over directions.
 
-    |k| is drawn from its average over directions, and the amplitudes carry the rest.
+    Args:
+        dim: The dimension of space, up to 4.
+        spectrum: G, as a JAX function from k of shape (…, dim) to (…). It must be even in k.
+        cutoff: The |k| beyond which G is taken as zero.
     """
 
     spectrum: Given
@@ -41,7 +44,7 @@ class Anisotropic(Spectrum):
             return in_chunks(mean, k.ravel(), directions.size).reshape(k.shape)
 
         self.average = Radial(dim, over_directions, cutoff)
-        self.table = np.maximum(over_directions(np.exp(self.average.log_k)), 1e-300)
+        self.table = np.maximum(over_directions(np.exp(self.average.shells.log_k)), 1e-300)
 
     def frequencies(self, normals: Array) -> tuple[Array, Array]:
         k, amplitude = self.average.frequencies(normals)
@@ -49,7 +52,7 @@ class Anisotropic(Spectrum):
         return k, amplitude * jnp.sqrt(ratio)
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
-        return self.moment(r, 1)
+        return self.moment(self.checked(r), 1)
 
     def moment(self, r: np.ndarray, power: int) -> np.ndarray:
         rows, places = np.unique(np.reshape(r, (-1, self.dim)), axis=0, return_inverse=True)
@@ -67,7 +70,9 @@ class Anisotropic(Spectrum):
                 np.linspace(self.average.edges[0], self.average.edges[-1], pieces),
             )
         )
-        scale = self.average.amplitudes**2 / np.maximum(self.average.spectrum(k, k.shape), 1e-300)
+        scale = self.average.shells.amplitudes**2 / np.maximum(
+            self.average.spectrum(k, k.shape), 1e-300
+        )
         weights, before = weights * shell(self.dim, k), np.inf
         while count ** (self.dim - 1) * len(k) < _MOST_NODES:
             directions, shares = _sphere(self.dim, count)

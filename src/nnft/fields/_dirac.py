@@ -14,9 +14,8 @@ from jax.tree_util import Partial
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from nnft import _checks, sampling
-from nnft.algebra import set_partitions
-from nnft.algebra._waves import cos_turns
+from nnft import sampling
+from nnft.algebra import cos_turns, set_partitions
 from nnft.errors import InputError, NoTheoryError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
@@ -33,6 +32,12 @@ class Dirac(Field):
 
     One network's propagator is (1/N) Σ A²(m − iγ·k) exp(ik·(x − y)), and its correlators are
     determinants of that. Grassmann numbers have no draws, so use this class's own methods.
+
+    Args:
+        dim: The dimension of space.
+        mass: m.
+        cutoff: The smooth cutoff Λ on frequencies.
+        width: The number of neurons.
     """
 
     spectrum: Massive
@@ -43,7 +48,7 @@ class Dirac(Field):
     ) -> None:
         self.dim = arguments.dimension(dim, 2, 4)
         self.spectrum = Massive(self.dim, mass, cutoff)
-        self.width = _checks.integer("width", width)
+        self.width = arguments.width(width)
 
     @property
     def gammas(self) -> np.ndarray:
@@ -66,8 +71,7 @@ class Dirac(Field):
 
     def propagator(self, r: ArrayLike) -> np.ndarray:
         """⟨ψ_a(r)ψ̄_b(0)⟩ at separations (P, dim), of shape (P, spinor, spinor), at every width."""
-        rows = arguments.points("r", r, self.dim)
-        return np.array([self.spectrum.transform(self._numerator, 1, row) for row in rows])
+        return self.spectrum.transform(self._numerator, 1, arguments.points("r", r, self.dim))
 
     def draw_propagator(self, key: PRNGKeyArray, r: Array) -> Array:
         """The propagator of one network."""
@@ -113,8 +117,10 @@ class Dirac(Field):
         @cache
         def one_neuron(links: tuple[tuple[int, int], ...]) -> complex:
             i, j = np.transpose(links)
-            found = self.spectrum.transform(
-                lambda k: self._numerator(k)[:, a[i], b[j]].prod(1), len(links), r[i, j].sum(0)
+            (found,) = self.spectrum.transform(
+                lambda k: self._numerator(k)[:, a[i], b[j]].prod(1),
+                len(links),
+                r[i, j].sum(0)[None],
             )
             return complex(found) * self.spectrum.variance ** (len(links) - 1)
 

@@ -13,10 +13,10 @@ from jax.tree_util import Partial
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from nnft import _checks
+from nnft import _checks, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
-from nnft.algebra import packed_size
-from nnft.algebra._joint import joint_cumulant
+from nnft._files import PathLike
+from nnft.algebra import joint_cumulant, packed_size
 from nnft.errors import InputError, PrecisionWarning
 from nnft.fields._expect import ComplexEstimate, average, multiply, padded, parts
 from nnft.fields._field import Field, Indexed, choose_entries, deviations, diagonal
@@ -38,6 +38,7 @@ class FromMoments(Field):
     ) -> Estimate:
         """Real and imaginary parts, shape (2, products), of the mean of each padded product."""
 
+    @sampling.long_job("memory")
     def measure(
         self,
         x: ArrayLike,
@@ -52,6 +53,8 @@ class FromMoments(Field):
         normalize: bool = False,
         part: str = "real",
         memory: Memory = DEFAULT_MEMORY,
+        executor: sampling.Executor = None,
+        checkpoint: PathLike | None = None,
         **options: Any,
     ) -> Estimate:
         """What `nnft.measure` returns: the "real" or "imag" `part` of a connected correlator.
@@ -59,6 +62,7 @@ class FromMoments(Field):
         It is built from sampled moments, which gives it a bias of order 1/samples.
         """
         x, part = self.checked(x), _checks.choice("part", part, ("real", "imag"))
+        normalize = _checks.flag("normalize", normalize)
         options = {name: value for name, value in options.items() if value is not None}
         if at is None:
             order = _checks.integer("order", order, 1, 8)
@@ -165,8 +169,12 @@ class ComplexValued(FromMoments):
     def measure_moment(
         self, x: ArrayLike, samples: int | None = None, seed: int = 0, **options: Any
     ) -> ComplexEstimate:
-        """The whole correlator E Π φ(xᵢ) over the rows of `x`, disconnected parts included."""
+        """The whole correlator E Π φ(xᵢ) over the rows of `x`, disconnected parts included.
+
+        `options` are those of `nnft.measure`, such as `executor` and `checkpoint`.
+        """
         x = self.checked(x)
+        _checks.integer("len(x)", len(x), 1, 64)
         moments = self.sample_moments(x, np.arange(len(x))[None], samples, seed, **options)
         return ComplexEstimate(moments[0, 0], moments[1, 0])
 

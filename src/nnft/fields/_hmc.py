@@ -1,4 +1,8 @@
-"""Hybrid Monte Carlo in parameter space, with the Gaussian part of the motion solved exactly."""
+"""Hybrid Monte Carlo in parameter space, with the Gaussian part of the motion solved exactly.
+
+BlackJAX's integrators drift in straight lines, so they need more steps, and they take the gradient
+through the transform to the field, which doubles the FFTs. `benchmarks/fields.py peer` measures it.
+"""
 
 import abc
 import math
@@ -13,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import PRNGKeyArray
 from scipy.special import erfc, erfcinv
 
-from nnft import sampling
+from nnft import _checks, sampling
 from nnft.fields._expect import multiply
 from nnft.fields._field import Network
 from nnft.fields._potential import Box, Potential, Quartic, energy_density
@@ -23,11 +27,18 @@ State = tuple[Array, Array]
 """The parameters, and the field where the potential acts."""
 
 FIRST_STEPS = np.int64(4)
-_MOST_STEPS = 512
-_SHORTEST, _LONGEST = 0.75, 1.35
+_MOST_STEPS, _PRIOR_DRAWS = 512, 256
+_SHORTEST, _LONGEST = 0.88, 1.18  # in quarter turns, after which a free field is independent
 # Kicks at the two Gauss nodes of a step cancel the h² error that is linear in the interaction.
 _OUTER = 0.5 - 3**0.5 / 6
 _LEAST_ACCEPTANCE = 0.65
+
+
+def scaled(values: Array, factor: Any) -> Array:
+    """The product with a real factor, which XLA would first make complex."""
+    if jnp.iscomplexobj(values):
+        return lax.complex(values.real * factor, values.imag * factor)
+    return values * factor
 
 
 class Hamiltonian(sampling.Chain):
@@ -58,21 +69,23 @@ class Hamiltonian(sampling.Chain):
         length = _SHORTEST + (_LONGEST - _SHORTEST) * jnp.exp(-thresholds[0])
         h = math.pi / 2 * length / self.steps
         angles = h * jnp.array([1 - 2 * _OUTER, 2 * _OUTER, _OUTER])
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        sin, tan = jnp.sin(angles), jnp.tan(angles / 2)
 
-        def rotate(position: Array, velocity: Array, which: Any) -> tuple[Array, Array]:
-            c, s = cos[which], sin[which]
-            return c * position + s * velocity, c * velocity - s * position
-
+        # A rotation is three shears, which work in place. Those on either side of a kick join it.
         def kick(number: Array, motion: tuple[Array, Array]) -> tuple[Array, Array]:
             position, velocity = motion
-            which = jnp.where(number == 2 * self.steps - 1, 2, number % 2)
-            return rotate(position, velocity + h / 2 * self.acceleration(position), which)
+            before = jnp.where(number == 0, 2, 1 - number % 2)
+            after = jnp.where(number == 2 * self.steps - 1, 2, number % 2)
+            velocity += scaled(self.acceleration(position), h / 2) - scaled(
+                position, tan[before] + tan[after]
+            )
+            return position + scaled(velocity, sin[after]), velocity
 
         start = self.velocity(noise[4:])
-        position, velocity = lax.fori_loop(
-            jnp.zeros_like(self.steps), 2 * self.steps, kick, rotate(state[0], start, 2)
-        )
+        velocity = start - scaled(state[0], tan[2])
+        motion = state[0] + scaled(velocity, sin[2]), velocity
+        position, velocity = lax.fori_loop(jnp.zeros_like(self.steps), 2 * self.steps, kick, motion)
+        velocity -= scaled(position, tan[2])
         proposal = position, self.values(position)
         rise = self.energy(proposal, velocity) - self.energy(state, start)
         rise = jnp.where(jnp.isfinite(rise), rise, jnp.inf)
@@ -122,13 +135,18 @@ class NetworkChain(Hamiltonian):
     ) -> None:
         self.field, self.potential, self.region = field, potential, region
         self.probes, self.factors, self.steps = probes, factors, FIRST_STEPS
-        if type(field).init is Network.init:
+        size = (
+            2048 * field.cost((1, field.dim)).peak
+            + 256 * field.cost((region.weights.size, field.dim)).peak
+        )
+        _checks.within_ram("A chain of this network", size, "Use less width or fewer points")
+        if field.standard_normal:
             self.centre, self.scale = (
                 np.zeros(field.parameter_shape),
                 np.ones(field.parameter_shape),
             )
         else:
-            draws = _prior_draws(field, np.random.default_rng(0), 256)
+            draws = _prior_draws(field, np.random.default_rng(0), _PRIOR_DRAWS)
             self.centre = jax.tree.map(lambda a: np.median(a, 0), draws)
             self.scale = jax.tree.map(
                 lambda a: np.ptp(np.quantile(a, [0.16, 0.84], 0), 0) / 2, draws
@@ -192,11 +210,12 @@ def region_averages(values: Array, weights: Any, tail: Any = 0.0) -> dict[str, A
 
 
 def _prior_draws(field: Network, rng: np.random.Generator, count: int) -> Any:
-    if type(field).init is Network.init:
+    if field.standard_normal:
         return rng.normal(size=(count, *field.parameter_shape))
-    with jax.enable_x64():
-        draws = _init_all(field, rng.integers(2**32, size=(count, 2), dtype=np.uint32))
-    return jax.tree.map(lambda a: np.asarray(a, float), draws)
+    words = rng.integers(2**32, size=(-(-count // _PRIOR_DRAWS), _PRIOR_DRAWS, 2), dtype=np.uint32)
+    with sampling.full_precision():  # in blocks of one size, which compile once
+        blocks = [_init_all(field, block) for block in words]
+    return jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float)[:count], *blocks)
 
 
 @eqx.filter_jit

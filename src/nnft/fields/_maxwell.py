@@ -14,8 +14,7 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
-from nnft.algebra import pairings
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns, pairings
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import PlaneWaves, balanced_sums, turns
@@ -31,7 +30,11 @@ _MOST_LOOP_NODES = 4000
 class Maxwell(PlaneWaves):
     """A_μ with the propagator (δ_μν − (1 − ξ) k_μk_ν/k²) exp(−k²/Λ²)/k², in `dim` ≥ 3.
 
-    ξ is `gauge`: 1 is Feynman's, and at 0 every single network has ∂·A = 0.
+    Args:
+        dim: The dimension of space, from 3 to 8.
+        cutoff: Λ.
+        width: The number of neurons.
+        gauge: ξ. 1 is Feynman's, and at 0 every single network has ∂·A = 0.
     """
 
     spectrum: Massive
@@ -42,10 +45,7 @@ class Maxwell(PlaneWaves):
     ) -> None:
         self.dim = arguments.dimension(dim, 3, 8)
         self.spectrum = Massive(self.dim, 0.0, cutoff)
-        self.width, self.gauge = (
-            _checks.integer("width", width),
-            arguments.number("gauge", gauge, 0),
-        )
+        self.width, self.gauge = arguments.width(width), arguments.number("gauge", gauge, 0)
 
     @property
     def outputs(self) -> int:
@@ -68,7 +68,7 @@ class Maxwell(PlaneWaves):
 
     def field_strength(self) -> "FieldStrength":
         """F = dA of the same networks. Its components are the pairs μ < ν, in order."""
-        return FieldStrength(self.dim, self.width, self)
+        return FieldStrength(self)
 
     def flux_variance(self, corners: ArrayLike) -> float:
         """⟨(∮A)²⟩ round a polygon, exactly at every width and for every gauge.
@@ -120,9 +120,13 @@ def _wilson_loop(net: Maxwell, charge: Array, key: PRNGKeyArray, corners: Array)
 
 
 class FieldStrength(NeuronSum):
-    """F_μν = ∂_μA_ν − ∂_νA_μ, by differentiating each network."""
+    """F_μν = ∂_μA_ν − ∂_νA_μ, by differentiating each network of a `Maxwell` field."""
 
     potential: Maxwell
+
+    def __init__(self, potential: Maxwell) -> None:
+        self.potential = _checks.instance("potential", potential, Maxwell, "a Maxwell field")
+        self.dim, self.width = potential.dim, potential.width
 
     @property
     def planes(self) -> list[tuple[int, int]]:
@@ -166,8 +170,12 @@ def _moment(
             for pairing in pairings(order)
         )
 
-    sums = [
-        sum(spectrum.transform(partial(wick, chosen), order, r, poles).real for r in separations)
-        for separations, chosen in zip(balanced_sums(points), components, strict=True)
-    ]
-    return (spectrum.variance / 2) ** (order // 2 - 1) * np.array(sums)
+    separations, sums = balanced_sums(points), np.empty(len(points))
+    kinds, places = np.unique(components, axis=0, return_inverse=True)
+    for kind, chosen in enumerate(kinds):
+        r = separations[places == kind]
+        values = spectrum.transform(
+            partial(wick, chosen), order, np.concatenate(r), poles, homogeneous=True
+        )
+        sums[places == kind] = values.real.reshape(r.shape[:2]).sum(1)
+    return (spectrum.variance / 2) ** (order // 2 - 1) * sums

@@ -1,5 +1,6 @@
 """The network with one neuron for each mode of a torus, which is exactly Gaussian."""
 
+import abc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +13,13 @@ from numpy.typing import ArrayLike
 from scipy.fft import next_fast_len
 
 from nnft import _checks
-from nnft.algebra._waves import cos_turns
+from nnft.algebra import cos_turns
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
 from nnft.fields._field import Network
 from nnft.fields._radial import Given
-from nnft.fields._spectrum import Modes
+from nnft.fields._spectrum import Modes, in_chunks
 
 
 class TorusNet(Network):
@@ -36,7 +37,7 @@ class TorusNet(Network):
     def _set_modes(
         self, numbers: list[range], spectrum: Callable[[np.ndarray], Any], components: int
     ) -> None:
-        self.dim, self.components = len(numbers), _checks.integer("components", components)
+        self.dim, self.components = len(numbers), arguments.components(components)
         size = 64 * (len(numbers) + self.components) * math.prod(self.grid)
         _checks.within_ram(f"A grid of shape {self.grid}", size, "Use fewer modes or sites")
         n = np.stack(np.meshgrid(*numbers, indexing="ij"), -1).reshape(-1, len(numbers))
@@ -80,14 +81,23 @@ class TorusNet(Network):
         if points.shape[1] != 2:
             return np.zeros(len(points))
         same = components[:, 0] == components[:, 1]
-        return same * self.spectrum.kernel(points[:, 0] - points[:, 1])
+        return same * self.kernel(points[:, 0] - points[:, 1])
+
+    @abc.abstractmethod
+    def kernel(self, r: np.ndarray) -> np.ndarray:
+        """K at separations of shape (P, dim)."""
 
 
 class ModeNet(TorusNet):
-    """A free field on a torus of these `lengths`, with the modes |n| ≤ `modes` on each axis.
+    """A free field on a torus, with one neuron for each mode. It is exactly Gaussian.
 
-    G is 1/(k² + mass²), or `spectrum`: a NumPy function from k of shape (…, dim) to (…). The grid
-    has more than 4·modes points per axis, so it integrates φ⁴ exactly.
+    Args:
+        lengths: The sides of the torus.
+        modes: It keeps the modes |n| ≤ `modes` on each axis. Potentials are summed over more than
+            4·modes points per axis, which is exact for φ⁴.
+        mass: m, in G = 1/(k² + m²).
+        spectrum: Another G, as a NumPy function from k of shape (…, dim) to (…).
+        components: N of an O(N) multiplet.
     """
 
     def __init__(
@@ -106,17 +116,44 @@ class ModeNet(TorusNet):
         modes = arguments.counts("modes", modes, len(self.lengths), 0)
         self.grid = tuple(next_fast_len(4 * count + 1, real=True) for count in modes)
         numbers = [range(-count, count + 1) for count in modes]
-        self._set_modes(numbers, spectrum or (lambda k: 1 / ((k**2).sum(-1) + mass**2)), components)
+
+        def massive(k: np.ndarray) -> np.ndarray:
+            return 1 / ((k**2).sum(-1) + mass**2)
+
+        self._set_modes(numbers, massive if spectrum is None else spectrum, components)
+
+    def kernel(self, r: np.ndarray) -> np.ndarray:
+        # The modes form a box, so their waves are products of one for each axis.
+        axes = [np.unique(k) for k in self.spectrum.k.T]
+
+        def total(r: np.ndarray) -> np.ndarray:
+            first, *others = (np.exp(1j * np.outer(x, k)) for x, k in zip(r.T, axes, strict=True))
+            sums = first @ self.spectrum.weights.reshape(len(axes[0]), -1)
+            for waves in others:
+                sums = np.einsum("pn,pnm->pm", waves, sums.reshape(*waves.shape, -1))
+            return sums[:, 0].real
+
+        return in_chunks(total, r, len(axes[0]) + len(self.places) // len(axes[0]))
 
 
 class LatticeNet(TorusNet):
-    """The free field on a periodic lattice: every mode, with G = 1/(Σ 4 sin²(k/2) + mass2)."""
+    """The free field on a periodic lattice: every mode, with G = 1/(Σ 4 sin²(k/2) + mass2).
+
+    Args:
+        shape: The sites on each axis. Inputs are sites, and so whole numbers.
+        mass2: The squared mass, which must be positive.
+        components: N of an O(N) multiplet.
+    """
 
     def __init__(self, shape: int | Sequence[int], mass2: float = 1.0, components: int = 1) -> None:
         self.grid, mass2 = arguments.counts("shape", shape), arguments.positive("mass2", mass2)
         self.lengths = np.array(self.grid, float)
         numbers = [range(-(size // 2), size - size // 2) for size in self.grid]
         self._set_modes(numbers, lambda k: 1 / (laplacian(k) + mass2), components)
+
+    def kernel(self, r: np.ndarray) -> np.ndarray:
+        table = np.fft.fftn(np.fft.ifftshift(self.spectrum.weights.reshape(self.grid))).real
+        return table[*(np.rint(r) % self.grid).astype(np.intp).T]
 
     def checked(self, x: ArrayLike) -> np.ndarray:
         x = super().checked(x)

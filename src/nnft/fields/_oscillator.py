@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 from scipy.special import logsumexp
 
-from nnft import sampling
+from nnft import _checks, sampling
+from nnft._terminal import Brief, Shown
 from nnft.errors import NumericalError
 from nnft.fields import _arguments as arguments
 from nnft.fields._interacting import MOST_SEPARATIONS, Interacting
@@ -23,18 +23,23 @@ _MOST_STATES = 2000
 _COLD = 4.0
 
 
-@dataclass(frozen=True, eq=False)
-class Levels:
+@dataclass(frozen=True, eq=False, repr=False)
+class Levels(Shown, Brief):
     """The oscillator solved by diagonalising its Hamiltonian."""
 
     energies: np.ndarray
+    """In increasing order. The highest feel the end of the basis."""
     position: np.ndarray
     """The matrix of x between the eigenstates."""
     mass: float
     beta: float
 
+    def __str__(self) -> str:
+        return f"Energies {', '.join(f'{e:.8g}' for e in self.energies[:4])}, …; gap {self.gap:.8g}"
+
     @property
     def gap(self) -> float:
+        """E₁ − E₀."""
         return float(self.energies[1] - self.energies[0])
 
     @property
@@ -45,7 +50,7 @@ class Levels:
 
     def propagator(self, t: ArrayLike) -> np.ndarray:
         """⟨x(t)x(0)⟩ on the circle."""
-        t, excess = np.asarray(t, float)[..., None] % self.beta, self.energies - self.energies[0]
+        t, excess = arguments.array("t", t)[..., None] % self.beta, self.energies - self.energies[0]
         terms = (np.exp((t - self.beta) * excess) @ self.position**2) * np.exp(-t * excess)
         return terms.sum(-1) / np.exp(-self.beta * excess).sum()
 
@@ -53,9 +58,13 @@ class Levels:
 class Oscillator(Interacting):
     """H = p²/2 + m²x²/2 + coupling·x⁴/24, on a circle of length `beta` in Euclidean time.
 
-    The network keeps the modes |n| ≤ `modes`; by default those up to 12 times the frequency of
-    the oscillator. With `tail`, the rest are integrated out to first order: they shift the mass,
-    and add their variance to `phi2`, `phi4`, `correlator` and to `measure` at order 2.
+    Args:
+        mass: m.
+        coupling: λ, which must not be negative.
+        beta: The inverse temperature.
+        modes: The network keeps |n| ≤ `modes`. By default, at least 12 times its frequency.
+        tail: Integrate out the other modes to first order. They shift the mass, and add their
+            variance to `phi2`, `phi4`, `correlator` and to `measure` at order 2.
     """
 
     mass: float
@@ -73,10 +82,13 @@ class Oscillator(Interacting):
         tail: bool = True,
     ) -> None:
         self.mass, self.beta = arguments.positive("mass", mass), arguments.positive("beta", beta)
-        coupling, self.tail = Quartic(coupling).coupling, bool(tail)
+        coupling, self.tail = Quartic(coupling).coupling, _checks.flag("tail", tail)
         self.frequency = np.roots([1, 0, -(self.mass**2), -coupling / 4]).real.max()
         if modes is None:
-            modes = max(math.ceil(1.999 * self.beta * self.frequency), 8)
+            points = 4 * max(math.ceil(1.999 * self.beta * self.frequency), 8) + 1
+            # Few sizes of grid, so that a new coupling seldom compiles.
+            grid = min(size << math.ceil(math.log2(points / size)) for size in (8, 9, 12))
+            modes = (grid - 1) // 4
         self.field = ModeNet(self.beta, modes, self.mass)
         shift = coupling * self._tail(np.zeros(1))[0] / 2
         super().__init__(self.field, Quartic(coupling, shift))
@@ -87,11 +99,11 @@ class Oscillator(Interacting):
 
     def free_propagator(self, t: ArrayLike) -> np.ndarray:
         """cosh(m(β/2 − t))/(2m sinh(mβ/2)), with every mode."""
-        t, m = np.asarray(t) % self.beta, self.mass
+        t, m = arguments.array("t", t) % self.beta, self.mass
         return (np.exp(-m * t) + np.exp(m * (t - self.beta))) / (-2 * m * np.expm1(-m * self.beta))
 
     def _tail(self, separations: np.ndarray) -> np.ndarray:
-        kept = self.field.spectrum.kernel(separations[:, None])  # type: ignore[attr-defined]
+        kept = self.field.kernel(separations[:, None])  # type: ignore[attr-defined]
         return self.tail * (self.free_propagator(separations) - kept)
 
     def sample_moments(
@@ -103,11 +115,14 @@ class Oscillator(Interacting):
         tail = self._tail(np.diff(x[factors, 0])[:, 0]) * (factors[:, 1] >= 0)
         return moments + np.outer([1, 0], tail)
 
+    @sampling.long_job("steps", "max_steps", "memory")
     def run(self, steps: int | None = None, seed: int = 0, **options: Any) -> ChainRun:
         """As `Interacting.run`, with the energy `gap` from the decay of the correlator.
 
         It is marked unreliable if β·gap < 4, where thermal excitations bias it by over 0.5%.
         """
+        from scipy.optimize import brentq  # slow to import
+
         found = super().run(steps, seed, **options)
         near, far = np.searchsorted(self.separations, np.array([0.999, 1.999]) / self.frequency)
         far, near = min(far, MOST_SEPARATIONS - 1), min(near, MOST_SEPARATIONS // 2)
@@ -125,17 +140,18 @@ class Oscillator(Interacting):
         gap = replace(gap, reliable=gap.reliable & (gap.value * self.beta >= _COLD))
         return replace(found, estimates=found.estimates | {"gap": gap})
 
-    def _first_order(self, points: np.ndarray, potential: Quartic) -> float:
+    def _first_order(self, x: np.ndarray, entries: np.ndarray, potential: Quartic) -> np.ndarray:
         if not self.tail:
-            return super()._first_order(points, potential)
+            return super()._first_order(x, entries, potential)
 
         def cumulants(where: np.ndarray, _: np.ndarray) -> np.ndarray:
-            return (where.shape[1] == 2) * self.free_propagator(where[:, 0, 0] - where[:, -1, 0])
+            return self.free_propagator(where[:, 0, 0] - where[:, -1, 0])
 
         even = np.linspace(0, self.beta, math.ceil(self.beta * self.mass) + 1)
-        nodes, weights = legendre(np.union1d(even, points % self.beta))
+        nodes, weights = legendre(np.union1d(even, x % self.beta))
+        rule = nodes[:, None], weights
         return first_order(
-            cumulants, 1, Quartic(potential.coupling), points, nodes[:, None], weights
+            cumulants, 1, Quartic(potential.coupling), x, entries, rule, gaussian=True
         )
 
     def exact(self) -> Levels:

@@ -3,16 +3,15 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import PRNGKeyArray
 
 from nnft import _checks, sampling
+from nnft._files import PathLike
 from nnft.fields import _arguments as arguments
 from nnft.fields._mode_net import laplacian
-from nnft.sampling import ChainRun
+from nnft.sampling import ChainRun, Executor
 
 
 class Planar(sampling.Chain):
@@ -34,13 +33,8 @@ class Planar(sampling.Chain):
     @property
     def green(self) -> np.ndarray:
         """1/k̂² without its zero mode, in the layout of a real FFT."""
-        k = (
-            2
-            * np.pi
-            * np.moveaxis(np.indices((self.length, self.length // 2 + 1)), 0, -1)
-            / self.length
-        )
-        squared = laplacian(k)
+        numbers = np.moveaxis(np.indices((self.length, self.length // 2 + 1)), 0, -1)
+        squared = laplacian(2 * np.pi * numbers / self.length)
         return (squared > 0) / np.where(squared > 0, squared, 1)
 
     @property
@@ -52,7 +46,10 @@ class Planar(sampling.Chain):
     def spin_wave_correlator(self, r: Any) -> Any:
         """⟨cos(θ(0) − θ(r))⟩ along an axis without vortices, which decays as r^(−1/2πK)."""
         green = np.fft.irfft2(self.green, (self.length,) * 2)
-        return np.exp((green[np.asarray(r) % self.length, 0] - green[0, 0]) / self.stiffness)
+        r = arguments.array("r", r) % self.length
+        return np.exp(
+            (green[arguments.indices("`r`", r, self.length), 0] - green[0, 0]) / self.stiffness
+        )
 
     def _spin_waves(self, rng: np.random.Generator, chains: int) -> np.ndarray:
         """Angles, in turns, from the network without vortices."""
@@ -69,11 +66,21 @@ class Planar(sampling.Chain):
         r = self.separations
         return {"chi": pairs.sum(), "correlator": (pairs[r, 0] + pairs[0, r]) / 2}
 
-    def run(self, steps: int | None = None, seed: int = 0, **options: Any) -> ChainRun:
+    @sampling.long_job("steps", "max_steps", "memory")
+    def run(
+        self,
+        steps: int | None = None,
+        seed: int = 0,
+        *,
+        executor: Executor = None,
+        checkpoint: PathLike | None = None,
+        **options: Any,
+    ) -> ChainRun:
         """Measure `helicity` (the modulus over T), `vortex_density`, `chi` and `correlator`.
 
         `options` are those of `sampling.run_chains`, and a precision applies to `helicity`.
         Observables are functions of the angles θ and the vortex charges, each of shape (L, L).
+        `executor` and `checkpoint` are as for `nnft.measure`, and more `steps` extend a run.
         """
         return sampling.run_chains(self, steps, seed, **options)
 
@@ -90,10 +97,3 @@ def differences(angles: Array) -> Array:
 def curl(links: Array) -> Array:
     """The sum of a link field round each plaquette."""
     return links[0] + jnp.roll(links[1], -1, 0) - jnp.roll(links[0], -1, 1) - links[1]
-
-
-def uniform_pairs(key: PRNGKeyArray, count: int) -> Array:
-    """Uniform numbers of 32 bits, shape (2, count): one run of the cipher gives two."""
-    words = jax.random.bits(key, (count,), jnp.uint64)
-    mantissas = jnp.stack([words >> 12, words << 20]) & np.uint64(0x000F_FFFF_FFF0_0000)
-    return jax.lax.bitcast_convert_type(mantissas | np.uint64(0x3FF0_0000_0008_0000), float) - 1

@@ -19,14 +19,25 @@ _REACH = 6.8
 _NUMBERS_AT_ONCE = 2**20
 
 
-class Spectrum(eqx.Module):
-    """A spectrum G(k) ≥ 0, with a density q(k) to draw from and amplitudes A² = G/((2π)^d q)."""
+class Frequencies(eqx.Module):
+    """What compiled code needs of a spectrum."""
 
     dim: int = eqx.field(static=True)
 
     @abc.abstractmethod
     def frequencies(self, normals: Float[Array, "dim+1 N"]) -> tuple[Array, Array]:
         """Frequencies (dim, N) and amplitudes A, from standard normal numbers."""
+
+
+class Spectrum(Frequencies):
+    """A spectrum G(k) ≥ 0, with a density q(k) to draw from and amplitudes A² = G/((2π)^d q).
+
+    A subclass writes `frequencies` and `kernel`, and `moment` unless q is proportional to G.
+    """
+
+    def for_draws(self) -> Frequencies:
+        """The part that draws use. Its shapes are fixed, so that a new spectrum seldom compiles."""
+        return self
 
     @abc.abstractmethod
     def kernel(self, r: Float[np.ndarray, "... dim"]) -> np.ndarray:
@@ -35,6 +46,13 @@ class Spectrum(eqx.Module):
     def moment(self, r: Float[np.ndarray, "... dim"], power: int) -> np.ndarray:
         """The mean of A^(2·power) cos(k·r). This form holds for q ∝ G."""
         return self.variance ** (power - 1) * self.kernel(r)
+
+    def checked(self, r: ArrayLike) -> np.ndarray:
+        """`r` as an array of separations, or an error."""
+        r = _checks.array("r", r, -1e15, 1e15)
+        if r.shape[-1:] != (self.dim,) or not r.size:
+            raise InputError(f"`r` must have shape (…, {self.dim}), but has shape {r.shape}.")
+        return r
 
     @property
     def variance(self) -> float:
@@ -70,8 +88,25 @@ def in_chunks(
     return np.concatenate([function(part) for part in np.array_split(rows, chunks)])
 
 
+def interpolated(
+    function: Callable[[np.ndarray], np.ndarray], x: np.ndarray, nodes: int
+) -> np.ndarray:
+    """A smooth function at sorted `x`, from a quintic spline through `nodes` values if cheaper."""
+    if len(x) < 4 * nodes or x[-1] - x[0] < 1e-6 * np.abs(x).max():
+        return function(x)
+    from scipy.interpolate import make_interp_spline  # slow to import, and seldom needed
+
+    grid = np.linspace(x[0], x[-1], nodes)
+    return make_interp_spline(grid, function(grid), 5)(x)
+
+
 class Modes(Spectrum):
-    """A discrete spectrum: K(r) = Σ weights·cos(k·r) over the rows k of `frequencies`."""
+    """A discrete spectrum, with K(r) = Σ weights·cos(k·r).
+
+    Args:
+        frequencies: The vectors k, of shape (modes, dim).
+        weights: One non-negative number for each.
+    """
 
     k: np.ndarray
     weights: np.ndarray
@@ -81,7 +116,9 @@ class Modes(Spectrum):
         self.k = _checks.inputs("frequencies", frequencies)
         self.k = arguments.points("frequencies", self.k, self.k.shape[1])
         self.dim = self.k.shape[1]
-        self.weights = arguments.vector("weights", weights, len(self.k))
+        self.weights = _checks.array("weights", weights, high=1e100)
+        if self.weights.shape != (len(self.k),):
+            raise InputError(f"`weights` must list {len(self.k)} numbers, one for each frequency.")
         if self.weights.min() < 0 or not self.weights.any():
             raise InputError(
                 "The spectrum is negative or zero, so it is the covariance of no field. `weights` "
@@ -96,6 +133,6 @@ class Modes(Spectrum):
         return jnp.asarray(self.k.T, normals.dtype)[:, chosen], amplitude
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
-        rows, places = np.unique(np.reshape(r, (-1, self.dim)), axis=0, return_inverse=True)
+        rows, places = np.unique(self.checked(r).reshape(-1, self.dim), axis=0, return_inverse=True)
         values = in_chunks(lambda part: np.cos(part @ self.k.T) @ self.weights, rows, len(self.k))
         return values[places].reshape(np.shape(r)[:-1])

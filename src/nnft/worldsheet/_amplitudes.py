@@ -9,10 +9,19 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from nnft import _checks
+from nnft._files import PathLike
 from nnft.errors import InputError
+from nnft.sampling import Executor, long_job
 from nnft.worldsheet._free import FreeBoson, Majorana
 from nnft.worldsheet._measurement import Measurement
-from nnft.worldsheet._moduli import Integral, integrate, interval, plane, short_length
+from nnft.worldsheet._moduli import (
+    SMALLEST_POWER,
+    Integral,
+    integrate,
+    interval,
+    plane,
+    short_length,
+)
 
 _PREFACTOR = (64, 32), 0.25, 1000
 
@@ -31,6 +40,7 @@ def mandelstam(momenta: ArrayLike) -> tuple[float, float, float]:
     return s, t, u
 
 
+@long_job()
 def veneziano(
     s: float,
     t: float,
@@ -41,15 +51,31 @@ def veneziano(
     ir: float = 100,
     samples: int = 8192,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Measurement:
-    """Four open-string tachyons at (0, y, 1, last_point): B(−1 − s, −1 − t)."""
-    a, b = -1 - _checks.real("s", s), -1 - _checks.real("t", t)
+    """Four open-string tachyons at (0, y, 1, last_point): B(−1 − s, −1 − t).
+
+    Args:
+        s: α′s, below −1.
+        t: α′t, likewise.
+        last_point: From 2 to 10. The amplitude must not depend on it.
+        width: The number of neurons. The default keeps the finite-width bias near 0.1%.
+        uv: The short length. The default keeps its bias near 0.1%.
+        ir: The long length.
+        samples: The number of networks, at least 256. Each has its own position of one operator.
+        seed: Equal seeds give equal results.
+        executor: As for `correlator`.
+        checkpoint: As for `correlator`.
+    """
+    a, b = -1 - _checks.real("s", s, -1e3, 1e3), -1 - _checks.real("t", t, -1e3, 1e3)
     _converges("s < −1 and t < −1", {"s": s, "t": t}, a, b)
     integral = _open_string(a, b, -a - b, last_point, special.beta(a, b))
     uv = short_length(1e-3, min(a, b)) if uv is None else uv
     return integrate(integral, width, uv, ir, samples, seed)
 
 
+@long_job()
 def four_gluons(
     s: float,
     t: float,
@@ -60,9 +86,14 @@ def four_gluons(
     ir: float = 100,
     samples: int = 4096,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Measurement:
-    """Open superstrings with ζ₁ = ζ₃ ⊥ ζ₂ = ζ₄, all ⊥ the momenta: Γ(1−s)Γ(1−t)/Γ(1+u)."""
-    a, b = 1 - _checks.real("s", s), 1 - _checks.real("t", t)
+    """Open superstrings with ζ₁ = ζ₃ ⊥ ζ₂ = ζ₄, all ⊥ the momenta: Γ(1−s)Γ(1−t)/Γ(1+u).
+
+    `s` and `t` must be below 1. The other arguments are those of `veneziano`.
+    """
+    a, b = 1 - _checks.real("s", s, -1e3, 1e3), 1 - _checks.real("t", t, -1e3, 1e3)
     _converges("s < 1 and t < 1", {"s": s, "t": t}, a, b)
     u = -s - t
     first, second, along = (Majorana(*_PREFACTOR).psi for _ in range(3))
@@ -74,6 +105,7 @@ def four_gluons(
     return integrate(integral._replace(operators=operators), width, uv, ir, samples, seed)
 
 
+@long_job()
 def virasoro_shapiro(
     s: float,
     t: float,
@@ -83,9 +115,14 @@ def virasoro_shapiro(
     ir: float = 300,
     samples: int = 12288,
     seed: int = 0,
+    executor: Executor = None,
+    checkpoint: PathLike | None = None,
 ) -> Measurement:
-    """Four closed-string tachyons: π Π Γ(a)/Γ(1 − a), over a = −1 − (s, t, u)/4."""
-    u = -16 - _checks.real("s", s) - _checks.real("t", t)
+    """Four closed-string tachyons: π Π Γ(a)/Γ(1 − a), over a = −1 − (s, t, u)/4.
+
+    `s`, `t` and u = −16 − s − t must be below −4. The other arguments are those of `veneziano`.
+    """
+    u = -16 - _checks.real("s", s, -1e3, 1e3) - _checks.real("t", t, -1e3, 1e3)
     a, b, c = powers = [-1 - x / 4 for x in (s, t, u)]
     _converges("s, t and u = −16 − s − t all below −4", {"s": s, "t": t, "u": u}, *powers)
     # The fixed points form a unit triangle, so that the ghosts' zero modes give 1.
@@ -112,9 +149,14 @@ def _exponents(e12: float, e23: float, e13: float) -> np.ndarray:
 
 
 def _converges(region: str, given: dict[str, Any], *powers: float) -> None:
+    values = ", ".join(f"{name} = {value:.9g}" for name, value in given.items())
     if min(powers) <= 0:
-        values = ", ".join(f"{name} = {value:g}" for name, value in given.items())
         raise InputError(
             f"The integral over the worldsheet diverges at {values}, where two vertex operators "
             f"meet. Choose {region}; other values need an analytic continuation."
+        )
+    if min(powers) < SMALLEST_POWER:
+        raise InputError(
+            f"At {values} the integral so nearly diverges that much of it lies below any cutoff. "
+            f"Move further into the region {region}."
         )

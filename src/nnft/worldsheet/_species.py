@@ -1,15 +1,17 @@
 """The four kinds of network, their elementary fields and the kernels between those."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from functools import cache
-from typing import NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnft import _checks
 from nnft.errors import InputError
-from nnft.worldsheet._neurons import Neurons, Width, check_cutoffs
+from nnft.worldsheet import _random
+from nnft.worldsheet._neurons import DESIGNS, Neurons, Width, check_cutoffs
 
 DEFAULTS = {
     "plain": Neurons("iid", 256, 0.3, 100),
@@ -30,6 +32,7 @@ _MATRICES = {
 }
 _TURN = np.array([[0, 1], [-1, 0]])
 _EXPONENTIALS = {1: np.array([0.5, -0.5j]), -1: np.array([0.5, 0.5j])}
+_MOST_COMPONENTS = 256
 _serials = itertools.count()
 
 
@@ -46,15 +49,25 @@ class Species:
     ) -> None:
         check_cutoffs(uv, ir)
         if isinstance(width, tuple | list) and len(width) == 2:
-            width = _checks.integer("rings", width[0]), _checks.integer("directions", width[1], 2)
+            rings = _checks.integer("rings", width[0], 1, 2**13)
+            width = rings, _checks.integer("directions", width[1], 2, 2**13)
         elif width is not None:
             width = _checks.integer("width", width, 1, 2**26)
         if design is not None:
-            _checks.choice("design", design, ("iid", "stratified", "ring"))
-        if np.ndim(signature) != 1 or not len(signature) or set(signature) - {1, -1}:
-            raise InputError(f"`signature` must list +1 or −1 for each component: {signature!r}.")
+            _checks.choice("design", design, DESIGNS)
+        signs = _checks.array("signature", signature)
+        if signs.ndim != 1 or not 0 < len(signs) <= _MOST_COMPONENTS or (np.abs(signs) != 1).any():
+            raise InputError(
+                f"`signature` must list +1 or −1 for each of up to {_MOST_COMPONENTS} components."
+            )
         self.width, self.uv, self.ir, self.design = width, uv, ir, design
-        self.signature, self._serial = tuple(signature), next(_serials)
+        self.signature = tuple(signs.astype(int).tolist())
+        _ = self._serial
+
+    @cached_property  # which a checkpoint's fingerprint leaves out
+    def _serial(self) -> int:
+        """Networks are ordered by when they were made."""
+        return next(_serials)
 
     def __lt__(self, other: "Species") -> bool:
         return self._serial < other._serial
@@ -87,15 +100,21 @@ class Factor(NamedTuple):
     def fermionic(self) -> bool:
         return self.name in "ψbc"
 
+    @property
+    def metric(self) -> int:
+        """−1 for a time direction, and otherwise 1."""
+        return self.species.signature[self.component]
+
     def __str__(self) -> str:
         index = f"[{self.component}]" if len(self.species.signature) > 1 else ""
         return "∂" * self.order + self.name + index
 
-    def modes(self, frequency: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+    def modes(self, frequency: np.ndarray) -> tuple[Any, Any]:
         """A bosonic field is Σ √w (plus · a e^{i(θ+χ)} + minus · ā e^{−i(θ+χ)})."""
-        plus, minus = (1j * frequency) ** self.order, (-1j * frequency) ** self.order
+        plus: Any = math.prod([1j * frequency] * self.order)  # a complex power is slow
+        minus = -plus if self.order % 2 else plus
         if self.name == "φ":
-            scale = (0.5 * self.species.signature[self.component] + 0j) ** 0.5
+            scale = (0.5 * self.metric + 0j) ** 0.5
             return scale * plus, scale * minus
         root = np.abs(frequency) ** 0.5
         if self.name == "β":
@@ -104,10 +123,7 @@ class Factor(NamedTuple):
 
     def output_weights(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         """Standard normal: real for the boson, and circular complex for βγ."""
-        if self.name == "φ":
-            return rng.standard_normal(shape, np.float32)
-        pairs = rng.standard_normal((*shape, 2), np.float32) * 0.5**0.5
-        return pairs.view(np.complex64)[..., 0]
+        return (_random.normal if self.name == "φ" else _random.circular_normal)(rng, shape)
 
 
 def contracts(a: Factor, b: Factor) -> bool:
@@ -116,7 +132,7 @@ def contracts(a: Factor, b: Factor) -> bool:
 
 def contraction(a: Factor, b: Factor) -> tuple[np.ndarray, int]:
     """The matrix M and the power p of the kernel between two fields that contract."""
-    matrix = a.species.signature[a.component] * _matrix(a.name, b.name, a.order, b.order)
+    matrix = a.metric * _matrix(a.name, b.name, a.order, b.order)
     return matrix, a.order + b.order + (a.name != "φ")
 
 

@@ -2,15 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nnft.algebra import pairings, set_partitions
 from nnft.errors import InputError
-from nnft.worldsheet._operators import Insertion, Monomial, Operator
+from nnft.worldsheet._operators import Insertion, Monomial, Operator, within_terms
 from nnft.worldsheet._species import Factor, Species, contracts, fermion_sign
 
 _MOST_FIELDS = 12
@@ -79,11 +79,20 @@ def shift(kernels: Kernels, leg: Leg, sources: Sources) -> Any:
     )
 
 
-def source_pairs(sources: Sources) -> Iterator[tuple[Pair, complex, int]]:
-    """Pairs of charges that interact, with the product of the two and the sign of the metric."""
-    for (a, first), (b, second) in itertools.combinations(sources, 2):
+@lru_cache(maxsize=256)
+def source_pairs(sources: Sources) -> list[tuple[Pair, complex]]:
+    """Pairs of vertex operators that interact, and the product of their charges.
+
+    Components of one network share a kernel up to its sign, so the first stands for all.
+    """
+    first: dict[tuple[int, int, Species], Pair] = {}
+    strengths: dict[Pair, complex] = {}
+    for (a, left), (b, right) in itertools.combinations(sources, 2):
         if a.slot != b.slot and a.factor == b.factor:
-            yield (a, b), first * second, a.factor.species.signature[a.factor.component]
+            pair = first.setdefault((a.slot, b.slot, a.factor.species), (a, b))
+            sign = a.factor.metric * pair[0].factor.metric
+            strengths[pair] = strengths.get(pair, 0) + sign * left * right
+    return list(strengths.items())
 
 
 class Group(NamedTuple):
@@ -103,6 +112,7 @@ class Expansion:
     """A correlator's operators, with their points numbered and their terms listed."""
 
     def __init__(self, insertion: Insertion) -> None:
+        self._insertion = insertion
         self.points: list[np.ndarray] = []
         self.products: list[tuple[np.ndarray, list[tuple[int, Operator]]]] = [
             (coefficient, [(self._slot(z), operator) for operator, z in product])
@@ -121,8 +131,19 @@ class Expansion:
             {factor for m in monomials for factor in (*m.factors, *dict(m.charges))}
         )
         self.species = sorted({factor.species for factor in self.factors})
-        self._diagrams = cache(_group_diagrams)
+        within_terms(sum(math.prod(len(op.terms) for _, op in own) for _, own in self.products))
+        self._known: dict[Group, list[Diagram]] = {}
         self.terms = [list(self._terms(placed)) for _, placed in self.products]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Workers expand it again. The numbers let a fingerprint tell equal networks apart."""
+        monomials = (m for _, placed in self.products for _, op in placed for m in op.terms)
+        factors = (factor for m in monomials for factor in (*m.factors, *dict(m.charges)))
+        return (
+            Expansion,
+            (self._insertion,),
+            {"_owners": [self.species.index(f.species) for f in factors]},
+        )
 
     def _slot(self, z: np.ndarray) -> int:
         for slot, known in enumerate(self.points):
@@ -130,6 +151,13 @@ class Expansion:
                 return slot
         self.points.append(z)
         return len(self.points) - 1
+
+    def _diagrams(self, group: Group) -> list[Diagram]:
+        if group not in self._known:
+            charged = {source.factor.species for source, _ in group.sources}
+            partial = group.legs[0].factor.species in charged
+            self._known[group] = list(diagrams(group.legs, partial=partial))
+        return self._known[group]
 
     def _terms(self, placed: Sequence[tuple[int, Operator]]) -> Iterator[Term]:
         """Species are independent, so each term is a product of small Wick sums."""
@@ -157,21 +185,21 @@ class Expansion:
 
         @cache
         def wick_sum(group: Group) -> Any:
-            total = 0
-            for sign, pairs, singles in self._diagrams(group):
-                value = kernels.product(pairs)
-                for leg in singles:
-                    others = tuple(s for s in group.sources if s[0].slot != leg.slot)
-                    value = value * shift(kernels, leg, others)
-                total = total + value if sign > 0 else total - value
-            return total
+            return _sum(contracted(diagram, group.sources) for diagram in self._diagrams(group))
+
+        def contracted(diagram: Diagram, sources: Sources) -> Any:
+            value = kernels.product(diagram.pairs)
+            for leg in diagram.singles:
+                others = tuple(source for source in sources if source[0].slot != leg.slot)
+                value = value * shift(kernels, leg, others)
+            return value if diagram.sign > 0 else -value
 
         @cache
         def koba_nielsen(sources: Sources) -> Any:
             exponent = sum(
                 strength
-                * (kernels.product([pair]) - metric * kernels.constant(pair[0].factor.species))
-                for pair, strength, metric in source_pairs(sources)
+                * (kernels.product([(a, b)]) - a.factor.metric * kernels.constant(a.factor.species))
+                for (a, b), strength in source_pairs(sources)
             )
             return np.exp(-exponent)
 
@@ -179,12 +207,11 @@ class Expansion:
             start = term.coefficient * koba_nielsen(term.sources)
             return math.prod(map(wick_sum, term.groups), start=start)
 
-        return sum(
-            coefficient * sum(map(value, terms))
-            for (coefficient, _), terms in zip(self.products, self.terms, strict=True)
-        )
+        products = zip(self.products, self.terms, strict=True)
+        return _sum(coefficient * _sum(map(value, terms)) for (coefficient, _), terms in products)
 
 
-def _group_diagrams(group: Group) -> list[Diagram]:
-    charged = {source.factor.species for source, _ in group.sources}
-    return list(diagrams(group.legs, partial=group.legs[0].factor.species in charged))
+def _sum(values: Iterable[Any]) -> Any:
+    """`sum`, without a pass over the first array to add zero."""
+    values = iter(values)
+    return sum(values, start=next(values, 0))
