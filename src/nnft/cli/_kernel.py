@@ -72,7 +72,9 @@ def kernel(
     read, x1 = positions.load_for(network, data, input_shape, mask, graph, **reading)
     x2, notes = None, read.notes
     if against:
-        other, x2 = positions.load_for(network, against, input_shape, **reading)
+        other, x2 = positions.load_for(
+            network, against, input_shape, columns=read.columns, **reading
+        )
         notes = list(dict.fromkeys(notes + other.notes))
 
     import numpy as np

@@ -1,5 +1,6 @@
 """A learner: the map from training labels to predictions, and its derivatives."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ from nnft.learners import _arguments as arguments
 from nnft.learners import _compiled as compiled
 
 _RELATIVE_STEP = 1e-4
+_one_at_a_time = threading.RLock()  # several devices, or a worker's threads, would share the code
 
 
 def _not_finite(y: np.ndarray) -> str:
@@ -219,7 +221,7 @@ def _terms(f: Callable[[Any], Any], base: np.ndarray, order: int, rows: np.ndarr
 
 
 def _black_box_values(f: Callable[[np.ndarray], Any], rows: np.ndarray) -> np.ndarray:
-    with compiled.explaining(f"the learner on {rows.size:,} labels"):
+    with _one_at_a_time, compiled.explaining(f"the learner on {rows.size:,} labels"):
         found = np.ravel(f(rows[0].copy()))
     if found.dtype.kind not in "biuf" or not found.size:
         raise InputError("A learner must return at least one prediction, and real ones.")
