@@ -24,7 +24,6 @@ from nnft.nn import Inputs, Kernel
 # The host copies and mirrors every block, so they stay small enough for many threads at once.
 _SIZES = {"cpu": (2**14, 2**24, 512), "accelerator": (2**26, 2**26, 1024)}
 _LARGEST_CPU_TILE = 128
-_LIVE_ARRAYS = 10
 # On CPU, XLA drops optimisation barriers before it fuses, and then repeats shared work in every
 # loop. Its own threads only get in the way of the runner's.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
@@ -144,7 +143,7 @@ def _by_layer(net: nn.Sequential, inputs: Inputs, points: int) -> dict[int, np.n
     limit, law = net.infinite(nn.law_of(inputs, points)._replace(full=False))
     if net.deterministic:
         return {}
-    size = len(inputs) ** 2 * (_pair_bytes(law, 8) + 8 * len(net.layers))
+    size = len(inputs) ** 2 * 8 * (law.working + len(net.layers))
     _checks.within_ram(f"Every layer's kernel of {len(inputs):,} inputs", size, "Use fewer of them")
     with sampling.full_precision():
         kernels = np.asarray(_layer_kernels(limit, inputs))
@@ -169,7 +168,7 @@ def _sizes(
 ) -> tuple[int, Blocks]:
     """The side of a tile, and the blocks. Sides are powers of two, so few programs are compiled."""
     per_tile, per_block, longest = _SIZES[device := sampling.device_kind()]
-    pair_bytes = _pair_bytes(law, itemsize)
+    pair_bytes = law.working * itemsize
     entry_bytes = 4 * math.prod(law.shape[:-1]) ** 2 * itemsize
     tile = _side(per_tile / law.largest, _LARGEST_CPU_TILE if device == "cpu" else longest)
     size = max(tile, _side(per_block / law.work, longest))
@@ -192,10 +191,6 @@ def _sizes(
     workers = min(max(1, 3 * budget // (4 * working())), sampling.workers())
     kept = 2 * workers + (budget - workers * working()) // (2 * size * row_bytes)
     return min(tile, size), Blocks(size, workers, kept)
-
-
-def _pair_bytes(law: nn.Law, itemsize: int) -> int:
-    return (_LIVE_ARRAYS * law.largest + 2 * law.held) * itemsize
 
 
 def _side(area: float, longest: int) -> int:

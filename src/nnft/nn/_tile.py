@@ -46,6 +46,11 @@ class Law(NamedTuple):
     work: int = 0
     """The sum of all arrays' sizes."""
 
+    @property
+    def working(self) -> int:
+        """The numbers that one pair of inputs needs at a time: about ten arrays are alive."""
+        return 10 * self.largest + 2 * self.held
+
     def redrawn(self, gaussian: bool = True) -> "Law":
         """The law after a layer of new weights."""
         return self._replace(gaussian=gaussian, wide=True, alike=True, fresh=True)

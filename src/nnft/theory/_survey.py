@@ -18,7 +18,7 @@ from nnft.sampling import Estimate, Executor
 from nnft.theory._diagnosis import choose_rows
 from nnft.theory._probes import checked_effort, relative_variance
 
-_MOST_ENTRIES, _ROOM_FOR_ALL, _LIVE_ARRAYS = 1e10, 5e8, 10
+_MOST_ENTRIES, _ROOM_FOR_ALL = 1e10, 5e8
 _NUMBERS_DRAWN = 1.5e8
 _MOST_NUMBERS_PER_NETWORK = 3e7
 
@@ -123,7 +123,7 @@ def survey(
 def _layer_kernels(net: nn.Sequential, x: nn.Inputs, effort: float, in_pairs: bool) -> np.ndarray:
     """Shape (layers, P, P). Large inputs go through two at a time."""
     law = net.infinite(nn.law_of(x, len(x))._replace(full=False))[1]
-    pair_bytes = 8 * (_LIVE_ARRAYS * law.largest + 2 * law.held)
+    pair_bytes = 8 * law.working
     if len(x) ** 2 * law.work > _MOST_ENTRIES * max(effort, 1):
         raise TooLargeError(
             f"The kernels of these inputs have {len(x) ** 2 * law.work:.0e} entries over all "
