@@ -1,8 +1,8 @@
 """How near each main job comes to the limits of this CPU or GPU: `python benchmarks/ceilings.py`.
 
 Operations are counted in the traced program, one for each elementwise result and two for each term
-of a product. The ceilings are measured here: a long polynomial for arithmetic, and a copy into new
-host memory for the result. A share is the time at that ceiling over the time taken.
+of a product. The ceilings are measured here: a large matrix product for arithmetic, and a copy into
+new host memory for the result. A share is the time at that ceiling over the time taken.
 """
 
 import math
@@ -57,10 +57,9 @@ def best(call: Callable[[], object]) -> float:
 
 def ceilings() -> tuple[float, float]:
     """Operations a second, and bytes a second into new host arrays, with all threads at work."""
-    threads, size = sampling.workers(), 2**20 if sampling.on_cpu() else 2**24
-    x, terms = jnp.linspace(0, 1, size), np.random.default_rng(0).normal(size=(8, 64))
-    polynomials = jax.jit(lambda x: sum(algebra.polynomial(tuple(row), x) for row in terms))
-    arithmetic = 2 * terms.size * size / best(lambda: polynomials(x).block_until_ready())
+    threads, side = sampling.workers(), 2048 if sampling.on_cpu() else 8192
+    square = jnp.ones((side, side))
+    arithmetic = 2 * side**3 / best(lambda: (square @ square).block_until_ready())
 
     def fetch(_: int) -> None:
         with jax.enable_x64():

@@ -75,7 +75,7 @@ def workers() -> None:
         with cluster(count) as (client, _):
             for column, (job, short, long) in enumerate(jobs):
                 job(short, client)  # compiles on each worker
-                times[count - 1, column] = min(map(seconds, [partial(job, long, client)] * 2))
+                times[count - 1, column] = min(map(seconds, [partial(job, long, client)] * 3))
     for (job, _, long), (one, two) in zip(jobs, times.T, strict=True):
         print(
             f"{job.__name__}({long:,}): {one:.2f} s on one single-core worker, {two:.2f} s on two: "

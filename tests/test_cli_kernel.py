@@ -104,3 +104,11 @@ def test_the_survey_follows_a_linear_residual_network():
     assert_within_errors(found.measured.profile.correlation, found.calculated.correlation)
     assert_within_errors(found.measured.gain, growth)
     assert_within_errors(found.measured.u[0], 2 / 50)
+
+
+def test_two_files_are_matched_by_their_headers(run):
+    np.savetxt("one.csv", X, delimiter=",", header="a,b,c,d", comments="")
+    np.savetxt("other.csv", X[:, ::-1], delimiter=",", header="d,c,b,a", comments="")
+    assert run(f"{MLP} --data one.csv --against other.csv --save K.npy")[0] == 0
+    expected = nnft.kernel(nn.mlp([8] * 3, "relu", 1.4, 0.1), X).ntk
+    np.testing.assert_allclose(np.load("K.npy"), expected, rtol=1e-12)

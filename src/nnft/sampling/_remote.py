@@ -18,7 +18,7 @@ from nnft.sampling import _worker
 from nnft.sampling._devices import on_cpu, workers
 
 # A task is a batch of chunks: long enough to hide the scheduler, and small enough to hold.
-_TASK_SECONDS = 0.5
+_TASK_SECONDS = 1.0
 _TASK_BYTES = 2**24
 _TASKS_PER_SLOT = 3
 _IDLE_SECONDS = 60  # after which the processes that we started leave
