@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
 
 _blas_lock = threading.Lock()
@@ -48,6 +49,12 @@ def on_device(device: Any) -> Iterator[None]:
         if device != jax.local_devices()[0]:  # naming the first would compile everything again
             stack.enter_context(jax.default_device(device))
         yield
+
+
+@cache
+def spare_page_faults() -> None:
+    """Once glibc has freed a block of nearly 32 MiB, it keeps smaller ones for the next chunk."""
+    np.empty(31 * 2**20, np.uint8)
 
 
 @contextmanager

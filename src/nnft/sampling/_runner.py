@@ -7,7 +7,14 @@ from contextlib import ExitStack, closing
 from queue import SimpleQueue
 from typing import Any
 
-from nnft.sampling._devices import devices, full_precision, on_device, one_blas_thread, workers
+from nnft.sampling._devices import (
+    devices,
+    full_precision,
+    on_device,
+    one_blas_thread,
+    spare_page_faults,
+    workers,
+)
 from nnft.sampling._fingerprint import fingerprint
 from nnft.sampling._progress import progress_bar
 from nnft.sampling._scope import Scope, current, entered, section
@@ -39,6 +46,7 @@ def run(
         most_workers: The most chunks that fit on one local device at a time.
         local: Keep to this process, for a job that has side effects.
     """
+    spare_page_faults()
     scope, places = current(), devices()
     threads = min(workers(), (most_workers or chunks) * len(places), chunks)
     pool = None if local else scope.executor

@@ -9,7 +9,13 @@ from typing import Any
 
 import cloudpickle
 
-from nnft.sampling._devices import devices, full_precision, on_device, one_blas_thread
+from nnft.sampling._devices import (
+    devices,
+    full_precision,
+    on_device,
+    one_blas_thread,
+    spare_page_faults,
+)
 from nnft.sampling._scope import Scope, entered
 
 _MOST_JOBS = 4
@@ -22,6 +28,7 @@ _turns = itertools.count()
 
 def work(name: str, packed: bytes | None, items: bytes) -> tuple[float, bytes] | None:
     """The seconds that these chunks took, and their results; None if the job is unknown here."""
+    spare_page_faults()
     with _lock, full_precision():
         if name not in _jobs:
             if packed is None:

@@ -14,8 +14,6 @@ from nnft.worldsheet._neurons import Neurons
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
-_KEPT_BYTES = 30 * 2**20
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Measurement(Estimate):
@@ -101,8 +99,6 @@ def in_chunks(
 ) -> np.ndarray:
     """`total` values, from calls of `draw(generator, count)` that the runner spreads and keeps."""
     starts = range(0, total, per_chunk)
-    # Once it has freed a block this large, glibc keeps smaller ones, and so saves page faults.
-    np.empty(_KEPT_BYTES, np.uint8)
 
     def piece(chunk: int) -> tuple[int, int]:
         return chunk, min(per_chunk, total - starts[chunk])
