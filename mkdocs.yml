@@ -28,6 +28,8 @@ plugins:
             filters: public
             merge_init_into_class: true
             separate_signature: true
+            show_if_no_docstring: true
+            show_labels: false
             show_bases: false
             show_source: false
             docstring_section_style: list
@@ -46,13 +48,15 @@ nav:
       - The 1/width tensors: finite-width.md
       - Coarse-graining: coarse-graining.md
       - Training and sweeps: training.md
-  - Your own models: models.md
+  - Your own models:
+      - Guide: models.md
   - Fields:
       - Free fields: fields.md
       - Interactions: interactions.md
       - Conformal fields: conformal.md
       - Vortices: vortices.md
-  - Worldsheet: worldsheet.md
+  - Worldsheet:
+      - Guide: worldsheet.md
   - Learners:
       - Guide: learners.md
       - Theory: learner-theory.md

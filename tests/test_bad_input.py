@@ -67,3 +67,12 @@ def test_inputs_beyond_memory_are_refused_unread():
 def test_results_show_briefly():
     assert len(repr(kernels.sample(NET, X, 64, ntk=False))) < 200
     assert len(repr(sampling.mean(np.random.default_rng(0).normal(size=(64, 9, 9, 9))))) < 400
+
+
+def test_figures_name_the_result_that_they_need():
+    from nnft.plot import learners, models
+
+    with pytest.raises(NnftError, match=r"`found` must be a learners\.Sure"):
+        learners.sure_curve(MEAN)
+    with pytest.raises(NnftError, match=r"`found` must be a models\.Check"):
+        models.signals(None)

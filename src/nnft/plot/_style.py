@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass
 from functools import wraps
-from typing import Any, TypeVar, cast
+from types import NoneType
+from typing import Any, TypeVar, cast, get_args
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -34,8 +34,13 @@ def checked(draw: F) -> F:
     @wraps(draw)
     def checking(*args: Any, **keywords: Any) -> Figure:
         for name, value in signature.bind(*args, **keywords).arguments.items():
-            if is_dataclass(kind := signature.parameters[name].annotation):
-                _checks.instance(name, value, kind, f"a theory.{kind.__name__}")  # type: ignore[union-attr]
+            annotation = signature.parameters[name].annotation
+            kind, *others = get_args(annotation) or [annotation]
+            if others in ([], [NoneType]) and str(getattr(kind, "__module__", "")).startswith(
+                "nnft."
+            ):
+                what = f"a {kind.__module__.split('.')[1]}.{kind.__name__}"
+                _checks.instance(name, value, annotation, what)
         return draw(*args, **keywords)
 
     return cast(F, checking)

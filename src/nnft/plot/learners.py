@@ -16,11 +16,13 @@ from nnft.plot._style import (
     ORANGE,
     RED,
     Panels,
+    checked,
     label,
     log_axis,
     log_range,
     mark,
     measured,
+    plain,
     two_panels,
     whole_numbers,
 )
@@ -46,6 +48,7 @@ def _log_lines(ax: Axes) -> None:
     log_range(ax, values[values > 1e-12 * np.nanmax(values)])
 
 
+@checked
 def sure_curve(found: learners.Sure, axes: Panels = None) -> Figure:
     """The estimated risk at each stage, and the degrees of freedom."""
     figure, left, right = two_panels(axes)
@@ -56,11 +59,12 @@ def sure_curve(found: learners.Sure, axes: Panels = None) -> Figure:
         mark(ax, found.best, "best")
         if stages.min() > 0:
             log_axis(ax, "x")
-    label(left, "Risk without a validation set", found.stages.name, "mean squared error")
-    label(right, "Capacity", found.stages.name, "degrees of freedom")
+    label(left, "Risk without a validation set", plain(found.stages.name), "mean squared error")
+    label(right, "Capacity", plain(found.stages.name), "degrees of freedom")
     return figure
 
 
+@checked
 def response(found: learners.Study, axes: Panels = None) -> Figure:
     """The grade profile, and the leading eigenvalues of J."""
     figure, left, right = two_panels(axes)
@@ -79,6 +83,7 @@ def response(found: learners.Study, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def flows(
     capacity: learners.CapacityFlow, dimensions: learners.AnomalousDimensions, axes: Panels = None
 ) -> Figure:
@@ -99,6 +104,7 @@ def flows(
     return figure
 
 
+@checked
 def crossover(found: learners.Crossover, axes: Panels = None) -> Figure:
     """Each order's size during training, and its ratio to the first."""
     figure, left, right = two_panels(axes)
@@ -117,6 +123,7 @@ def crossover(found: learners.Crossover, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def resummation(
     coefficients: np.ndarray, t: np.ndarray, exact: np.ndarray, axes: Panels = None
 ) -> Figure:
@@ -142,6 +149,7 @@ def resummation(
     return figure
 
 
+@checked
 def shrinkage(
     found: learners.Dressed, penalties: ArrayLike, radius: float = 1.0, axes: Panels = None
 ) -> Figure:
@@ -161,6 +169,7 @@ def shrinkage(
     return figure
 
 
+@checked
 def medium(
     perturbation: learners.Perturbation, found: learners.Medium, axes: Panels = None
 ) -> Figure:
@@ -182,6 +191,7 @@ def medium(
     return figure
 
 
+@checked
 def reduction(
     coordinates: learners.Coordinates, memory: learners.Memory, steps: int = 50, axes: Panels = None
 ) -> Figure:
@@ -196,6 +206,7 @@ def reduction(
     return figure
 
 
+@checked
 def order_scaling(found: learners.OrderScaling, axes: Panels = None) -> Figure:
     """Each order against the width at the first depth, and the exponents at every depth."""
     figure, left, right = two_panels(axes)
@@ -213,6 +224,7 @@ def order_scaling(found: learners.OrderScaling, axes: Panels = None) -> Figure:
     return figure
 
 
+@checked
 def feature_learning(found: learners.FeatureLearning, axes: Panels = None) -> Figure:
     """The nonlinear orders and the NTK's change against the width, and against each other."""
     figure, left, right = two_panels(axes)
@@ -227,6 +239,7 @@ def feature_learning(found: learners.FeatureLearning, axes: Panels = None) -> Fi
     return figure
 
 
+@checked
 def levels(found: learners.FittedLevels, axes: Panels = None) -> Figure:
     """A network's kernel spectra through depth, and each level's gain against the boundary."""
     figure, left, right = two_panels(axes)

@@ -15,11 +15,13 @@ from nnft.plot._style import (
     ORANGE,
     RED,
     Panels,
+    checked,
     label,
     log_axis,
     log_range,
     mark,
     measured,
+    plain,
     two_panels,
     whole_numbers,
 )
@@ -28,6 +30,7 @@ from nnft.sampling import Estimate
 _BAND = "#DDF1EA"
 
 
+@checked
 def signals(found: Check, repaired: Check | None = None, axes: Panels = None) -> Figure:
     """The variance at each block boundary; and the cosines between inputs and between tokens."""
     figure, left, right = two_panels(axes)
@@ -47,6 +50,7 @@ def signals(found: Check, repaired: Check | None = None, axes: Panels = None) ->
     return figure
 
 
+@checked
 def gradients(found: Check, repaired: Check | None = None, axes: Panels = None) -> Figure:
     """Each block's Jacobian norm; and the norm from each boundary to the last."""
     figure, left, right = two_panels(axes)
@@ -64,12 +68,13 @@ def gradients(found: Check, repaired: Check | None = None, axes: Panels = None) 
     return figure
 
 
+@checked
 def width_scaling(found: WidthCheck, axes: Panels = None) -> Figure:
     """Each block's change in training against width; and all the exponents."""
     figure, left, right = two_panels(axes)
     count = len(found.blocks)
     for block, shade in enumerate(colormaps["viridis"](np.linspace(0, 0.9, count))):
-        name = found.blocks[block].replace("$", r"\$") if block in (0, count - 1) else None
+        name = plain(found.blocks[block]) if block in (0, count - 1) else None
         left.plot(found.widths, found.sizes.value[2, block], "o-", ms=3, color=shade, label=name)
     log_axis(left, "x", found.widths)
     log_range(left, found.sizes.value[2])
