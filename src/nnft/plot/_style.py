@@ -36,11 +36,9 @@ def checked(draw: F) -> F:
         for name, value in signature.bind(*args, **keywords).arguments.items():
             annotation = signature.parameters[name].annotation
             kind, *others = get_args(annotation) or [annotation]
-            if others in ([], [NoneType]) and str(getattr(kind, "__module__", "")).startswith(
-                "nnft."
-            ):
-                what = f"a {kind.__module__.split('.')[1]}.{kind.__name__}"
-                _checks.instance(name, value, annotation, what)
+            home = str(getattr(kind, "__module__", "")).split(".")
+            if home[0] == "nnft" and others in ([], [NoneType]):
+                _checks.instance(name, value, annotation, f"a {home[1]}.{kind.__name__}")
         return draw(*args, **keywords)
 
     return cast(F, checking)
