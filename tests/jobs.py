@@ -15,8 +15,9 @@ X = np.random.default_rng(0).normal(size=(40, 3))
 
 
 def cut_finely(patch):
-    patch(_draws, "_LARGEST_BATCH", {"cpu": 8})
-    patch(_tiled, "_SIZES", {"cpu": (2**6, 2**24, 8)})
+    patch(_draws, "_LARGEST_BATCH", dict.fromkeys(_draws._LARGEST_BATCH, 8))
+    patch(_draws, "_MOST_BATCHES", dict.fromkeys(_draws._MOST_BATCHES, 32))
+    patch(_tiled, "_SIZES", dict.fromkeys(_tiled._SIZES, (2**6, 2**24, 8)))
     patch(_walkers, "_NUMBERS_PER_CALL", 64)
     patch(_walkers, "_STRETCH_SECONDS", 0)
 

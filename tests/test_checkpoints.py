@@ -212,6 +212,7 @@ def test_a_newer_format_is_refused(path):
         jobs.measure(checkpoint=path)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the file was made on a CPU")
 def test_a_version_1_file_continues(path, chunks):
     """The file holds the first 1,024 draws."""
     shutil.copy(Path(__file__).with_name("reference") / "measure-v1.ckpt", path)

@@ -205,6 +205,7 @@ def test_an_accelerator_keeps_float32_products_out_of_tf32(monkeypatch):
     assert all("HIGHEST" in program for program in programs)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it stands in for a GPU")
 def test_an_accelerators_sizes_give_the_same_numbers(monkeypatch):
     expected = jobs.sample(100), jobs.measure(), jobs.chains(), jobs.kernel()
     monkeypatch.undo()

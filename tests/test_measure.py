@@ -164,7 +164,9 @@ def test_running_to_a_precision():
     assert nnft.measure(RELU, X[:1], 3, atol=0.05).error.item() <= 0.05
 
 
-def test_memory_does_not_grow_with_the_sample_count():
+def test_memory_does_not_grow_with_the_sample_count(monkeypatch):
+    monkeypatch.setattr("nnft.sampling._scope.on_cpu", lambda: True)  # the bound is for its chunks
+
     def peak(samples):
         tracemalloc.start()
         nnft.measure(nn.mlp([32], "relu"), X, 4, samples=samples)
