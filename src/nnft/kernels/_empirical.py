@@ -161,8 +161,9 @@ def empirical(
 
 def _data(name: str, x: Any, dtype: np.dtype) -> Any:
     """Floats in `dtype`. Whole numbers, which may be tokens, stay as they are."""
-    if isinstance(x, list) or hasattr(x, "__array__"):
+    if isinstance(x, list):  # it may be ragged; arrays are checked below
         _checks.array(name, x)
+    if isinstance(x, list) or hasattr(x, "__array__"):
         x = np.asarray(x)
     leaves, tree = jax.tree.flatten(x)
     arrays = [np.asarray(leaf) for leaf in leaves]

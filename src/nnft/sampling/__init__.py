@@ -7,9 +7,8 @@ from nnft.sampling._checkpoint import Section
 from nnft.sampling._devices import full_precision, on_cpu, one_blas_thread, workers
 from nnft.sampling._draws import collect
 from nnft.sampling._ensemble import Cost, Ensemble, with_method
-from nnft.sampling._estimate import Estimate, derive, jackknife, stack
+from nnft.sampling._estimate import Estimate, derive, jackknife, of_means, stack
 from nnft.sampling._fit import PowerLaw, fit_power_law
-from nnft.sampling._means import of_means
 from nnft.sampling._measure import MIN_SAMPLES, cumulants, mean, measure, sample
 from nnft.sampling._normal import next_key, normal, uniform_pairs
 from nnft.sampling._progress import progress_bar

@@ -217,9 +217,35 @@ def jackknife(draws: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) ->
     blocks = np.arange(len(draws)) % count
     value = np.asarray(statistic(draws), float)
     replicas = np.array([statistic(draws[blocks != block]) for block in range(count)])
+    return _from_replicas(value, replicas, len(draws))
+
+
+def of_means(
+    draws: ArrayLike, function: Callable[[np.ndarray], np.ndarray] = lambda means: means
+) -> Estimate:
+    """`jackknife` of function(draws.mean(0)), without averaging again for each block.
+
+    Args:
+        draws: Independent draws along the first axis.
+        function: Maps a stack of means, along a new first axis, to a stack of results.
+    """
+    draws, function = (
+        np.atleast_1d(_exact(draws)).astype(float),
+        _checks.function("function", function),
+    )
+    count = min(_checks.integer("len(draws)", len(draws), 2), BLOCKS)
+    mean, sums = draws.mean(0), np.zeros((count, *draws.shape[1:]))
+    for start in range(0, len(draws), count):
+        sums[: len(draws) - start] += draws[start : start + count] - mean
+    others = len(draws) - np.bincount(np.arange(len(draws)) % count)
+    found = function(np.concatenate([mean[None], mean - (sums.T / others).T]))
+    return _from_replicas(np.asarray(found[0]), found[1:], len(draws))
+
+
+def _from_replicas(value: np.ndarray, replicas: np.ndarray, samples: int) -> Estimate:
     deviations = np.zeros((BLOCKS, *value.shape))
-    deviations[:count] = (replicas.mean(0) - replicas) * (1 - 1 / count) ** 0.5
-    return from_deviations(value, deviations, np.True_, len(draws), "jackknife", "given", None)
+    deviations[: len(replicas)] = (replicas.mean(0) - replicas) * (1 - 1 / len(replicas)) ** 0.5
+    return from_deviations(value, deviations, np.True_, samples, "jackknife", "given", None)
 
 
 def from_deviations(
