@@ -12,21 +12,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnft.errors import InputError, NumericalError, TooLargeError
+from nnft import _resources
+from nnft.errors import InputError, NumericalError, TooLargeError, TracedError
 
 Entries = Sequence[Sequence[int]]
 Memory = str | int
 
 DEFAULT_MEMORY = "4GB"
 _LARGEST_COUNT = 10**15
+_PURE_CALLS = "a pure call, such as net.kernel, net.apply or net.draw"
 _UNITS = ("B", "kB", "MB", "GB", "TB", "PB", "EB")
 
 
 def integer(name: str, value: Any, low: int = 1, high: float = _LARGEST_COUNT) -> int:
     """`value` as an int in [low, high]. Whole floats such as 1e6 count."""
+    concrete(name, value)
     if not (_is_real(value) and low <= value <= high and value % 1 == 0):
         limits = (
             f"of at least {low}"
@@ -41,6 +43,7 @@ def integer(name: str, value: Any, low: int = 1, high: float = _LARGEST_COUNT) -
 
 def real(name: str, value: Any, low: float = -1e100, high: float = 1e100) -> float:
     """`value` as a float in [low, high]. The default limits keep its square finite."""
+    concrete(name, value)
     if getattr(value, "shape", None) == ():
         value = value.item()
     if not (_is_real(value) and low <= value <= high):
@@ -58,6 +61,19 @@ def scalar(name: str, value: Any, low: float = 0, high: float = 1e100) -> Any:
 def is_traced(value: Any) -> bool:
     jax = sys.modules.get("jax")  # not imported here, so that the command line starts at once
     return jax is not None and isinstance(value, jax.core.Tracer)
+
+
+def concrete(name: str, value: Any, pure: str = _PURE_CALLS) -> None:
+    """Refuse a value that JAX is tracing, since reading it would drop its derivative.
+
+    `pure` names the call to use instead. `value` may be a network, or any other pytree.
+    """
+    jax = sys.modules.get("jax")
+    if jax is not None and any(map(is_traced, jax.tree.leaves(value))):
+        raise TracedError(
+            f"`{name}` is being traced by jax.grad, jit or vmap, but this call needs plain numbers. "
+            f"Inside those, use {pure}."
+        )
 
 
 def _exceeds(value: Any, limit: float) -> bool:
@@ -88,6 +104,7 @@ def float_type(dtype: DTypeLike) -> np.dtype:
 def inputs(name: str, x: ArrayLike, dtype: DTypeLike = "float64") -> np.ndarray:
     """`x` as a finite array of shape (sample, …, channel)."""
     dtype = float_type(dtype)
+    concrete(name, x)
     try:
         given = np.asarray(x)
         _can_be_checked(name, given, dtype)
@@ -172,7 +189,7 @@ def within_budget(what: str, size: float, memory: Memory, remedy: str) -> None:
 
 def within_ram(what: str, size: float, remedy: str) -> None:
     """Refuse a result that this machine cannot hold."""
-    available = psutil.virtual_memory().available
+    available = _resources.free_memory()
     if size > available:
         raise TooLargeError(
             f"{what} needs {format_bytes(size)}, but only {format_bytes(available)} of memory "
@@ -213,6 +230,7 @@ def flag(name: str, value: Any) -> bool:
 
 def array(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> np.ndarray:
     """`value` as finite floats in [low, high], of any shape."""
+    concrete(name, value)
     try:
         given = np.asarray(value)
     except ValueError:

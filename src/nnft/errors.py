@@ -9,6 +9,10 @@ class InputError(NnftError):
     """An argument or a file is malformed."""
 
 
+class TracedError(InputError):
+    """A call that needs plain numbers was made inside `jax.grad`, `jit` or `vmap`."""
+
+
 class FileError(InputError):
     """A file could not be written. What was there before is intact."""
 

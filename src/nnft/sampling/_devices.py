@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
+
+from nnft import _resources
 
 _blas_lock = threading.Lock()
 _blas_users: list[Any] = []
@@ -29,9 +30,7 @@ def on_cpu() -> bool:
 
 def workers() -> int:
     """How many chunks run at once in this process: one for each core, or each device if more."""
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
-    return max(cores or 1, len(devices()))
+    return max(_resources.cores(), len(devices()))
 
 
 @contextmanager
