@@ -38,6 +38,12 @@ def optimised():
 
 
 @pytest.fixture
+def as_accelerator(monkeypatch):
+    """A call that switches to an accelerator's sizes and code paths, whatever the device."""
+    return lambda: monkeypatch.setattr("nnft.sampling._devices._platform", lambda: "gpu")
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

@@ -7,17 +7,18 @@ import numpy as np
 
 import nnft
 from nnft import nn, sampling
-from nnft.kernels import _tiled
-from nnft.sampling import _checkpoint, _draws, _walkers
+from nnft.sampling import _checkpoint, _hardware, _walkers
 
 NET = nn.mlp([8], "relu")
 X = np.random.default_rng(0).normal(size=(40, 3))
 
 
 def cut_finely(patch):
-    patch(_draws, "_LARGEST_BATCH", dict.fromkeys(_draws._LARGEST_BATCH, 8))
-    patch(_draws, "_MOST_BATCHES", dict.fromkeys(_draws._MOST_BATCHES, 32))
-    patch(_tiled, "_SIZES", dict.fromkeys(_tiled._SIZES, (2**6, 2**24, 8)))
+    sizes = dict(largest_batch=8, batches_per_call=32)
+    sizes |= dict(tile_numbers=2**6, largest_tile=8, block_numbers=2**24, largest_block=8)
+    kinds = {kind: hardware._replace(**sizes) for kind, hardware in _hardware._KINDS.items()}
+    kinds["accelerator"] = kinds["accelerator"]._replace(resident_block=8)
+    patch(_hardware, "_KINDS", kinds)
     patch(_walkers, "_NUMBERS_PER_CALL", 64)
     patch(_walkers, "_STRETCH_SECONDS", 0)
 

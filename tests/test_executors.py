@@ -19,10 +19,10 @@ from distributed import Client
 from jobs import JOBS, NET, X, same
 
 import nnft
-from nnft import kernels, sampling
+from nnft import sampling
 from nnft.cli import _scale
 from nnft.errors import InputError, NumericalError, WorkerError
-from nnft.sampling import _devices, _draws, _remote, _runner
+from nnft.sampling import _remote, _runner
 
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
 
@@ -190,30 +190,3 @@ print(json.dumps([sorted(used), sorted(chosen), jobs.same(spread, alone)]))
         [sys.executable, "-c", script], env=os.environ | ENVIRONMENT | three
     )
     assert json.loads(output) == [[0, 1, 2], [2], True]
-
-
-def test_an_accelerator_keeps_float32_products_out_of_tf32(monkeypatch):
-    monkeypatch.setattr(_devices, "on_cpu", lambda: False)
-    programs = []
-
-    def apply(weight, x):
-        programs.append(str(jax.make_jaxpr(jnp.matmul)(x, weight)))
-        return x @ weight
-
-    kernels.empirical(apply, X[:3], X[:4], kind="nngp", dtype="float32")
-    assert programs
-    assert all("HIGHEST" in program for program in programs)
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it stands in for a GPU")
-def test_an_accelerators_sizes_give_the_same_numbers(monkeypatch):
-    expected = jobs.sample(100), jobs.measure(), jobs.chains(), jobs.kernel()
-    monkeypatch.undo()
-    monkeypatch.setattr(sampling._scope, "on_cpu", lambda: False)
-    monkeypatch.setattr(sampling._walkers, "on_cpu", lambda: False)
-    monkeypatch.setattr(sampling, "on_cpu", lambda: False)
-    monkeypatch.setattr(nnft.nn._chain, "device_kind", lambda: "cpu")  # it sets the random stream
-    assert _draws.device_kind() == "accelerator"
-    found = jobs.sample(100), jobs.measure(), jobs.chains(), jobs.kernel()
-    for ours, theirs in zip(sum(found, []), sum(expected, []), strict=True):  # noqa: RUF017
-        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12)

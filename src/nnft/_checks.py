@@ -71,8 +71,8 @@ def concrete(name: str, value: Any, pure: str = _PURE_CALLS) -> None:
     jax = sys.modules.get("jax")
     if jax is not None and any(map(is_traced, jax.tree.leaves(value))):
         raise TracedError(
-            f"`{name}` is being traced by jax.grad, jit or vmap, but this call needs plain numbers. "
-            f"Inside those, use {pure}."
+            f"`{name}` is being traced by jax.grad, jit or vmap, but this call needs plain "
+            f"numbers. Inside those, use {pure}."
         )
 
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from nnft import _checks
 from nnft.activations._base import Activation, ClosedForm
 from nnft.algebra import Landmarks, arccos, arcsin, correlation, safe_sqrt
+from nnft.sampling import cpu_barrier
 
 KINK_AT_ZERO = Landmarks(scale=math.inf, smooth=False)
 
@@ -46,10 +47,10 @@ class PiecewiseLinear(ClosedForm):
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         # The barriers have shared terms worked out once.
-        c = lax.optimization_barrier(correlation(covariance, std1, std2))
+        c = cpu_barrier(correlation(covariance, std1, std2))
         negative_slope = jnp.asarray(self.negative_slope, c.dtype)
         gain, even = (1 + negative_slope**2) / 2, (1 - negative_slope) ** 2 / (2 * math.pi)
-        slope = lax.optimization_barrier(gain - even * arccos(c))
+        slope = cpu_barrier(gain - even * arccos(c))
         return std1 * std2 * (slope * c + even * safe_sqrt((1 - c) * (1 + c))), slope
 
     def mean(self, std: Array) -> Array:

@@ -12,11 +12,12 @@ import numpy as np
 
 from nnft import _checks, nn, sampling
 from nnft._files import PathLike
-from nnft.kernels._storage import InFile, storage
+from nnft.kernels._resident import ResidentMatrix, mirror_axes
+from nnft.kernels._storage import InFile, InMemory, storage
 
 KINDS = {"nngp": ("nngp",), "ntk": ("ntk",), "both": ("nngp", "ntk")}
 Summarise = Callable[[bool, int], Any]
-Combine = Callable[[Any, Any, tuple[int, int], bool], np.ndarray]
+Combine = Callable[[Any, Any, tuple[int, int], bool], np.ndarray | jax.Array]
 Place = tuple[slice, slice]
 
 
@@ -28,6 +29,8 @@ class Blocks(NamedTuple):
     workers: int
     kept: int
     """How many blocks of inputs may stay summarised at a time."""
+    resident: bool = False
+    """Whether the matrix is put together on an accelerator."""
 
 
 def kinds_of(kind: str) -> tuple[str, ...]:
@@ -80,11 +83,14 @@ class _Calculator:
     def __call__(self, place: Place | None) -> tuple[Place, np.ndarray] | None:
         if place is None:
             return None
+        height, width = (side.stop - side.start for side in place)
+        return place, np.asarray(self.padded_block(place))[:, :height, :width]
+
+    def padded_block(self, place: Place) -> Any:
         (rows, columns), symmetric = place, self._matrix.symmetric
         right, left = self._summary(symmetric, columns.start), self._summary(True, rows.start)
         height, width = rows.stop - rows.start, columns.stop - columns.start
-        block = self._matrix.combine(left, right, (height, width), symmetric and rows == columns)
-        return place, block[:, :height, :width]
+        return self._matrix.combine(left, right, (height, width), symmetric and rows == columns)
 
 
 class _Order(NamedTuple):
@@ -112,6 +118,8 @@ def assemble(matrix: Matrix, blocks: Blocks, out: PathLike | None, work: Any) ->
     """The whole matrix. `work` holds the values that define it, for a checkpoint."""
     record, across = sampling.section("kernel", work), math.ceil(matrix.shape[2] / blocks.size)
     panel = min(across, max(1, blocks.kept - 2 * blocks.workers + 1))
+    if blocks.resident and max(matrix.shape[1:3]) > blocks.size:
+        return _assemble_on_device(matrix, blocks, _Order(matrix, blocks.size, panel))
     state = {"size": blocks.size, "panel": panel, "chunks": 0, "seal": 0}
     with storage(matrix.shape, matrix.dtype, out, record) as store:
         if record.kept:
@@ -139,11 +147,27 @@ def assemble(matrix: Matrix, blocks: Blocks, out: PathLike | None, work: Any) ->
         return store.finish()
 
 
+def _assemble_on_device(matrix: Matrix, blocks: Blocks, order: _Order) -> np.ndarray:
+    result = InMemory(matrix.shape, matrix.dtype).view()
+    resident = ResidentMatrix(matrix.shape, matrix.dtype, blocks.size)
+    places = [place for place in map(order.place, range(order.chunks)) if place is not None]
+    found = sampling.run(
+        _Calculator(matrix, blocks.kept).padded_block,
+        len(places),
+        "Kernel",
+        item=places.__getitem__,
+        most_workers=blocks.workers,
+    )
+    for (rows, columns), block in zip(places, found, strict=True):
+        resident.write(block, rows.start, columns.start, matrix.symmetric)
+    resident.fetch_into(result)
+    return result
+
+
 def _write(result: np.ndarray, place: Place, block: np.ndarray, symmetric: bool) -> None:
     (rows, columns), inner = place, result.ndim - 3
     if symmetric:
-        inner_axes = np.roll(np.arange(3, result.ndim), inner // 2)
-        result[:, columns, rows] = block.transpose(0, 2, 1, *inner_axes)
+        result[:, columns, rows] = block.transpose(mirror_axes(result.ndim))
     upper: Any = True
     if symmetric and rows == columns:
         upper = ~np.tri(block.shape[1], k=-1, dtype=bool)[..., *[None] * inner]

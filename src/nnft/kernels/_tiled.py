@@ -1,8 +1,6 @@
 """The NNGP and NTK of many inputs, in tiles that stay in the cache."""
 
 import math
-from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -19,24 +17,10 @@ from nnft.errors import NumericalError
 from nnft.kernels._assembly import Blocks, Matrix, as_kernel, assemble, kinds_of, padded_rows
 from nnft.nn import Inputs, Kernel
 
-# A tile goes through every layer at once; a block is the square of tiles in one compiled call.
-# These are the numbers in a tile's largest array, in all of a block's arrays, and a block's side.
-# The host copies and mirrors every block, so they stay small enough for many threads at once.
-_SIZES = {"cpu": (2**14, 2**24, 512), "accelerator": (2**26, 2**26, 1024)}
-_LARGEST_CPU_TILE = 128
 # On CPU, XLA drops optimisation barriers before it fuses, and then repeats shared work in every
 # loop. Its own threads only get in the way of the runner's.
 _CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
-
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    return _compiled_for(function, sampling.on_cpu())
-
-
-@cache
-def _compiled_for(function: Callable[..., Any], cpu: bool) -> Any:
-    options = _CPU_OPTIONS if cpu else {}
-    return eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
+_compiled = sampling.jit_with_cpu_options(**_CPU_OPTIONS)
 
 
 class _Job(NamedTuple):
@@ -51,7 +35,7 @@ class _Job(NamedTuple):
 
     def summarise(self, of_rows: bool, start: int, kinds: tuple[str, ...] = ()) -> Any:
         part = padded_rows(self.inputs[of_rows], start, self.blocks.size)
-        own, summaries, finite = _compiled(_summarise)(self.limit, part, self.tile, kinds)
+        own, summaries, finite = _summarise(self.limit, part, self.tile, kinds)
         if not (finite := np.asarray(finite)).all():
             raise _explain(self, part[finite.argmin() * self.tile :][: self.tile])
         return own if kinds else (part, summaries)
@@ -88,18 +72,18 @@ def kernel(
             or beside `out`.
     """
     kinds, blocks = kinds_of(kind), _checks.flag("blocks", blocks)
-    job = _job(net, x1, x2, dtype, memory)
+    job = _job(net, x1, x2, dtype, memory, in_memory=out is None)
     (columns, rows), tile, size = job.inputs, job.tile, job.blocks.size
 
-    def combine(left: Any, right: Any, extent: tuple[int, int], diagonal: bool) -> np.ndarray:
+    def combine(left: Any, right: Any, extent: tuple[int, int], diagonal: bool) -> Array:
         places = np.argwhere(np.ones([math.ceil(n / tile) for n in extent], bool))
         places = places[places[:, 0] <= places[:, 1]] if diagonal else places
         padded, count = np.resize(places, ((size // tile) ** 2, 2)), np.asarray(len(places))
-        block, finite = _compiled(_block)(job.limit, left[1], right[1], padded, count, kinds)
+        block, finite = _block(job.limit, left[1], right[1], padded, count, kinds)
         if not finite:
             i, j = np.argwhere(~np.isfinite(block))[0, 1:3]
             raise _explain(job, left[0][[i]].joined(right[0][[j]]))
-        return np.asarray(block)
+        return block
 
     shape = len(kinds), len(rows), len(columns), *job.inner
     matrix = Matrix(shape, rows.x.dtype, x2 is None, job.summarise, combine)
@@ -150,28 +134,53 @@ def _by_layer(net: nn.Sequential, inputs: Inputs, points: int) -> dict[int, np.n
     return dict(enumerate(kernels, len(net.layers) - len(kernels)))
 
 
-def _job(net: Any, x1: Any, x2: Any, dtype: DTypeLike, memory: Memory) -> _Job:
+def _job(
+    net: Any, x1: Any, x2: Any, dtype: DTypeLike, memory: Memory, in_memory: bool = False
+) -> _Job:
     net, rows = nn.as_network(net), nn.checked_inputs("x1", x1, dtype)
     net.check_shape("x1", rows.shape)
     rows, columns = nn.matched(rows, rows if x2 is None else nn.checked_inputs("x2", x2, dtype))
     law = nn.law_of(rows, len(rows) + len(columns) * (x2 is not None))
-    whole = min(4 * _SIZES[sampling.device_kind()][0], _checks.memory_bytes(memory) / 400)
+    hardware = sampling.hardware()
+    whole = min(4 * hardware.tile_numbers, _checks.memory_bytes(memory) / 400)
     limit, law = net.infinite(law._replace(most_entries=whole))
     with sampling.full_precision():
         row_bytes = _bytes_per_summary(limit, rows[:1])
-    sizes = _sizes(law, max(len(rows), len(columns)), row_bytes, rows.x.itemsize, memory)
-    return _Job(net, limit, (rows if x2 is None else columns, rows), law.shape[:-1] * 2, *sizes)
+    inner, itemsize = law.shape[:-1] * 2, rows.x.itemsize
+    result_bytes = 2 * len(rows) * len(columns) * math.prod(inner) * itemsize
+    resident = in_memory and _may_be_resident(hardware, result_bytes)
+    if resident:
+        side, room = hardware.resident_block, sampling.device_memory() // 2
+        hardware = hardware._replace(largest_tile=side, largest_block=side)
+        memory = min(_checks.memory_bytes(memory), room)
+        with sampling.full_precision():
+            arrays, rest = eqx.partition(limit, eqx.is_array)
+            limit = eqx.combine(jax.device_put(arrays), rest)
+    tile, blocks = _sizes(hardware, law, max(len(rows), len(columns)), row_bytes, itemsize, memory)
+    inputs = rows if x2 is None else columns, rows
+    return _Job(net, limit, inputs, inner, tile, blocks._replace(resident=resident))
+
+
+def _may_be_resident(hardware: sampling.Hardware, result_bytes: int) -> bool:
+    """Whether the matrix can be put together on the device, with room left for the work."""
+    if hardware.resident_block is None or not sampling.runs_here():
+        return False
+    return 4 * result_bytes <= sampling.device_memory()
 
 
 def _sizes(
-    law: nn.Law, points: int, row_bytes: int, itemsize: int, memory: Memory
+    hardware: sampling.Hardware,
+    law: nn.Law,
+    points: int,
+    row_bytes: int,
+    itemsize: int,
+    memory: Memory,
 ) -> tuple[int, Blocks]:
     """The side of a tile, and the blocks. Sides are powers of two, so few programs are compiled."""
-    per_tile, per_block, longest = _SIZES[device := sampling.device_kind()]
     pair_bytes = law.working * itemsize
     entry_bytes = 4 * math.prod(law.shape[:-1]) ** 2 * itemsize
-    tile = _side(per_tile / law.largest, _LARGEST_CPU_TILE if device == "cpu" else longest)
-    size = max(tile, _side(per_block / law.work, longest))
+    tile = _side(hardware.tile_numbers / law.largest, hardware.largest_tile)
+    size = max(tile, _side(hardware.block_numbers / law.work, hardware.largest_block))
     # Few inputs get a small block. Where pairs are cheap, fewer sizes save more than padding costs.
     step = 8 if law.largest == 1 else 2
     while size >= step * max(points, step):
@@ -203,6 +212,7 @@ def _bytes_per_summary(limit: nn.Limit, row: Inputs) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
+@_compiled
 def _summarise(limit: nn.Limit, inputs: Inputs, tile: int, kinds: tuple[str, ...]) -> Any:
     """The inputs' own kernels of these kinds, their summaries by tile, and which are finite."""
 
@@ -217,6 +227,7 @@ def _summarise(limit: nn.Limit, inputs: Inputs, tile: int, kinds: tuple[str, ...
     return jnp.stack([jnp.concatenate(part) for part in own]) if own else None, summaries, finite
 
 
+@_compiled
 def _block(
     limit: nn.Limit, left: Any, right: Any, places: Any, count: Any, kinds: tuple[str, ...]
 ) -> tuple[Array, Array]:
@@ -225,16 +236,19 @@ def _block(
     @jax.jit  # traced once for both the shape and the loop
     def one_tile(i: Array, j: Array) -> Array:
         sides = (jax.tree.map(lambda a: a[k], side) for side, k in ((left, i), (right, j)))  # noqa: B023
-        done = limit.between(*lax.optimization_barrier(tuple(sides)))
+        done = limit.between(*sampling.cpu_barrier(tuple(sides)))
         return jnp.stack([getattr(done, kind) for kind in kinds])
 
-    like = jax.eval_shape(one_tile, *places[0])
     tiles, tile = left[0].shape
+    if tiles == 1 and not sampling.on_cpu():  # it would wait for the host at each turn of the loop
+        block = one_tile(*places[0])
+        return block, jnp.isfinite(block).all()
+    like = jax.eval_shape(one_tile, *places[0])
 
     def fill(index: Array, block: Array) -> Array:
         i, j = places[index]
         corner = 0 * i, i * tile, j * tile, *[0 * i] * (like.ndim - 3)
-        return lax.dynamic_update_slice(block, lax.optimization_barrier(one_tile(i, j)), corner)
+        return lax.dynamic_update_slice(block, sampling.cpu_barrier(one_tile(i, j)), corner)
 
     # Rows a power of two apart would collide in the cache, and be slow to transpose.
     side = tiles * tile

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from nnft.nn._layer import Layer
 from nnft.nn._tile import Own, Tile
+from nnft.sampling import cpu_barrier
 
 FEW_CHANNELS = 8
 
@@ -45,7 +46,7 @@ class Overlap(Step):
         zeros = jnp.zeros((*tile.same.shape, *positions, *second), left.dtype)
         tile = tile.holding(zeros, zeros, self.full or tile.offset is not None)
         if positions and channels <= FEW_CHANNELS:  # faster than so thin a matrix product
-            sides = lax.optimization_barrier([jnp.moveaxis(x, -1, 0) for x in (left, right)])
+            sides = cpu_barrier([jnp.moveaxis(x, -1, 0) for x in (left, right)])
             overlap = reduce(jnp.add, map(jnp.multiply, *tile.spread(*sides)))
         else:
             j, q = "i" if tile.own else "j", "q" if self.full else "p"
@@ -83,7 +84,7 @@ class Sliced(Step):
         def one_slice(offset: Array) -> tuple[Array, Array]:
             done = self.inner.kernel_map(tile.at_offset(offset), left, right)
             done = done.transformed(self.pool.act, None, None) if self.pool else done
-            return lax.optimization_barrier((done.nngp, done.ntk))
+            return cpu_barrier((done.nngp, done.ntk))
 
         first = jnp.arange(self.length)
         offsets = (first - first[:, None]) % self.length

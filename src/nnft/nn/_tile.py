@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from nnft.nn._inputs import Inputs
 from nnft.nn._settings import replaced
+from nnft.sampling import cpu_barrier
 
 Shape = tuple[int, ...]
 """The shape of one input, without the sample axis: positions, then channels."""
@@ -125,7 +126,7 @@ class Tile(eqx.Module):
         (first, second), ndim = self.sides, self.nngp.ndim
         if self.offset is not None:
             rolled = jax.tree.map(lambda values: jnp.roll(values, -self.offset, -self.rank), right)
-            right = lax.optimization_barrier(rolled)
+            right = cpu_barrier(rolled)
         axes = [pair[1] for pair in self.axis_pairs]
         return (
             jax.tree.map(lambda values: first.spread(values, ndim), left),

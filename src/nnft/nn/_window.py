@@ -14,6 +14,7 @@ from nnft.errors import InputError
 from nnft.nn._layer import positions_of
 from nnft.nn._settings import sizes
 from nnft.nn._tile import Shape
+from nnft.sampling import cpu_barrier
 
 Padding = str | Sequence[Sequence[int]]
 MOST_TAPS = 4096
@@ -151,10 +152,10 @@ class Window(NamedTuple):
         total = self._padded(array, axes)
         for index, (sweep, own) in enumerate(zip(self.sweeps, axes, strict=True)):
             length = array.shape[own[0]]
-            taps = sweep.taps(lax.optimization_barrier(total), own, length)
+            taps = sweep.taps(cpu_barrier(total), own, length)
             if offset is not None and not index:
                 inside = Window((sweep,)).taps(jnp.ones((1, length, 1), array.dtype))
-                inside = lax.optimization_barrier(jnp.roll(jnp.stack(inside), -offset, 2))
+                inside = cpu_barrier(jnp.roll(jnp.stack(inside), -offset, 2))
                 trailing = [1] * (array.ndim - own[0] - 1)
                 taps = [tap * inside[i].reshape(length, *trailing) for i, tap in enumerate(taps)]
             total = reduce(jnp.add, taps)

@@ -14,9 +14,6 @@ from nnft.sampling._estimate import Estimate
 Records = dict[str, np.ndarray]
 Observables = Mapping[str, Callable[..., Any]]
 
-GROUP_NUMBERS = {"cpu": 2**14, "accelerator": 2**24}
-"""Numbers in the states of one compiled call: within the cache on CPU."""
-
 
 class Chain(eqx.Module):
     """A Markov chain. `step`, `observe` and `configuration` act on one state, in JAX."""

@@ -25,7 +25,17 @@ def devices() -> list[Any]:
 
 def on_cpu() -> bool:
     """Whether this thread compiles for a CPU, whose compiler options a GPU rejects."""
-    return devices()[0].platform == "cpu"
+    return _platform() == "cpu"
+
+
+def _platform() -> str:
+    return devices()[0].platform
+
+
+def device_memory() -> int:
+    """The bytes that JAX may use on the smallest device. Unlike what is free, that is fixed."""
+    reports = [device.memory_stats() or {} for device in devices()]
+    return min(report.get("bytes_limit") or _resources.free_memory() for report in reports)
 
 
 def workers() -> int:

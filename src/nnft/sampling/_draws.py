@@ -17,18 +17,13 @@ from nnft.algebra import fill_rows
 from nnft.errors import NumericalError
 from nnft.sampling._devices import full_precision
 from nnft.sampling._ensemble import Cost
+from nnft.sampling._hardware import hardware, jit_with_cpu_options
 from nnft.sampling._runner import run
-from nnft.sampling._scope import device_kind, section
+from nnft.sampling._scope import section
 
 Draw = Callable[[Array, Array], Array]
 
-# Numbers in a batch's largest array: within the cache on CPU, enough to fill an accelerator.
-_BATCH_NUMBERS = {"cpu": 2**15, "accelerator": 2**24}
-_LARGEST_BATCH = {"cpu": 2**10, "accelerator": 2**15}
-# The budget is shared as if among this many, so that rounding never depends on the real number.
-_NOMINAL_WORKERS = {"cpu": 16, "accelerator": 4}
 _BATCHES_WORTH_A_CALL = 128
-_MOST_BATCHES = {"cpu": 32, "accelerator": 1}
 _HOST_DRAWS = 64
 _LIVE_ARRAYS = 8
 # Threefry gives unrelated streams for any two distinct keys, and an odd stride never repeats one.
@@ -44,10 +39,10 @@ class Drawer:
         draw_bytes = _LIVE_ARRAYS * peak * x.itemsize
         _checks.within_budget("One draw", draw_bytes, memory, "Use fewer inputs or less width")
         at_once = _checks.memory_bytes(memory) // draw_bytes
-        kind = device_kind()
-        numbers, most = _BATCH_NUMBERS[kind], _MOST_BATCHES[kind]
-        fitting = min(numbers // peak, at_once // _NOMINAL_WORKERS[kind])
-        self.batch = max(1, min(fitting, _LARGEST_BATCH[kind]))
+        sizes = hardware()
+        numbers, most = sizes.batch_numbers, sizes.batches_per_call
+        fitting = min(numbers // peak, at_once // sizes.nominal_workers)
+        self.batch = max(1, min(fitting, sizes.largest_batch))
         self.workers = at_once // self.batch
         # Array shapes must not depend on cost.total, or a change of depth would recompile.
         roomy = most * self.batch * cost.kept <= 32 * numbers
@@ -89,7 +84,7 @@ class Drawer:
 
 
 # Higher levels unroll the generator's loops, which doubles compile time for a few % of speed.
-@eqx.filter_jit(compiler_options={"xla_backend_optimization_level": 1})  # type: ignore[call-overload]
+@jit_with_cpu_options(xla_backend_optimization_level=1)
 def _draw_batches(draw: Draw, x: Array, keys: Array, batches: Array) -> Array:
     """The draws for the first `batches` rows of `keys`; the other rows are left zero."""
 
@@ -98,6 +93,8 @@ def _draw_batches(draw: Draw, x: Array, keys: Array, batches: Array) -> Array:
         words = lax.bitcast_convert_type(key, jnp.uint32)
         return draw(jax.random.wrap_key_data(words, impl="threefry2x32"), x)
 
+    if len(keys) == 1:  # an accelerator would wait for the host at each turn of the loop
+        return draw_batch(keys[0])[None]
     return fill_rows(lambda row: draw_batch(keys[row]), batches, len(keys))
 
 

@@ -17,10 +17,11 @@ from nnft.sampling._autocorrelation import (
     chain_mean,
     diagnose,
 )
-from nnft.sampling._chain import GROUP_NUMBERS, Chain, Observables
+from nnft.sampling._chain import Chain, Observables
 from nnft.sampling._chain_run import ChainRun
 from nnft.sampling._estimate import BLOCKS, Estimate, tolerances
-from nnft.sampling._scope import Executor, device_kind, long_job
+from nnft.sampling._hardware import hardware
+from nnft.sampling._scope import Executor, long_job
 from nnft.sampling._walkers import Walkers, join
 
 _FIRST_STEPS = 512
@@ -68,7 +69,7 @@ def run_chains(
     rtol, atol = tolerances(rtol, atol)
     _checks.instance("chain", chain, Chain, "a sampling.Chain")
     if chains is None:
-        fitting = GROUP_NUMBERS[device_kind()] // (2 * chain.size)
+        fitting = hardware().chain_numbers // (2 * chain.size)
         chains = 2 ** int(np.log2(np.clip(fitting, 8, BLOCKS)))
     chains = _checks.integer("chains", chains, 2, 2**16)
     fewest = max(MIN_STEPS, -(-BLOCKS // chains))

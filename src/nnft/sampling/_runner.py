@@ -73,6 +73,11 @@ def run(
             yield result
 
 
+def runs_here() -> bool:
+    """Whether the chunks of the job in hand stay in this process, with no checkpoint to keep."""
+    return current().remote is None and current().checkpoint is None
+
+
 def _threaded(
     work: Callable[[int, bool], Any], chunks: int, pool: Executor, threads: int, places: list[Any]
 ) -> Generator[Any, None, None]:

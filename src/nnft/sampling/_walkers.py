@@ -3,18 +3,18 @@
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from nnft.errors import InputError, NumericalError
-from nnft.sampling._chain import GROUP_NUMBERS, Chain, Observables, Records
-from nnft.sampling._devices import full_precision, on_cpu
+from nnft.sampling._chain import Chain, Observables, Records
+from nnft.sampling._devices import full_precision
+from nnft.sampling._hardware import hardware, jit_with_cpu_options
 from nnft.sampling._progress import progress_bar
 from nnft.sampling._runner import run
 from nnft.sampling._scope import device_kind, section
@@ -37,8 +37,8 @@ class Walkers:
     ) -> None:
         if not isinstance(observables, Mapping) or not all(map(callable, observables.values())):
             raise InputError("`observables` must be a dict of names and functions.")
-        kind = device_kind()
-        most = min(max(GROUP_NUMBERS[kind] // chain.size, 1), count // (2 if kind == "cpu" else 1))
+        fewest_groups = 2 if device_kind() == "cpu" else 1
+        most = min(max(hardware().chain_numbers // chain.size, 1), count // fewest_groups)
         group = max(size for size in range(1, most + 1) if count % size == 0)
         rng = np.random.default_rng(seed)
         with full_precision():
@@ -117,7 +117,7 @@ def _walk(chain: Chain, observables: Any, tree: Any, per_call: int, group: Any) 
     for start in range(0, max(steps, 1), per_call):
         span = np.array([first + start, min(per_call, steps - start)], np.int64)
         with full_precision():
-            states, *outputs, last = _compiled(on_cpu())(chain, observables, words, states, span)
+            states, *outputs, last = _advance(chain, observables, words, states, span)
         parts.append(
             [{n: np.asarray(a)[: span[1]].swapaxes(0, 1) for n, a in o.items()} for o in outputs]
         )
@@ -126,15 +126,11 @@ def _walk(chain: Chain, observables: Any, tree: Any, per_call: int, group: Any) 
     return leaves, moves, records, {name: np.asarray(array) for name, array in last.items()}
 
 
-@cache
-def _compiled(cpu: bool) -> Any:
-    # Higher levels take up to three times as long to compile, for a few % of speed.
-    options: dict[str, Any] = {"xla_backend_optimization_level": 1}
-    if cpu:  # the runner already gives each core its own chains
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    return eqx.filter_jit(_advance, compiler_options=options)  # type: ignore[call-overload]
-
-
+# Higher levels take up to three times as long to compile, for a few % of speed. The runner already
+# gives each core its own chains, so XLA needs no threads.
+@jit_with_cpu_options(
+    xla_backend_optimization_level=1, xla_disable_hlo_passes="cpu-parallel-task-assigner"
+)
 def _advance(chain: Chain, observables: Any, words: Array, states: Any, span: Array) -> Any:
     """`span` holds the number of the first step, and how many to take."""
 

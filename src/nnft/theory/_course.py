@@ -20,9 +20,6 @@ _USUAL_STEPS, _FEWEST_BY_DEFAULT = 256, 32
 _DEFAULT_WORK = 5e10
 """Parameters times rows times steps times networks."""
 _TIMES, _MOST_TIMES = 13, 10_000
-# The numbers and the networks in one chunk. Neither depends on the size of the ensemble, so a
-# larger one compiles nothing, and repeats a smaller one's networks bit for bit.
-_CHUNK = {"cpu": (2**18, 16), "accelerator": (2**27, 64)}
 _LIVE_COPIES = 6
 
 
@@ -114,11 +111,11 @@ def _chunk_sizes(net: nn.Sequential, data: Data, memory: Memory) -> tuple[int, i
     numbers = net.parameter_count(shape) + units
     size = data.y.itemsize * (_LIVE_COPIES + PROBES) * numbers
     _checks.within_budget("Training one network", size, memory, "Use fewer rows or less width")
-    room, (most_numbers, most) = (
-        _checks.memory_bytes(memory) // size,
-        _CHUNK[sampling.device_kind()],
-    )
-    at_once = _power_of_two(min(most_numbers // numbers, room), 1, most)
+    # Neither depends on the size of the ensemble, so a larger one compiles nothing, and repeats a
+    # smaller one's networks bit for bit.
+    room, sizes = _checks.memory_bytes(memory) // size, sampling.hardware()
+    fitting = min(sizes.training_numbers // numbers, room)
+    at_once = _power_of_two(fitting, 1, sizes.training_networks)
     return at_once, room // at_once
 
 

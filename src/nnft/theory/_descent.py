@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnft import kernels, nn
+from nnft import kernels, nn, sampling
 
 RECORDED, PROBES = 64, 4
 """At how many test inputs the outputs are kept, and at how many the kernels."""
@@ -133,7 +133,7 @@ def _errors(outputs: Array, y: Array) -> Array:
 
 
 # It runs once for each network, so compile time matters more than speed.
-@eqx.filter_jit(compiler_options={"xla_backend_optimization_level": 1})  # type: ignore[call-overload]
+@sampling.jit_with_cpu_options(xla_backend_optimization_level=1)
 def start_all(descent: Descent, seed: Any, numbers: Any, data: Data) -> tuple[Any, ...]:
     """Network i depends only on the seed and on i."""
     return jax.vmap(lambda i: descent.start(jax.random.fold_in(jax.random.key(seed), i), data))(
