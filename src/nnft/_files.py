@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,6 +29,34 @@ def writing(path: Path) -> Iterator[None]:
             f"{path} cannot be written: {error.strerror or error}. Nothing there was "
             "overwritten. Check the folder and its free space, or choose another."
         ) from None
+
+
+@contextmanager
+def claiming(path: Path) -> Iterator[bool]:
+    """Whether `path` is this block's alone. The claim ends with its process, however that ends."""
+    target = path.resolve()
+    lock = target.with_name(f".{target.name[:200]}.lock")
+    with ExitStack() as stack:
+        claimed = True
+        try:
+            import fcntl
+
+            file = stack.enter_context(lock.open("ab"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last owner may have removed the file between those two steps.
+            claimed = lock.exists() and os.path.samestat(lock.stat(), os.fstat(file.fileno()))
+        except BlockingIOError:
+            claimed = False
+        except (ImportError, OSError):  # no locks on this system, or a folder that is read-only
+            pass
+        if claimed:
+            stack.callback(_remove, lock)
+        yield claimed
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 @contextmanager

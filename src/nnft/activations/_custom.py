@@ -1,6 +1,6 @@
 """Any elementwise JAX function as an activation. Its kinks are found by bisection."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache
 
 import equinox as eqx
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnft import _checks
+from nnft import _checks, sampling
 from nnft.activations._base import Activation
+from nnft.activations._snapshot import Followed, Snapshot, explaining
 from nnft.algebra import Landmarks
 from nnft.errors import InputError
 
@@ -29,20 +30,19 @@ class Custom(Activation):
     says that the function oscillates or bends too fast for the default number of nodes.
     """
 
-    function: Callable[[Array], Array] = eqx.field(static=True)
+    function: Followed
     _landmarks: Landmarks = eqx.field(static=True, repr=False)
+    """Those of the function as it was given, by which a checkpoint knows it."""
 
     def __init__(self, function: Callable[[Array], Array], *, resolution: int = 1) -> None:
-        if not (callable(function) and isinstance(function, Hashable)):
+        if not callable(function):
             raise InputError(
                 f"`function` must be a function such as jax.nn.elu, but got "
-                f"{type(function).__name__}. Wrap a callable object in a lambda."
+                f"{type(function).__name__}."
             )
-        self.function = function
-        with jax.ensure_compile_time_eval(), jax.enable_x64():
-            landmarks = _survey(function)
-        self._landmarks = landmarks._replace(
-            resolution=_checks.integer("resolution", resolution, 1, 16)
+        self.function = Followed(Snapshot(function))
+        self._landmarks = _landmarks(
+            self.function, _checks.integer("resolution", resolution, 1, 16)
         )
 
     def __call__(self, z: Array) -> Array:
@@ -50,7 +50,7 @@ class Custom(Activation):
 
     @property
     def name(self) -> str:
-        return getattr(self.function, "__name__", "custom").replace("<lambda>", "custom")
+        return self.function.__name__.replace("<lambda>", "custom")
 
     @property
     def resolution(self) -> int:
@@ -58,12 +58,19 @@ class Custom(Activation):
 
     @property
     def landmarks(self) -> Landmarks:
-        return self._landmarks
+        return _landmarks(self.function, self.resolution)
+
+
+def _landmarks(function: Followed, resolution: int) -> Landmarks:
+    snapshot = function.now()
+    with jax.ensure_compile_time_eval(), jax.enable_x64():
+        return _survey(snapshot)._replace(resolution=resolution)
 
 
 @lru_cache(maxsize=128)
-def _survey(function: Callable[[Array], Array]) -> Landmarks:
+def _survey(function: Snapshot) -> Landmarks:
     """Halve every interval on which φ or φ′ is no polynomial; kinks are what never settles."""
+    sampling.make_room_to_compile()
     evaluate = _evaluator(function)
     # Irrational ends keep kinks at round numbers off the edges, where they would be missed.
     width, starts = 4.0, np.arange(-_REACH, _REACH, 4.0) - np.pi / 10
@@ -99,14 +106,8 @@ def _evaluator(function: Callable[[Array], Array]) -> Callable[[np.ndarray], np.
         return jnp.asarray(function(z), z.dtype)
 
     probe = jnp.linspace(-2.0, 3.0, 6)
-    try:
+    with explaining(function):
         together, apart = jax.jit(real)(probe), jax.vmap(real)(probe[:, None])
-    except (TypeError, ValueError, IndexError, AttributeError) as error:
-        raise InputError(
-            f"The activation {function!r} cannot run on a JAX array "
-            f"({str(error).splitlines()[0]}). Write it with jax.numpy, and use jnp.where in "
-            "place of `if`."
-        ) from None
     if together.shape != probe.shape or not np.allclose(together, apart.ravel(), equal_nan=True):
         raise InputError(
             f"The activation {function!r} is not elementwise. Write a function that mixes units "

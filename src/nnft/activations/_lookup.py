@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from nnft import sampling
 from nnft.activations._base import Activation
 from nnft.activations._custom import Custom
 from nnft.errors import InputError
@@ -22,13 +23,18 @@ T = TypeVar("T")
 
 def remembered(function: Callable[[Activation], T]) -> Callable[[ActivationLike], T]:
     """`function` of an activation, worked out once for all that are equal."""
-    cached = lru_cache(maxsize=256)(function)
+
+    @lru_cache(maxsize=256)
+    def cached(structure: Any, settings: tuple[Any, ...], edits: int) -> T:
+        return function(jax.tree.unflatten(structure, settings))
 
     @wraps(function)
     def lookup(activation: ActivationLike) -> T:
         phi = get(activation)
-        plain = all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(phi))
-        return cached(phi) if plain else function(phi)
+        settings, structure = jax.tree.flatten(phi)
+        if all(isinstance(setting, int | float) for setting in settings):
+            return cached(structure, tuple(settings), sampling.edits_noticed())
+        return function(phi)
 
     return lookup
 
@@ -78,6 +84,7 @@ def labels(activations: Iterable[Activation]) -> list[str]:
 def get(activation: ActivationLike) -> Activation:
     """The activation with this name, or the one that wraps this function."""
     if isinstance(activation, Activation):
+        sampling.notice_edits(activation)
         return activation
     if isinstance(activation, type):
         raise InputError(f"Got the class {activation.__name__}; write {activation.__name__}(…).")
@@ -89,4 +96,4 @@ def get(activation: ActivationLike) -> Activation:
             f"Unknown activation {reprlib.repr(activation)}. Choose one of {', '.join(known)}, "
             "or in Python pass a function."
         )
-    return known[activation.lower()]()
+    return get(known[activation.lower()]())

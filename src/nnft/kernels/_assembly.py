@@ -185,8 +185,8 @@ def _seal(result: np.ndarray, place: Place | None, symmetric: bool) -> int:
 
 
 def _resumed(
-    matrix: Matrix, file: InFile, record: sampling.Section, fresh: dict[str, int]
-) -> dict[str, int]:
+    matrix: Matrix, file: InFile, record: sampling.Section, fresh: dict[str, Any]
+) -> dict[str, Any]:
     """The state to go on from, once the blocks in the file have been checked against it."""
     state = record.state or fresh
     if state["size"] != fresh["size"]:
@@ -204,7 +204,7 @@ def _resumed(
         with record.changing(save=bool(record.state)):
             record.state.clear()
         file.create()
-        return fresh
+        return fresh | {"tag": file.tag}
 
     def seal(chunk: int) -> int:
         return _seal(file.view("r"), order.place(chunk), matrix.symmetric)

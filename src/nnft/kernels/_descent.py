@@ -11,7 +11,7 @@ import scipy
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from nnft import _checks
+from nnft import _checks, sampling
 from nnft.errors import InputError, NumericalError
 from nnft.kernels._predictor import checked_steps
 
@@ -57,6 +57,7 @@ def descend(
     """
     _checks.array("y", y)  # class numbers stay whole
     y, counts, loss = np.asarray(y), checked_steps(steps), _checks.function("loss", loss)
+    sampling.notice_edits(loss)
     whole = [_checks.integer("steps", n, 0, 10**9) for n in counts.ravel().tolist()]
     first = np.zeros(y.shape) if start is None else _checks.array("start", start)
     if first.ndim not in (1, 2) or first.shape[:1] != y.shape[:1]:

@@ -36,9 +36,9 @@ class InFile:
     """The matrix grows in `path`. Once whole, it moves to `out` or is read into memory."""
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype, path: Path, out: Path | None
+        self, shape: tuple[int, ...], dtype: np.dtype, path: Path, out: Path | None, tag: str = ""
     ) -> None:
-        self.shape, self.dtype, self.path, self.out = shape, dtype, path, out
+        self.shape, self.dtype, self.path, self.out, self.tag = shape, dtype, path, out, tag
         self._bytes = math.prod(shape) * dtype.itemsize
         if out is None:
             _checks.within_ram(
@@ -81,9 +81,11 @@ class InFile:
         if self.out is None:
             return np.load(self.path).reshape(self.shape)
         self.flush()
+        # Map it first, since another run may replace `out` at once. Windows moves no mapped file.
+        mapped = np.load(self.path, "r") if os.name == "posix" else None
         with _files.writing(self.out):
             self.path.replace(self.out)
-        return np.load(self.out, "r").reshape(self.shape)
+        return (np.load(self.out, "r") if mapped is None else mapped).reshape(self.shape)
 
 
 @contextmanager
@@ -97,9 +99,14 @@ def storage(
     if record.checkpoint is not None:
         beside, ending = (final, "part") if final else (record.checkpoint.path, "npy")
         mark = record.name[:8] + record.name[record.name.index("-") :]
-        file = InFile(shape, dtype, Path(f"{beside}.{mark}.{ending}"), final)
-        record.checkpoint.before_saving.append(file.flush)
-        yield file
+        tag = "" if final is None else _tag(record, final)
+        file = InFile(shape, dtype, Path(f"{beside}.{mark}{tag}.{ending}"), final, tag)
+        with _files.claiming(file.path) as claimed:
+            if not claimed:  # by a copy of this checkpoint
+                cause = f"keeps its matrix in {file.path}, which another run is writing"
+                raise record.refusal(cause, "Wait for that run to end")
+            record.checkpoint.before_saving.append(file.flush)
+            yield file
     elif final is not None:
         file = InFile(shape, dtype, Path(f"{final}.{secrets.token_hex(4)}.part"), final)
         try:
@@ -109,6 +116,14 @@ def storage(
             file.path.unlink(missing_ok=True)
     else:
         yield InMemory(shape, dtype)
+
+
+def _tag(record: sampling.Section, out: Path) -> str:
+    """What keeps apart the unfinished matrices of several checkpoints that have one `out`."""
+    assert record.checkpoint is not None
+    if record.state:  # the first release recorded none, and used none
+        return record.state.get("tag", "")
+    return "." + sampling.fingerprint(str(record.checkpoint.path.resolve()))[:8]
 
 
 def _described(shape: tuple[int, ...]) -> str:

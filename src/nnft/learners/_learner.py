@@ -192,7 +192,9 @@ class Stages:
 
 def checked(learner: Any, name: str = "learner") -> Learner:
     what = "a Learner, as from Learner(f), from_training, from_sklearn or from_function"
-    return _checks.instance(name, learner, Learner, what)
+    if not _checks.instance(name, learner, Learner, what).black_box:
+        sampling.notice_edits(learner.f)
+    return learner
 
 
 def accept(learner: Any, name: str, y: ArrayLike) -> np.ndarray:

@@ -47,6 +47,7 @@ class Problem(eqx.Module):
     def __init__(
         self, apply: Apply, params: Any, x: Any, at: Any, loss: Loss, centre: bool
     ) -> None:
+        sampling.notice_edits(apply, params, loss)
         self.model = kernels.Model(apply, in_float64("params", params))
         self.loss, self.centre = _checks.function("loss", loss), _checks.flag("centre", centre)
         self.x, self.at = _inputs("X", x), None if at is None else _inputs("at", at)

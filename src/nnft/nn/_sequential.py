@@ -24,7 +24,7 @@ from nnft.nn._repeated_rows import RepeatedRows
 from nnft.nn._repeats import by_layer, by_run, find_runs, fold, periods, unstacked
 from nnft.nn._settings import replaced, sizes
 from nnft.nn._tile import Law, Shape
-from nnft.sampling import Cost, Ensemble
+from nnft.sampling import Cost, Ensemble, notice_edits
 
 MAX_LAYERS = 20_001
 _DEEPEST_NESTING = 32
@@ -301,4 +301,5 @@ def as_network(net: Any) -> Sequential:
             f"Expected a network, but got {type(net).__name__}. Build one with nn.mlp, "
             "nn.Sequential or nn.from_spec."
         )
+    notice_edits(net)
     return net if isinstance(net, Sequential) else Sequential(net)

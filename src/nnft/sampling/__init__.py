@@ -8,6 +8,7 @@ from nnft.sampling._devices import device_memory, full_precision, on_cpu, one_bl
 from nnft.sampling._draws import collect
 from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._estimate import Estimate, derive, jackknife, of_means, stack
+from nnft.sampling._fingerprint import StandIn, fingerprint
 from nnft.sampling._fit import PowerLaw, fit_power_law
 from nnft.sampling._hardware import Hardware, cpu_barrier, hardware, jit_with_cpu_options
 from nnft.sampling._measure import MIN_SAMPLES, cumulants, mean, measure, sample
@@ -16,6 +17,13 @@ from nnft.sampling._progress import progress_bar
 from nnft.sampling._run_chains import run_chains
 from nnft.sampling._runner import gather, run, runs_here
 from nnft.sampling._scope import Executor, device_kind, long_job, section, using
+from nnft.sampling._user_code import (
+    call_in_hand,
+    edits_noticed,
+    make_room_to_compile,
+    notice_edits,
+    state_of,
+)
 
 __all__ = [
     "FEWEST_EFFECTIVE",
@@ -31,6 +39,8 @@ __all__ = [
     "PowerLaw",
     "Records",
     "Section",
+    "StandIn",
+    "call_in_hand",
     "chain_mean",
     "collect",
     "cpu_barrier",
@@ -38,6 +48,8 @@ __all__ = [
     "derive",
     "device_kind",
     "device_memory",
+    "edits_noticed",
+    "fingerprint",
     "fit_power_law",
     "full_precision",
     "gather",
@@ -45,10 +57,12 @@ __all__ = [
     "jackknife",
     "jit_with_cpu_options",
     "long_job",
+    "make_room_to_compile",
     "mean",
     "measure",
     "next_key",
     "normal",
+    "notice_edits",
     "of_means",
     "on_cpu",
     "one_blas_thread",
@@ -59,6 +73,7 @@ __all__ = [
     "sample",
     "section",
     "stack",
+    "state_of",
     "uniform_pairs",
     "using",
     "with_method",

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,40 +35,54 @@ class Section:
 
 
 class Checkpoint:
-    """Saves from time to time, and on leaving its block for whatever reason."""
+    """Saves from time to time, and on leaving its block for whatever reason.
 
-    def __init__(self, path: Path, job: str, arguments: dict[str, str]) -> None:
-        self.path, self._job, self._arguments = path, job, arguments
+    `arguments` holds a fingerprint of each, and `code()` one of the user's code in each, with all
+    that it reads. Running may change that, if the code keeps a count or a cache, so the file
+    knows the code both as a run found it and as it left it.
+    """
+
+    def __init__(
+        self, path: Path, job: str, arguments: dict[str, str], code: Callable[[], dict[str, str]]
+    ) -> None:
+        self.path, self._job, self._arguments, self._code = path, job, arguments, code
+        self._known_code = [code()]
         self.sections: dict[str, dict[str, Any]] = {}
         self.before_saving: list[Callable[[], None]] = []
         self._opened: Counter[str] = Counter()
-        self._changing, self._unsaved, self._due = False, False, 0.0
+        self._changing, self._unsaved, self._whole, self._due = False, False, True, 0.0
         self._stop: int | None = None
-        self._handlers: dict[Any, Any] = {}
 
     def __enter__(self) -> Self:
-        if self.path.exists():
-            self._load()
-            for stale in self.path.parent.glob(f".{glob.escape(self.path.name)}.????????.part"):
-                stale.unlink(missing_ok=True)  # from a run that was killed while saving
-        else:
-            self._save()  # fail now, and not after hours, if the place is unwritable
-        self._due = time.monotonic() + SAVE_SECONDS
-        if threading.current_thread() is threading.main_thread():
-            usual = [n for n, handler in _STOPS.items() if signal.getsignal(n) == handler]
-            self._handlers = {n: signal.signal(n, self._on_signal) for n in usual}
+        with ExitStack() as stack:
+            stack.enter_context(_checkpoint_file.exclusively(self.path))
+            if self.path.exists():
+                self._load()
+                pattern = f".{glob.escape(self.path.name)}.????????.part"
+                for stale in self.path.parent.glob(pattern):
+                    stale.unlink(missing_ok=True)  # from a run that was killed while saving
+            else:
+                self._save()  # fail now, and not after hours, if the place is unwritable
+            self._due = time.monotonic() + SAVE_SECONDS
+            if threading.current_thread() is threading.main_thread():
+                for number, usual in _STOPS.items():
+                    if signal.getsignal(number) == usual:
+                        signal.signal(number, self._on_signal)
+                        stack.callback(signal.signal, number, usual)
+            self._held = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
-            if self._unsaved:
-                with self.changing(save=True):
-                    pass
-            elif not any(self.sections.values()):  # so that a mistyped argument can be corrected
+        with self._held:
+            if not any(self.sections.values()):  # so that a mistyped argument can be corrected
                 self.path.unlink(missing_ok=True)
-        finally:
-            for number, handler in self._handlers.items():
-                signal.signal(number, handler)
+            elif self._whole:
+                if (code := self._code()) not in self._known_code:
+                    self._known_code.append(code)
+                    self._unsaved = True
+                if self._unsaved:
+                    with self.changing(save=True):
+                        pass
 
     def section(self, mark: str) -> Section:
         self._opened[mark] += 1
@@ -78,9 +92,9 @@ class Checkpoint:
     def changing(self, save: bool) -> Iterator[None]:
         self._changing = True
         try:
-            self._unsaved = False  # a change that fails halfway must never be saved
+            self._whole = False  # a change that fails halfway must never be saved
             yield
-            self._unsaved = True
+            self._whole = self._unsaved = True
             if save or time.monotonic() >= self._due:
                 self._save()
         finally:
@@ -101,19 +115,27 @@ class Checkpoint:
             prepare()
         started = {name: state for name, state in self.sections.items() if state}
         content = {"job": self._job, "arguments": self._arguments, "sections": started}
-        _checkpoint_file.write(self.path, content)
+        _checkpoint_file.write(self.path, content | {"code": self._known_code})
         now = time.monotonic()
         self._due = now + max(SAVE_SECONDS, _WORK_PER_SAVE * (now - start))
 
     def _load(self) -> None:
         content = _checkpoint_file.read(self.path)
-        theirs, ours = content["arguments"], self._arguments
-        differing = sorted(n for n in theirs | ours if theirs.get(n) != ours.get(n))
+        differing = _differing(content["arguments"], self._arguments)
+        known_code = content["code"] or self._known_code  # the first release recorded none
+        edited = min((_differing(code, self._known_code[0]) for code in known_code), key=len)
         if content["job"] != self._job:
             cause = f"was made by `{content['job']}`, not by `{self._job}`"
         elif differing:
             cause = f"was made by another job, which differs in {', '.join(differing)}"
+        elif edited:
+            cause = f"was made before an edit of the code behind {', '.join(edited)} or its data"
         else:
-            self.sections = content["sections"]
+            self.sections, self._known_code = content["sections"], known_code
+            self._unsaved = bool(known_code[0]) and not content["code"]
             return
         raise _checkpoint_file.refusal(self.path, cause, "Repeat that call to continue it")
+
+
+def _differing(theirs: dict[str, str], ours: dict[str, str]) -> list[str]:
+    return sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name))

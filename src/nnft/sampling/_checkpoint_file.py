@@ -3,6 +3,8 @@
 import json
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,15 @@ def refusal(path: Path, cause: str, remedy: str) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint {path} {cause}. It is unchanged. {remedy}, or name another file."
     )
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Keep other runs off this checkpoint: they would save over each other."""
+    with _files.claiming(path) as claimed:
+        if not claimed:
+            raise refusal(path, "is in use by another run", "Wait for that run to end")
+        yield
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
@@ -64,7 +75,8 @@ def read(path: Path) -> dict[str, Any]:
                 raise ValueError
             if (version := document["version"]) == VERSION:
                 content = decoded(document["content"])
-                return {name: content[name] for name in ("job", "arguments", "sections")}
+                parts = {name: content[name] for name in ("job", "arguments", "sections")}
+                return parts | {"code": content.get("code", [])}
     except PermissionError as error:
         raise refusal(path, f"cannot be read: {error.strerror}", "Change its permissions") from None
     except _DAMAGE:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from nnft import _files
 from nnft.sampling._checkpoint import Checkpoint, Section
 from nnft.sampling._devices import on_cpu
 from nnft.sampling._fingerprint import fingerprint
+from nnft.sampling._user_code import code_fingerprint, watching_edits
 
 if TYPE_CHECKING:
     from nnft.sampling._remote import Remote
@@ -84,14 +86,11 @@ def long_job(*may_change: str) -> Callable[[F], F]:
         @wraps(function)
         def job(*args: Any, **keywords: Any) -> Any:
             executor, path = keywords.pop("executor", None), keywords.pop("checkpoint", None)
-            if executor is None and path is None:
-                return function(*args, **keywords)
-            with using(executor), ExitStack() as stack:
+            with watching_edits(function, args, keywords), using(executor), ExitStack() as stack:
                 if path is not None:
                     path = _files.checked_path("checkpoint", path)
-                    arguments = _identity(function, args, keywords, exempt)
-                    arguments["the kind of device"] = device_kind()  # it sets the random stream
-                    checkpoint = stack.enter_context(Checkpoint(path, function.__name__, arguments))
+                    given = _defining_arguments(function, args, keywords, exempt)
+                    checkpoint = stack.enter_context(_checkpoint(path, function.__name__, given))
                     stack.enter_context(entered(current()._replace(checkpoint=checkpoint)))
                 return function(*args, **keywords)
 
@@ -100,15 +99,26 @@ def long_job(*may_change: str) -> Callable[[F], F]:
     return decorate
 
 
-def _identity(
+def _defining_arguments(
     function: Callable[..., Any], args: Any, keywords: Any, exempt: set[str]
-) -> dict[str, str]:
-    """Fingerprints by argument. Defaults are left out, so that a new keyword spoils no file."""
-    signature, identity = inspect.signature(function), {}
+) -> dict[str, tuple[Any, str]]:
+    """Values and fingerprints. Defaults are left out, so that a new keyword spoils no file."""
+    signature, given = inspect.signature(function), {}
     for name, value in signature.bind(*args, **keywords).arguments.items():
         parameter = signature.parameters[name]
         named = value if parameter.kind is parameter.VAR_KEYWORD else {name: value}
         for key in named.keys() - exempt:
             if (mark := fingerprint(named[key])) != fingerprint(parameter.default):
-                identity["the object itself" if key == "self" else f"`{key}`"] = mark
-    return identity
+                given["the object itself" if key == "self" else f"`{key}`"] = named[key], mark
+    return given
+
+
+def _checkpoint(path: Path, job: str, given: dict[str, tuple[Any, str]]) -> Checkpoint:
+    arguments = {name: mark for name, (_, mark) in given.items()}
+    arguments["the kind of device"] = device_kind()  # it sets the random stream
+
+    def code() -> dict[str, str]:
+        marks = {name: code_fingerprint(value) for name, (value, _) in given.items()}
+        return {name: mark for name, mark in marks.items() if mark is not None}
+
+    return Checkpoint(path, job, arguments, code)
