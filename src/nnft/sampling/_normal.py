@@ -19,11 +19,13 @@ _KEY_STEP = np.array([0x85EBCA6B, 0xC2B2AE35], np.uint32)
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Box–Muller on 32-bit words, so the tails end at 6.8σ. Needs `jax.enable_x64`.
+    """Box–Muller on 32-bit words, so the tails end at 6.8σ.
 
     The logarithm, sine and cosine are polynomials, because XLA does not vectorise its float64
     versions on CPU.
     """
+    if not _has_64_bits():
+        return jax.random.normal(key, shape, jax.dtypes.canonicalize_dtype(dtype))
     *leading, last = shape
     words = _words(key, (*leading, (last + 1) // 2))
     radius = jnp.sqrt(-2 * _log(_uniform(words >> 12).astype(dtype)))
@@ -34,6 +36,8 @@ def normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike) -> Array
 
 def uniform_pairs(key: PRNGKeyArray, count: int) -> Array:
     """Uniform numbers of 32 bits, shape (2, count): one run of the cipher gives two."""
+    if not _has_64_bits():
+        return jax.random.uniform(key, (2, count), minval=2.0**-33)
     words = _words(key, (count,))
     return _uniform(jnp.stack([words >> 12, words << 20]))
 
@@ -44,6 +48,11 @@ def next_key(key: PRNGKeyArray) -> PRNGKeyArray:
     Threefry's streams are unrelated for any two distinct keys, however similar those are.
     """
     return jax.random.wrap_key_data(jax.random.key_data(key) + _KEY_STEP, impl="threefry2x32")
+
+
+def _has_64_bits() -> bool:
+    """Without x64, JAX cuts the words below in half. Its own generators then stand in."""
+    return jnp.result_type(float) == jnp.float64
 
 
 def _words(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
