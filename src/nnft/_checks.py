@@ -1,5 +1,6 @@
 """Argument checks that the public calls share."""
 
+import copy
 import inspect
 import math
 import numbers
@@ -140,6 +141,35 @@ def _finite(name: str, array: np.ndarray, given: np.ndarray) -> np.ndarray:
             "replace it."
         )
     return array
+
+
+def snapshot(name: str, value: Any) -> Any:
+    """A copy to keep, which later edits of the caller's array, list or table do not reach.
+
+    A file that is mapped read-only stays where it is, since it may exceed the memory.
+    """
+    if isinstance(value, np.memmap) and value.mode == "r":
+        return value
+    if not isinstance(value, np.ndarray):
+        return copy.deepcopy(value)
+    if value.size > 10**7:
+        within_ram(f"A copy of `{name}`, of shape {value.shape},", value.nbytes, "Use less data")
+    return np.array(value)
+
+
+def same_columns(name: str, table: Any, like: Any) -> Any:
+    """`table` with its columns in the order of those of `like`, if both name their columns."""
+    if not (hasattr(table, "columns") and hasattr(like, "columns")):
+        return table
+    given, wanted = list(table.columns), list(like.columns)
+    if given == wanted:
+        return table
+    if set(given) != set(wanted) or len(set(given)) != len(given) or len(given) != len(wanted):
+        raise InputError(
+            f"`{name}` has the columns {reprlib.repr(given)}, but needs {reprlib.repr(wanted)}, "
+            "each once. Rename them, or pass an array to match columns by position."
+        )
+    return table[wanted]
 
 
 def entries(at: Entries, order: int, points: int) -> np.ndarray:

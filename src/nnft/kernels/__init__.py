@@ -7,9 +7,9 @@ from nnft.kernels._descent import Descent, descend, max_learning_rate
 from nnft.kernels._empirical import Apply, Model, empirical
 from nnft.kernels._estimated import estimate
 from nnft.kernels._explicit import differentiate
-from nnft.kernels._likelihood import log_marginal_likelihood
 from nnft.kernels._linearized import linearize, ntk_vector_product
 from nnft.kernels._predictor import Prediction, Predictor
+from nnft.kernels._pure_prediction import gradient_descent, log_marginal_likelihood, posterior
 from nnft.kernels._sampled import KernelDraws, sample
 from nnft.kernels._solver import Pace
 from nnft.kernels._tiled import by_layer, diagonal, kernel
@@ -35,12 +35,14 @@ __all__ = [
     "differentiate",
     "empirical",
     "estimate",
+    "gradient_descent",
     "kernel",
     "linearize",
     "log_marginal_likelihood",
     "max_learning_rate",
     "ntk_rates",
     "ntk_vector_product",
+    "posterior",
     "sample",
 ]
 

@@ -88,6 +88,7 @@ def estimate(
     samples = _checks.integer("samples", samples, sampling.MIN_SAMPLES)
     inputs = first = nn.checked_inputs("x1", x1, dtype)
     if x2 is not None:
+        x2 = _checks.same_columns("x2", x2, x1)
         inputs = nn.Inputs.joined(*nn.matched(first, nn.checked_inputs("x2", x2, dtype)))
     net, x = net.accept(inputs, dtype)
     draw = _Draw(net, kinds, 0 if x2 is None else len(first))

@@ -14,6 +14,22 @@ from nnft import _checks, nn
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft.errors import InputError
 from nnft.kernels._predictor import Prediction, Predictor, Source
+from nnft.kernels._solver import Pace
+
+_DEFAULT_RIDGE = 1e-4
+_OUTLYING = 1e3
+
+
+class _WithDefaultRidge(Predictor):
+    def _ridge_on(self, diagonal: np.ndarray) -> np.ndarray:
+        """Each row's ridge is relative to the mean diagonal, without the rows that dwarf it.
+
+        One huge row would otherwise set a ridge that drowns all the others.
+        """
+        ordered = np.sort(diagonal)
+        usual = np.quantile(ordered[ordered > 0], 0.25) if ordered[-1] > 0 else 0.0
+        counts = np.searchsorted(ordered, _OUTLYING * np.maximum(diagonal, usual), side="right")
+        return self.ridge * np.cumsum(ordered)[counts - 1] / counts
 
 
 class _KernelEstimator(BaseEstimator):
@@ -21,7 +37,7 @@ class _KernelEstimator(BaseEstimator):
         self,
         net: Source | None = None,
         kind: str = "ntk",
-        ridge: float = 1e-4,
+        ridge: float | None = None,
         noise: ArrayLike = 0.0,
         steps: float = math.inf,
         learning_rate: float = 1.0,
@@ -42,6 +58,7 @@ class _KernelEstimator(BaseEstimator):
         return tags
 
     def _training_data(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
+        _checks.concrete("X", (x, y), "kernels.gradient_descent")
         if not isinstance(x, nn.Inputs):
             return validate_data(self, x, y, allow_nd=True, dtype=float, **options)
         check_consistent_length(x, y)
@@ -49,14 +66,22 @@ class _KernelEstimator(BaseEstimator):
 
     def _fit(self, x: Any, targets: np.ndarray) -> Self:
         net = nn.mlp([1024] * 3, "relu", 2**0.5, 0.1) if self.net is None else self.net
-        options = {name: getattr(self, name) for name in ("ridge", "noise", "dtype", "memory")}
-        self.predictor_ = Predictor(net, x, targets, **options)
+        options = {name: getattr(self, name) for name in ("noise", "dtype", "memory")}
+        if self.ridge is None:
+            predictor: Predictor = _WithDefaultRidge(
+                net, x, targets, ridge=_DEFAULT_RIDGE, **options
+            )
+        else:
+            predictor = Predictor(net, x, targets, ridge=self.ridge, **options)
         steps = _checks.real("steps", self.steps, 0, math.inf)
-        self.predictor_.solver(self.kind).solve(self.predictor_.y, steps)  # factor it now
+        rate = _checks.real("learning_rate", self.learning_rate, 1e-300) / predictor.y.size
+        predictor.solver(self.kind).fit(predictor.y, steps, Pace(rate))  # factor or refuse it now
+        self.predictor_ = predictor
         return self
 
     def _predict(self, x: Any, spread: str | None = None) -> Prediction:
         check_is_fitted(self)
+        _checks.concrete("X", x, "kernels.gradient_descent")
         if not isinstance(x, nn.Inputs):
             x = validate_data(self, x, reset=False, allow_nd=True, dtype=float)
         return self.predictor_.gradient_descent(
@@ -67,7 +92,8 @@ class _KernelEstimator(BaseEstimator):
 class KernelRegressor(MultiOutputMixin, RegressorMixin, _KernelEstimator):
     """An ensemble of infinitely wide networks, trained on the squared error.
 
-    `net` defaults to three hidden ReLU layers. `kind="nngp"` gives the Bayesian posterior. The
+    `net` defaults to three hidden ReLU layers. `kind="nngp"` gives the Bayesian posterior.
+    `ridge` defaults to 1e-4 of the mean training diagonal, in which outlying rows do not count. The
     other arguments are those of `Predictor` and its `gradient_descent`.
     """
 

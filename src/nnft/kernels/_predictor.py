@@ -1,17 +1,21 @@
 """Predictions of infinitely wide networks: Bayesian, or trained by gradient descent."""
 
+import copy
+import inspect
 import math
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnft import _checks, nn
+from nnft import _checks, activations, nn
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._terminal import Brief
-from nnft.errors import InputError, NumericalError
+from nnft.errors import InputError
 from nnft.kernels._assembly import kinds_of
 from nnft.kernels._solver import Pace, Solver
 from nnft.kernels._tiled import diagonal, kernel
@@ -19,13 +23,15 @@ from nnft.kernels._tiled import diagonal, kernel
 Source = nn.Layer | Callable[[Any, Any], Any] | str
 
 _DIAGONAL_ROWS = 64
+_PURE_CALLS = "kernels.posterior, kernels.gradient_descent or kernels.log_marginal_likelihood"
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Prediction(Brief):
     """A Gaussian over the outputs at test inputs. With several times, they are the first axis."""
 
-    mean: np.ndarray
+    mean: Any
     """Shape (P,) or (P, outputs), like the targets."""
     variance: Any = None
     """Shape (P,), shared by all outputs. It is the function's own, without observation noise."""
@@ -39,7 +45,8 @@ class Prediction(Brief):
         """The standard deviation of an observation, whose `noise` is a variance or one for each."""
         if self.variance is None:
             raise InputError("This prediction has a mean only. Ask for spread='variance'.")
-        return np.sqrt(self.variance + _noise(noise, self.variance.shape[-1]))
+        added = noise if _checks.is_traced(noise) else _noise(noise, self.variance.shape[-1])
+        return (self.variance + added) ** 0.5
 
 
 class Predictor:
@@ -49,11 +56,12 @@ class Predictor:
         net: A network; a function `k(x1, x2)` that gives a matrix or a `Kernel`; or "precomputed".
             Then `x` is the training kernel, and test inputs are their kernel with the training
             inputs, shape (test, train), each as a matrix or a `Kernel`. A matrix is both kinds.
-        x: The training inputs.
+        x: The training inputs, which are copied. A DataFrame's columns are matched by name.
         y: Targets of shape (P,) or (P, outputs).
         ridge: Added to the training kernel's diagonal, relative to the mean of that diagonal.
         noise: Added to it as it is: a variance, or one for each training input.
-        dtype: The precision of the kernels. Linear algebra is always in float64.
+        dtype: The precision of a network's kernels. They are calculated again in float64 if they
+            prove too ill-conditioned for float32. Linear algebra is always in float64.
         memory: The budget for calculating kernels, as in `nnft.kernel`.
     """
 
@@ -70,8 +78,10 @@ class Predictor:
     ) -> None:
         if not (isinstance(net, nn.Layer) or callable(net) or str(net) == "precomputed"):
             raise InputError("`net` must be a network, a function k(x1, x2) or 'precomputed'.")
-        self.net, self.x, self.dtype, self.memory = net, x, _checks.float_type(dtype), memory
-        self.y, self._flat = targets(y), np.ndim(y) == 1
+        for name, value in {"net": net, "x": x, "y": y, "ridge": ridge, "noise": noise}.items():
+            _checks.concrete(name, value, _PURE_CALLS)
+        self.dtype, self.memory = _checks.float_type(dtype), memory
+        self.y, self._flat = targets(y).copy(), np.ndim(y) == 1
         self.ridge, self.noise = _checks.real("ridge", ridge, 0), _noise(noise, len(self.y))
         self._grams: dict[str, np.ndarray] = {}
         self._solvers: dict[str, Solver] = {}
@@ -79,6 +89,10 @@ class Predictor:
         count = len(x) if not isinstance(x, nn.Kernel) else max(len(k) for k in x if k is not None)
         if count != len(self.y):
             raise InputError(f"`x` has {count} rows, but `y` has {len(self.y)}.")
+        self.x = _checks.snapshot("x", x)
+        # scikit-learn's kernels are changed in place, by `set_params`.
+        self.net = copy.deepcopy(net) if hasattr(net, "get_params") else net
+        self._precision = float(np.finfo(float).eps)
 
     def posterior(
         self, x: Any, *, kind: str = "nngp", spread: str | None = "variance", prior: Any = None
@@ -108,6 +122,8 @@ class Predictor:
         taken to be small, so that only learning_rate·steps matters. `kind="nngp"` trains the last
         layer alone. `momentum` is that of `optax.sgd`.
         """
+        _checks.concrete("steps", steps, _PURE_CALLS)
+        _checks.concrete("learning_rate", learning_rate, _PURE_CALLS)
         steps, discrete = checked_steps(steps), _checks.flag("discrete", discrete)
         momentum = _checks.real("momentum", momentum, 0, 1 - 1e-9)
         if momentum and not discrete:
@@ -121,21 +137,34 @@ class Predictor:
 
     def log_marginal_likelihood(self, kind: str = "nngp") -> float:
         """ln p(y) under the Gaussian process, with independent outputs."""
-        solver = self.solver(kind)
-        if solver.cholesky is None:
-            raise NumericalError(
-                "The training kernel is singular, so the targets have no density. Remove repeated "
-                "inputs, or set `noise` or `ridge`."
-            )
-        volume = np.log(math.sqrt(2 * math.pi) * np.diagonal(solver.cholesky)).sum()
-        return float(-(self.y * solver.solve(self.y)).sum() / 2 - self.y.shape[1] * volume)
+        return self.solver(kind).log_density(self.y)
 
     def solver(self, kind: str) -> Solver:
         if _kind(kind) not in self._solvers:
             gram = self._train(kind)[kind]
-            noise = self.noise + self.ridge * np.diagonal(gram).mean()
-            self._solvers[kind] = Solver(gram, noise, float(np.finfo(self.dtype).eps))
+            noise = self.noise + self._ridge_on(np.diagonal(gram))
+            solver = Solver(gram, noise, self._precision, self._may_have_low_rank(noise))
+            in_float32 = isinstance(self.net, nn.Layer) and self.dtype == np.float32
+            if in_float32 and not _float32_suffices(solver, kind):
+                self.dtype, self._grams, self._solvers = np.dtype(float), {}, {}
+                return self.solver(kind)
+            self._solvers[kind] = solver
         return self._solvers[kind]
+
+    def _may_have_low_rank(self, noise: np.ndarray) -> bool:
+        """Whether eigenvalues at the level of rounding may be zero in exact arithmetic too."""
+        if not isinstance(self.net, nn.Layer):
+            return self._precision < 1e-10 or not noise.any()
+        layers = list(nn.as_network(self.net).walk())
+        used = [layer.activation for layer in layers if hasattr(layer, "activation")]
+        polynomial: Any = (activations.Linear, activations.Polynomial)
+        # Without biases, these activations see only the direction of an input.
+        homogeneous: Any = (activations.PiecewiseLinear, activations.RectifiedMonomial)
+        biased = any(getattr(layer, "sigma_b", 0) for layer in layers)
+        return all(isinstance(phi, polynomial + (() if biased else homogeneous)) for phi in used)
+
+    def _ridge_on(self, diagonal: np.ndarray) -> Any:
+        return self.ridge * diagonal.mean()
 
     def _predict(
         self,
@@ -151,8 +180,11 @@ class Predictor:
         if spread is not None:
             _checks.choice("spread", spread, ("variance", "covariance"))
         needed = "both" if spread and kind != start else kind
-        grams, cross = self._train(needed), self._kernels(x, self.x, needed)
+        _checks.concrete("x", x, _PURE_CALLS)
+        x = _checks.same_columns("x", x, self.x)
+        self._train(needed)  # both kinds in one pass
         solver, full = self.solver(kind), spread == "covariance"
+        grams, cross = self._train(needed), self._kernels(x, self.x, needed)
         before = self._prior(x, start, full, prior, len(cross[kind])) if spread else None
 
         def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -165,7 +197,8 @@ class Predictor:
             mixed = product(weights, cross[start].T)
             return product(weights, grams[start] @ weights) - mixed - mixed.T
 
-        mean = np.array([cross[kind] @ solver.solve(self.y, time, pace) for time in times.flat])
+        fits = [solver.fit(self.y, time, pace) for time in times.flat]
+        mean = np.array([cross[kind] @ weights for weights, _ in fits])
         mean = mean.reshape(*times.shape, -1, *self.y.shape[1 + self._flat :])
         if before is None:
             return Prediction(mean)
@@ -173,7 +206,14 @@ class Predictor:
             [before + change(time) for time in times.flat], times.shape + before.shape
         )
         variance = np.diagonal(after, 0, -2, -1) if full else after
-        return Prediction(mean, variance.clip(0), (after + after.mT) / 2 if full else None)
+        # The spread is never less than what rounding may have done to the mean.
+        rounding = np.reshape([error for _, error in fits], (*times.shape, 1))
+        variance = np.maximum(variance, rounding**2)
+        if not full:
+            return Prediction(mean, variance)
+        covariance, rows = (after + after.mT) / 2, np.arange(len(before))
+        covariance[..., rows, rows] = variance
+        return Prediction(mean, variance, covariance)
 
     def _train(self, kind: str) -> dict[str, np.ndarray]:
         if missing := [name for name in kinds_of(kind) if name not in self._grams]:
@@ -183,7 +223,7 @@ class Predictor:
             found = self._kernels(self.x, None, "both" if len(missing) > 1 else missing[0])
             for name, gram in found.items():
                 given = not isinstance(self.net, nn.Layer)
-                if given and not np.allclose(gram, gram.T, 0, 1e-5 * np.abs(gram).max()):
+                if given and not _is_symmetric(gram):
                     raise InputError("The training kernel is not symmetric.")
                 self._grams[name] = gram
         return self._grams
@@ -194,8 +234,11 @@ class Predictor:
             net = nn.as_network(self.net)
             found = kernel(net, x1, x2, kind=kind, dtype=self.dtype, memory=self.memory)
         elif callable(self.net):
-            found = self.net(x1, x1 if x2 is None else x2)
-        matrices = {name: _matrix(found, name) for name in kinds_of(kind)}
+            found = self.net(x1, x2) if x2 is not None else _among(self.net, x1)
+        given = {name: _matrix(found, name) for name in kinds_of(kind)}
+        matrices = {name: _checks.inputs("kernel", matrix) for name, matrix in given.items()}
+        if x1 is self.x:
+            self._precision = max(map(precision_of, given.values()))
         for matrix in matrices.values():
             columns = len(self.y) if train else len(matrix)
             if matrix.shape[1:] != (columns,) or (x2 is None and len(matrix) != columns):
@@ -245,15 +288,50 @@ def _kind(kind: str) -> str:
     return _checks.choice("kind", kind, ("nngp", "ntk"))
 
 
-def _matrix(found: Any, kind: str) -> np.ndarray:
+def _matrix(found: Any, kind: str) -> Any:
     matrix = getattr(found, kind, found)
     if matrix is None:
         raise InputError(f"This needs the {kind.upper()}, which the given kernel lacks.")
-    return _checks.inputs("kernel", getattr(matrix, "value", matrix))
+    return getattr(matrix, "value", matrix)
+
+
+def precision_of(matrix: Any) -> float:
+    """The relative rounding of a kernel's entries, as it was given."""
+    dtype = matrix.dtype if _checks.is_traced(matrix) else np.asarray(matrix).dtype
+    rounded = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 8
+    return float(jnp.finfo(dtype if rounded else np.float64).eps)
+
+
+def _among(function: Callable[..., Any], x: Any) -> Any:
+    """The kernel of inputs with themselves.
+
+    A function whose second argument is optional is called without it. White noise and dropout add
+    to the diagonal only then, since two sets of inputs are independent even where they are equal.
+    """
+    try:
+        defaults = [each.default for each in inspect.signature(function).parameters.values()]
+    except ValueError:  # compiled functions may have no signature
+        defaults = []
+    return function(x) if len(defaults) > 1 and defaults[1] is None else function(x, x)
+
+
+def _is_symmetric(gram: np.ndarray) -> bool:
+    size = np.sqrt(np.abs(np.diagonal(gram)))
+    return bool((np.abs(gram - gram.T) <= 1e-4 * np.outer(size, size) + 1e-300).all())
+
+
+def _float32_suffices(solver: Solver, kind: str) -> bool:
+    """Whether a bound on the effect of the kernel's rounding is below 1% of the solution."""
+    error = solver.precision
+    if kind == "ntk":  # a kink amplifies the rounding of nearly parallel inputs
+        size = np.sqrt(np.diagonal(solver.gram)).clip(1e-150)
+        correlations = np.abs(np.triu(solver.gram / size / size[:, None], 1))
+        error /= max(1 - correlations.max(), error**0.5)
+    return error * len(solver.gram) ** 0.5 < 1e-2 * solver.smallest_eigenvalue
 
 
 def _noise(noise: ArrayLike, count: int) -> np.ndarray:
     given = _checks.array("noise", noise, 0)
     if given.shape not in ((), (count,)):
         raise InputError(f"`noise` must be a variance of at least 0, or {count} of them.")
-    return np.broadcast_to(given, count)
+    return np.full(count, given)

@@ -139,6 +139,7 @@ def _job(
 ) -> _Job:
     net, rows = nn.as_network(net), nn.checked_inputs("x1", x1, dtype)
     net.check_shape("x1", rows.shape)
+    x2 = _checks.same_columns("x2", x2, x1)
     rows, columns = nn.matched(rows, rows if x2 is None else nn.checked_inputs("x2", x2, dtype))
     law = nn.law_of(rows, len(rows) + len(columns) * (x2 is not None))
     hardware = sampling.hardware()

@@ -84,7 +84,10 @@ class Inputs(eqx.Module):
     """Each input's number in the whole job, once it has been cut into tiles."""
 
     def __init__(self, x: Any, mask: Any = None, graph: Any = None) -> None:
-        self.x = x if isinstance(x, Array | np.ndarray) else numbers("x", x)
+        if isinstance(x, np.ndarray):
+            self.x = _checks.snapshot("x", x)
+        else:
+            self.x = x if isinstance(x, Array) else numbers("x", x)
         self.mask = None if mask is None else numbers("mask", mask) != 0
         self.graph, self.rows = as_graph(graph), None
         shape = self.x.shape
@@ -155,17 +158,30 @@ def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:
     return stacked
 
 
+def _borrowed(x: np.ndarray) -> Inputs:
+    """`Inputs` for the length of one call, which need no copy."""
+    return Inputs(np.empty(0)).holding(x)
+
+
 def as_inputs(x: Any) -> Inputs:
     """Floating-point `Inputs` in JAX, with zeros at padding. Nothing is checked."""
+    if isinstance(x, np.ndarray):
+        x = _borrowed(x)
     inputs = x if isinstance(x, Inputs) else Inputs(x)
-    values = jnp.asarray(inputs.zeroed())
-    return inputs.holding(values if jnp.issubdtype(values.dtype, jnp.floating) else values * 1.0)
+    values = inputs.x
+    if jnp.issubdtype(values.dtype, jnp.complexfloating):
+        raise InputError(f"The inputs must be real, but their dtype is {values.dtype}.")
+    # Whole numbers become floats first, since JAX would wrap 64-bit ones around without x64.
+    floating = jnp.issubdtype(values.dtype, jnp.floating)
+    values = jnp.asarray(values if floating else values.astype(jnp.result_type(float)))
+    return inputs.holding(inputs.holding(values).zeroed())
 
 
 def checked_inputs(name: str, x: Any, dtype: DTypeLike = "float64") -> Inputs:
     """Finite `Inputs` in NumPy. What stands at padding is ignored."""
+    _checks.concrete(name, x)
     if not isinstance(x, Inputs):
-        return Inputs(_checks.inputs(name, x, dtype))
+        return _borrowed(_checks.inputs(name, x, dtype))
     inputs = jax.tree.map(np.asarray, x)
     if inputs.mask is None:
         return inputs.holding(_checks.inputs(name, inputs.x, dtype))

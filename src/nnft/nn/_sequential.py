@@ -259,18 +259,30 @@ class Sequential(Layer, Ensemble):
     # The infinitely wide network
 
     def kernel(self, x1: ArrayLike | Inputs, x2: ArrayLike | Inputs | None = None) -> Kernel:
-        """The NNGP and NTK, shape (P1, P2), as a pure function in the precision of `x1`.
+        """The NNGP and NTK, shape (P1, P2), as a pure function in the precision of the inputs.
 
-        For jit, grad and vmap. `nnft.kernel` is faster on many inputs, and checks its result.
+        Half-precision inputs give float32. For jit, grad and vmap. `nnft.kernel` is faster on many
+        inputs, and checks its result.
         """
-        first = as_inputs(x1)
-        second = first if x2 is None else as_inputs(x2)
-        self.check_shape("x1", first.shape)
-        first, second = matched(first, second.holding(second.x.astype(first.x.dtype)))
+        first, second = self._kernel_inputs(x1, x2)
         limit, _ = self.infinite(law_of(first, len(first) + len(second) * (x2 is not None)))
         left = limit.summarise(first)[1]
         tile = limit.between(left, left if x2 is None else limit.summarise(second)[1])
         return Kernel(tile.nngp, tile.ntk)
+
+    def kernel_diagonal(self, x: ArrayLike | Inputs) -> Kernel:
+        """The diagonals of `kernel(x)`, shape (P,), without the rest."""
+        inputs, _ = self._kernel_inputs(x, None)
+        own = self.infinite(law_of(inputs, len(inputs)))[0].summarise(inputs)[0]
+        return Kernel(own.nngp[:, 0], own.ntk[:, 0])
+
+    def _kernel_inputs(self, x1: Any, x2: Any) -> tuple[Inputs, Inputs]:
+        first = as_inputs(x1)
+        second = first if x2 is None else as_inputs(_checks.same_columns("x2", x2, x1))
+        self.check_shape("x1", first.shape)
+        # Sums of squares overflow half precision, and correlations need more digits than it has.
+        dtype = jnp.result_type(first.x.dtype, second.x.dtype, jnp.float32)
+        return matched(*(each.holding(each.x.astype(dtype)) for each in (first, second)))
 
     def infinite(self, law: Law) -> tuple[Limit, Law]:
         return plan(self.layers, law, self.describe)

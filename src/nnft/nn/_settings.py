@@ -8,6 +8,9 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
+
 from nnft import _checks
 from nnft.errors import InputError
 
@@ -33,8 +36,10 @@ def sizes(name: str, value: Any, count: int | None = None, most: int = 10**6) ->
 
 
 def numbers(name: str, value: Any) -> Any:
-    """A finite array of floats, in NumPy unless it is being traced."""
-    return value if _checks.is_traced(value) else _checks.array(name, value)
+    """A finite array of floats to keep: a NumPy copy, unless it is being traced."""
+    if any(map(_checks.is_traced, jax.tree.leaves(value))):
+        return jnp.asarray(value)
+    return _checks.snapshot(name, _checks.array(name, value))
 
 
 def replaced(module: T, **fields: Any) -> T:
