@@ -10,7 +10,6 @@ import nnft
 from nnft import kernels, nn, sampling, theory
 from nnft.algebra import SLOPE_PATTERNS, packed_entries, wedge_products
 from nnft.errors import (
-    ExpansionWarning,
     InputError,
     NoTheoryError,
     NumericalError,
@@ -52,8 +51,30 @@ def test_every_tensor_against_explicit_networks(kind):
     widths, kinds = [20, 24], ["gaussian" if kind == "rademacher" else kind, kind, "gaussian"]
     dense = [nn.Dense(n, 1.4, 0.3, weights=k) for n, k in zip([*widths, 1], kinds, strict=True)]
     net = nn.Sequential(dense[0], "tanh", dense[1], "tanh", dense[2])
-    for measured, expected in measured_and_calculated(net, widths, "tanh", 19_200, kinds).values():
+    both = measured_and_calculated(net, widths, "tanh", 19_200, kinds)
+    for name in TENSORS:
+        resolves(*both[name], slack=0.06)
+    for measured, expected in map(both.get, SHIFTS):
         assert_within_errors(measured, expected, slack=0.06 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "rademacher"])
+def test_shifts_that_are_large_enough_to_be_told_from_zero(kind):
+    widths, kinds, x = [20] * 5, ["gaussian", *[kind] * 4, "gaussian"], 0.6 * X[:2]
+    dense = [nn.Dense(n, 1.1, weights=k) for n, k in zip([*widths, 1], kinds, strict=True)]
+    net = nn.Sequential(*[part for layer in dense for part in (layer, "tanh")][:-1])
+    found = theory.corrections(net, x)
+    kernel, _, ntk = explicit.mlp(x, widths, "tanh", 1.1, 0.0, 25_600, 0, kinds)
+    resolves(mean(kernel) - found.kernel, found.kernel_shift, slack=0.06)
+    own = (ntk[:, :, 0, :, 0] + ntk[:, :, 1, :, 1]) / 2
+    resolves(mean(own) - found.ntk, found.ntk_shift, slack=0.06)
+
+
+def resolves(measured, expected, slack):
+    """The prediction holds, and a prediction of zero would not."""
+    assert_within_errors(measured, expected, slack=slack * np.abs(expected).max())
+    with pytest.raises(AssertionError):
+        assert_within_errors(measured, 0 * expected, slack=slack * np.abs(expected).max())
 
 
 def test_kurtosis_of_the_weights_in_the_read_out_and_the_first_layer():
@@ -63,7 +84,7 @@ def test_kurtosis_of_the_weights_in_the_read_out_and_the_first_layer():
     assert nnft.correlator(linear, x, 4).item() == pytest.approx(expected)
     net = nn.Sequential(nn.Dense(64), "relu", nn.Dense(1, weights="rademacher"))
     assert nnft.correlator(net, x, 4, normalize=True).item() == pytest.approx((15 - 2 * 6) / 64)
-    with pytest.warns(ExpansionWarning, match="few input features"):
+    with pytest.raises(NoTheoryError, match="few input features"):
         theory.corrections(nn.mlp([64], "tanh", weights="rademacher"), X)
 
 
@@ -73,6 +94,12 @@ def test_the_standard_parameterisation():
     assert_within_errors(mean(draws), found.ntk + found.ntk_shift, slack=0.1 * abs(found.ntk_shift))
     variance = np.einsum("abab->ab", found.ntk_covariance)
     assert_within_errors(mean((draws - draws.mean(0)) ** 2), variance, slack=0.1 * variance)
+
+
+def test_the_shift_of_the_standard_ntk_can_be_told_from_zero():
+    net, x = nn.mlp([24] * 5, "tanh", 1.1, 0.0, parameterization="standard"), 0.6 * X[:2]
+    found = theory.corrections(net, x)
+    resolves(mean(kernels.sample(net, x, 64_000).ntk) - found.ntk, found.ntk_shift, slack=0.1)
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "sin"])
@@ -163,9 +190,7 @@ def block_kernels(kind, n, count):
     return relu(z) @ relu(z).mT / n
 
 
-@pytest.mark.parametrize("kind", ["one matrix", "pre-norm", "post-norm", "normalised MLP"])
-def test_blocks_against_explicit_networks(kind):
-    n = 64
+def block_corrections(kind, n):
     dense, norm = nn.Dense(n, 1.2, 0.2), nn.LayerNorm()
     block = {
         "one matrix": [nn.Residual("relu", dense, skip=0.8, scale=0.7)],
@@ -173,17 +198,26 @@ def test_blocks_against_explicit_networks(kind):
         "post-norm": [nn.Residual(dense, "relu", dense, skip=0.8, scale=0.7), norm],
         "normalised MLP": [norm, "relu", dense],
     }[kind]
-    found = theory.corrections(nn.Sequential(dense, *block * 3, "relu", nn.Dense(1)), X[:2])
-    draws = block_kernels(kind, n, 12_800)
+    return theory.corrections(nn.Sequential(dense, *block * 3, "relu", nn.Dense(1)), X[:2])
+
+
+@pytest.mark.parametrize("kind", ["one matrix", "pre-norm", "post-norm", "normalised MLP"])
+def test_blocks_against_explicit_networks(kind):
+    found, draws = block_corrections(kind, 64), block_kernels(kind, 64, 12_800)
     errors = draws - draws.mean(0)
-    measured = mean(errors[:, :, :, None, None] * errors[:, None, None])
-    assert_within_errors(measured, found.V, slack=0.05 * found.V.max())
+    resolves(mean(errors[:, :, :, None, None] * errors[:, None, None]), found.V, slack=0.05)
     if kind in ("one matrix", "pre-norm"):
         with pytest.raises(NoTheoryError, match=r"same residual stream.*nnft\.measure"):
             _ = found.kernel_shift
     else:
         slack = 0.05 * np.abs(found.kernel_shift).max()
         assert_within_errors(mean(draws) - found.kernel, found.kernel_shift, slack=slack)
+
+
+@pytest.mark.parametrize("kind", ["post-norm", "normalised MLP"])
+def test_the_shift_of_blocks_can_be_told_from_zero(kind):
+    found, draws = block_corrections(kind, 16), block_kernels(kind, 16, 320_000)
+    resolves(mean(draws) - found.kernel, found.kernel_shift, slack=0.15)  # the next order
 
 
 def test_a_skip_that_adds_nothing_leaves_the_dense_theory():

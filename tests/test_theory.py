@@ -9,7 +9,7 @@ from support import X, assert_within_errors
 
 import nnft
 from nnft import activations, kernels, nn, sampling, theory
-from nnft.errors import ExpansionWarning, InputError, NoTheoryError, NumericalError
+from nnft.errors import InputError, NoTheoryError, NumericalError
 
 
 @pytest.mark.parametrize(
@@ -204,14 +204,6 @@ def test_couplings_survive_a_variance_beyond_float64():
     assert nnft.correlator(net, X[:2], 4, normalize=True)[1, 1, 1, 1] == pytest.approx(900 * 5e-5)
     with pytest.raises(NumericalError, match="normalize=True"):
         nnft.correlator(net, X[:1], 4)
-
-
-def test_a_poor_expansion_warns():
-    net = nn.mlp([128] * 10, "relu")
-    with pytest.warns(ExpansionWarning, match="0.39"):
-        leading = nnft.correlator(net, X[:1], 4, normalize=True).item()
-    exact = nnft.correlator(net, X[:1], 4, normalize=True, exact=True).item()
-    assert (leading, exact) == pytest.approx((1.17, 1.40), abs=0.005)
 
 
 def test_correlator_shapes_and_limits():

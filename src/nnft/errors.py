@@ -58,4 +58,4 @@ class ConvergenceWarning(NnftWarning):
 
 
 class ExpansionWarning(NnftWarning):
-    """The leading order in 1/width describes this network poorly."""
+    """An expansion in 1/width still holds, but is near the end of its range."""

@@ -3,12 +3,16 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, kernels, nn, theory
+from nnft import _checks, nn, theory
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
-from nnft.errors import ExpansionWarning, NoTheoryError
+from nnft.activations import PiecewiseLinear
+from nnft.api._two_point import too_narrow, two_point
+from nnft.errors import NoTheoryError
 from nnft.sampling import Ensemble
 
-_POOR_COUPLING = 0.25
+_WORST_ERROR = 0.15
+# The leading order's relative error over the coupling, which is exact for a log-normal G.
+_ERROR_PER_COUPLING = {4: 0.5, 6: 1.5, 8: 3.0}
 
 
 def correlator(
@@ -23,8 +27,9 @@ def correlator(
 ) -> np.ndarray:
     """Calculate the connected correlator of one output, to leading order in 1/width.
 
-    Orders 2 and 4 work at any inputs, and 6 and 8 at one input. Odd orders vanish. The relative
-    error is about u = V/K², and an `ExpansionWarning` says when that is large.
+    Orders 2 and 4 work at any inputs, and 6 and 8 at one input. Odd orders vanish. Where the
+    leading order would be off by more than 2% at order 2, or 15% at higher ones, the next order or
+    an exact formula is used. Without one, `NoTheoryError` points to `nnft.measure`.
 
     Args:
         net: A field theory, or a network. Order 2 needs one with a kernel, order 4 one that
@@ -45,12 +50,13 @@ def correlator(
     inputs, order = nn.checked_inputs("x", x), _checks.integer("order", order, 1, 64)
     x = inputs.x
     entries = None if at is None else _checks.entries(at, order, len(x))
-    if not exact and order in (2, 4) and not theory.is_dense(net):
-        if order == 2:
-            return _two_point(net, inputs, entries, normalize, memory)
+    if not exact and order == 2:
+        return two_point(net, inputs, entries, normalize, memory)
+    if not exact and order == 4 and not theory.is_dense(net):
         used = range(len(x)) if entries is None else np.unique(entries)
-        own = theory.four_point(net, x, at=[(i,) * 4 for i in used], normalize=True, memory=memory)
-        _warn_if_poor(own.max() / 3, order)
+        own = theory.vertex(net, x, at=[(i,) * 4 for i in used], normalize=True, memory=memory)
+        if sum(isinstance(layer, nn.Dense) for layer in net.walk()) > 2:
+            _refuse_if_poor(_ERROR_PER_COUPLING[4] * own.max())
         return theory.four_point(net, x, at=at, normalize=normalize, memory=memory)
     _, hidden = theory.stages(net)
     nn.check_rows("x", x.shape)
@@ -61,30 +67,35 @@ def correlator(
 
     all_linear = all(isinstance(stage.activation, nn.Linear) for stage in hidden)
     leading_is_exact = (len(hidden) <= 1 and order <= 8) or (order == 2 and all_linear)
+    if not (exact or leading_is_exact) and order in _ERROR_PER_COUPLING:
+        error = _leading_error(net, x if entries is None else x[np.unique(entries)], order)
+        piecewise = all(isinstance(stage.activation, PiecewiseLinear) for stage in hidden)
+        exact = error > _WORST_ERROR and piecewise and _one_input_each(x, entries)
+        if not exact:
+            _refuse_if_poor(error)
     if order > 4 or (exact and not leading_is_exact):
-        result = _at_one_input(net, x, order, entries, exact and not leading_is_exact, normalize)
-    elif order == 4:
-        result = theory.four_point(net, x, at=at, normalize=normalize, memory=memory)
-    else:
-        result = _two_point(net, inputs, entries, normalize, memory)
-    if not (exact or leading_is_exact):
-        rows = x if entries is None else x[np.unique(entries)]
-        norms = np.abs(rows).sum(1)
-        _warn_if_poor(theory.flow(net, rows[[norms.argmin(), norms.argmax()]]).u[-1].max(), order)
-    return result
+        return _at_one_input(net, x, order, entries, exact and not leading_is_exact, normalize)
+    if order == 4:
+        return theory.four_point(net, x, at=at, normalize=normalize, memory=memory)
+    return two_point(net, inputs, entries, normalize, memory)
 
 
-def _two_point(
-    net: nn.Sequential, x: nn.Inputs, entries: np.ndarray | None, normalize: bool, memory: Memory
-) -> np.ndarray:
-    if entries is not None:
-        used, places = np.unique(entries, return_inverse=True)
-        return _two_point(net, x[used], None, normalize, memory)[*places.reshape(-1, 2).T]
-    nngp = kernels.kernel(net, x, memory=memory).nngp
-    if not normalize:
-        return nngp
-    std = np.sqrt(np.where(np.diagonal(nngp) > 0, np.diagonal(nngp), 1))
-    return nngp / std / std[:, None]
+def _leading_error(net: nn.Sequential, x: np.ndarray, order: int) -> float:
+    """An estimate of the leading order's relative error, at the worst input."""
+    flow = theory.flow(net, x)
+    u, u3 = flow.u[-1], flow.u3[-1]
+    # A log-normal G has u₃ = 3u². Where one narrow layer skews it more, that sets the next order.
+    coupling = np.maximum(u, np.abs(u3) / (3 * np.where(u > 0, u, np.inf)))
+    return float((_ERROR_PER_COUPLING[order] * coupling + np.abs(flow.shift[-1])).max())
+
+
+def _refuse_if_poor(error: float) -> None:
+    if error > _WORST_ERROR:
+        raise too_narrow(f"the leading order would be off by about {error:.0%}")
+
+
+def _one_input_each(x: np.ndarray, entries: np.ndarray | None) -> bool:
+    return len(x) == 1 if entries is None else not np.ptp(entries, axis=1).any()
 
 
 def _at_one_input(
@@ -95,7 +106,7 @@ def _at_one_input(
     exact: bool,
     normalize: bool,
 ) -> np.ndarray:
-    if len(x) > 1 if entries is None else np.ptp(entries, axis=1).any():
+    if not _one_input_each(x, entries):
         raise NoTheoryError(
             f"{'The exact correlator' if exact else f'Order {order}'} is known at one input only. "
             f"Choose such entries with at=[{(0,) * order}], or use nnft.measure."
@@ -111,13 +122,3 @@ def _at_one_input(
             "linear networks, pass exact=True."
         )
     return np.reshape(values, (1,) * order if entries is None else -1)
-
-
-def _warn_if_poor(coupling: float, order: int) -> None:
-    if coupling > (1 if order == 2 else _POOR_COUPLING):
-        _checks.warn(
-            f"The interaction u = V/K² is {coupling:.2g} at the output, so the leading order in "
-            "1/width may be off by about that fraction or more. Use nnft.measure, exact=True where "
-            "it is known, or a wider network.",
-            ExpansionWarning,
-        )

@@ -8,7 +8,7 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
-from nnft import _files
+from nnft import _checks, _files
 from nnft.sampling._checkpoint import Checkpoint, Section
 from nnft.sampling._devices import on_cpu
 from nnft.sampling._fingerprint import fingerprint
@@ -86,6 +86,7 @@ def long_job(*may_change: str) -> Callable[[F], F]:
         @wraps(function)
         def job(*args: Any, **keywords: Any) -> Any:
             executor, path = keywords.pop("executor", None), keywords.pop("checkpoint", None)
+            _checks.concrete(f"{function.__name__}(…)", (args, keywords))
             with watching_edits(function, args, keywords), using(executor), ExitStack() as stack:
                 if path is not None:
                     path = _files.checked_path("checkpoint", path)

@@ -27,9 +27,11 @@ from nnft.theory._flow_scan import FlowScan, scan_flows
 from nnft.theory._gaussian_limit import GaussianLimit, gaussian_limit
 from nnft.theory._jacobian import partial_jacobians
 from nnft.theory._phases import PhaseDiagram, phase_diagram
+from nnft.theory._recursion import output_correlation
 from nnft.theory._ridge import RenormalisedRidge, renormalised_ridge
 from nnft.theory._stages import Stage, is_dense, stages
 from nnft.theory._survey import Survey, survey
+from nnft.theory._susceptibilities import Susceptibilities, susceptibilities
 from nnft.theory._sweep import SETTINGS, Row, Sweep, sweep
 from nnft.theory._symmetry import Symmetry, symmetries
 from nnft.theory._trained import KernelLimit, Training
@@ -63,6 +65,7 @@ __all__ = [
     "Row",
     "Stage",
     "Survey",
+    "Susceptibilities",
     "Sweep",
     "Symmetry",
     "Training",
@@ -89,6 +92,7 @@ __all__ = [
     "is_dense",
     "measure_beta",
     "measure_posterior_mean",
+    "output_correlation",
     "partial_jacobians",
     "phase_diagram",
     "posterior_mean",
@@ -99,6 +103,7 @@ __all__ = [
     "stages",
     "suggest_width",
     "survey",
+    "susceptibilities",
     "sweep",
     "symmetries",
     "train",

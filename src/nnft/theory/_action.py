@@ -9,13 +9,14 @@ from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
 from nnft._terminal import Brief
-from nnft.errors import InputError, NumericalError
+from nnft.errors import ExpansionWarning, InputError, NoTheoryError, NumericalError
 from nnft.sampling import Estimate, Executor
-from nnft.theory._corrections import corrections
+from nnft.theory._corrections import Corrections, corrections
 from nnft.theory._probes import readout_kernels
 
 _LARGEST_CONDITION = 1e10
 _FEWEST_EFFECTIVE = 200
+_LARGEST_QUIET_STRAIN, _LARGEST_STRAIN = 0.35, 0.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,7 +57,13 @@ def effective_action(
     for _ in range(4):
         raised = np.tensordot(raised, inverse, (0, 0))
     shifted = inverse - inverse @ found.kernel_shift @ inverse
-    return Action(shifted + np.tensordot(raised, found.kernel) / 2, -raised)
+    quadratic = shifted + np.tensordot(raised, found.kernel) / 2
+    if (change := np.abs(np.linalg.eigvals(found.kernel @ quadratic) - 1).max()) > 1:
+        raise NoTheoryError(
+            f"The first order in 1/width changes the quadratic coupling by {change:.2g} times its "
+            "own size, so the expansion fails. Use wider layers, or fewer inputs."
+        )
+    return Action(quadratic, -raised)
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +92,8 @@ def posterior_mean(
 ) -> PosteriorMean:
     """The Bayesian prediction of one output, to order 1/width.
 
-    The prior is the network's initialisation.
+    The prior is the network's initialisation. Where the data would move the kernel too far for the
+    first order to hold, `NoTheoryError` says what width they need.
 
     Args:
         net: A network, as from `nn.mlp`.
@@ -105,11 +113,39 @@ def posterior_mean(
         _check_invertible(noisy, "Raise `noise`")
         precision = np.linalg.inv(noisy)
         weights, reach = precision @ y, found.kernel[test, train] @ precision
+        if not parts:
+            _check_first_order(found, precision, weights)
         pairs = np.outer(weights, weights) - 3 * precision
         force = np.tensordot(found.four_point[:, train, train, train], pairs) @ weights / 6
         force += found.kernel_shift[:, train] @ weights
         parts.append([reach @ y, force[test] - reach @ force[train]])
     return PosteriorMean(*np.concatenate(parts, axis=1))
+
+
+def _check_first_order(found: Corrections, precision: np.ndarray, weights: np.ndarray) -> None:
+    """The expansion is in Π·δG, with Π = (K + noise)⁻¹. That can be large at any depth/width."""
+    train = slice(len(weights))
+    vertex, root = found.V[train, train, train, train], np.linalg.cholesky(precision)
+
+    def against_kernel(matrix: np.ndarray) -> float:
+        return np.abs(np.linalg.eigvalsh(root.T @ matrix @ root)).max()
+
+    # The posterior mean of δG is S + ½ V:(wwᵀ − Π), and its mean square is ⟨δG Π δG⟩.
+    pull = np.tensordot(vertex, np.outer(weights, weights) - precision) / 2
+    strain = against_kernel(pull + found.kernel_shift[train, train])
+    strain += against_kernel(np.einsum("abcd,bc->ad", vertex, precision)) / 2
+    if strain > _LARGEST_STRAIN:
+        raise NoTheoryError(
+            f"These {len(weights)} targets would change the network's kernel by {strain:.2g} times "
+            "its own size, so the first order in 1/width would be wrong. It needs layers at least "
+            f"{strain / _LARGEST_STRAIN:.2g} times as wide, or more `noise` or fewer rows. "
+            "theory.measure_posterior_mean samples the posterior at any width."
+        )
+    if strain > _LARGEST_QUIET_STRAIN:
+        _checks.warn(
+            f"The next order in 1/width may be about {strain:.0%} of `.correction`.",
+            ExpansionWarning,
+        )
 
 
 @sampling.long_job()

@@ -9,7 +9,7 @@ from nnft import _checks, nn, sampling
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
 from nnft.activations import WORST_ACCEPTED_ERROR
 from nnft.algebra import pairings
-from nnft.errors import ExpansionWarning, NoTheoryError, NumericalError, PrecisionWarning
+from nnft.errors import NoTheoryError, NumericalError
 from nnft.theory._blocks import block_tensors, noise_count
 from nnft.theory._flow import flow, in_range
 from nnft.theory._layout import Layout, arrange
@@ -17,7 +17,7 @@ from nnft.theory._recursion import NTK_TENSORS, Tensors, dense_tensors
 from nnft.theory._stages import is_dense
 
 _CHANNELS = np.array(pairings(4)).reshape(-1, 4)
-_LARGEST_QUIET_KURTOSIS = 0.1
+_LARGEST_FIRST_KURTOSIS = 0.1
 
 
 class Corrections:
@@ -211,6 +211,7 @@ def _calculate(
     ntk: bool,
 ) -> Corrections:
     net, normalize = nn.as_network(net), _checks.flag("normalize", normalize)
+    _checks.concrete("net", net)
     # The matrices are small and layers already run in parallel, so BLAS threads would only wait.
     with np.errstate(over="ignore", invalid="ignore"), sampling.one_blas_thread():
         if is_dense(net, any_weights=True):
@@ -227,23 +228,21 @@ def _calculate(
                 f"{name} is outside the range of float64, because the signal or its gradients grow "
                 "so much with depth. Move sigma_w towards criticality, or use fewer layers."
             )
-    _warn(found, tolerance)
+    _check_accuracy(found, tolerance)
     return Corrections(net, x, layout, found, normalize)
 
 
-def _warn(found: Tensors, tolerance: float) -> None:
+def _check_accuracy(found: Tensors, tolerance: float) -> None:
     if found.error > max(WORST_ACCEPTED_ERROR, 10 * tolerance):
-        _checks.warn(
-            f"The activation is so sharp at these inputs that some integrals may be off by "
-            f"{found.error:.1g} of the largest. Up to 16 inputs, or entries chosen with `at`, "
-            "are integrated more accurately.",
-            PrecisionWarning,
+        raise NumericalError(
+            f"The activation is so sharp at these inputs that some integrals would be off by "
+            f"{found.error:.1g} of the largest. Take up to 16 inputs at a time, or choose entries "
+            "with `at`: those are integrated more accurately."
         )
-    if found.first_kurtosis > _LARGEST_QUIET_KURTOSIS:
-        _checks.warn(
+    if found.first_kurtosis > _LARGEST_FIRST_KURTOSIS:
+        raise NoTheoryError(
             f"With so few input features, the first layer's weights give its units an excess "
-            f"kurtosis of up to {found.first_kurtosis:.2g} in size, which no width removes. The "
-            "theory is first order in it. Give the first layer Gaussian weights, or use "
-            "nnft.measure.",
-            ExpansionWarning,
+            f"kurtosis of up to {found.first_kurtosis:.2g} in size, which no width removes, and "
+            "the theory is only first order in it. Give the first layer Gaussian weights, or use "
+            "nnft.measure."
         )

@@ -81,6 +81,7 @@ def fixed_point(
         start: The first layer's variance. It matters where there are several fixed points, as for
             gelu and silu. Left out, it is 1, or K* if the sigmas are those of a critical point.
     """
+    _checks.concrete("sigma_w or sigma_b", (sigma_w, sigma_b), "theory.susceptibilities")
     phi = activations.get(activation)
     sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
     weight, bias = sigma_w**2, sigma_b**2

@@ -62,7 +62,11 @@ def flow(net: nn.Sequential, x: ArrayLike) -> Flow:
         x: The P inputs, of shape (P, features).
     """
     first, hidden = stages(net)
-    return flow_from((embedded(first, x) ** 2).sum(1), hidden)
+    rows = embedded(first, x)
+    variance = (rows**2).sum(1)
+    if np.any((variance < np.finfo(float).tiny) & rows.any(1)):
+        raise NumericalError("The first layer's variance underflows. Scale the inputs up.")
+    return flow_from(variance, hidden)
 
 
 def flow_from(variance: ArrayLike, hidden: Sequence[Stage]) -> Flow:

@@ -14,6 +14,7 @@ def partial_jacobians(net: nn.Sequential, x: ArrayLike) -> np.ndarray:
     `kernels.sample(…).gradient_norms` measures the last column.
     """
     net, x = nn.as_network(net), _checks.inputs("x", x)
+    _checks.concrete("net", net)
     nn.check_rows("x", x.shape)
     variance, gaussian, gain = (x * x).mean(1), False, np.ones(len(x))
     steps: list[np.ndarray] = []

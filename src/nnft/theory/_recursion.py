@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from nnft import activations, kernels, nn, sampling
 from nnft.activations import Jet, Units, pair_jets, quartet_means
-from nnft.theory._flow import held_log_variance, next_variance
+from nnft.theory._flow import held_log_variance, in_range, next_variance
 from nnft.theory._layout import Layout
 from nnft.theory._stages import Stage, embedded, excess_kurtosis, stages
 
@@ -42,6 +43,7 @@ class _Layer(NamedTuple):
     value: Jet
     slope: Jet
     next_log_std: np.ndarray
+    next_correlation: np.ndarray
 
 
 _INPUTS_AT_ONCE = 64
@@ -54,11 +56,8 @@ def dense_tensors(
     """K and V; with `shift` also S; with `ntk` the NTK and its five corrections as well."""
     first, hidden = stages(net, any_weights=True)
     dense = [layer for layer in net.layers if isinstance(layer, nn.Dense)]
-    rows = embedded(first, x)
-    variance = (rows**2).sum(1)
-    rows = rows / np.sqrt(np.where(variance > 0, variance, 1))[:, None]
-    with np.errstate(divide="ignore"):
-        log_std = [np.log(variance) / 2]
+    rows, first_log_std = _unit_rows(first, x)
+    log_std = [first_log_std]
     layers = list(_infinite_width(hidden, rows @ rows.T, log_std[0], layout, shift, tolerance))
     log_std += [layer.next_log_std for layer in layers]
     found = Tensors(log_std[-1], {})
@@ -76,6 +75,28 @@ def dense_tensors(
         state.cross(layer, means, stage.width, into)
     found.values = state.values()
     return found
+
+
+def output_correlation(
+    net: nn.Sequential, x: ArrayLike, *, with_std: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """An MLP's NNGP as standard deviations (or ones) and correlations, which no depth spoils."""
+    first, hidden = stages(net)
+    rows, log_std = _unit_rows(first, x)
+    correlation = rows @ rows.T
+    for layer in _infinite_width(hidden, correlation, log_std, Layout(len(rows)), False, 1e-9):
+        log_std, correlation = layer.next_log_std, layer.next_correlation
+    return in_range(log_std, 2) if with_std else np.ones(len(rows)), correlation
+
+
+def _unit_rows(first: nn.Dense, x: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """Rows whose inner products are the first layer's correlations, and its ln √K."""
+    rows = embedded(first, x)
+    largest = np.abs(rows).max(1, keepdims=True)  # so that tiny inputs do not underflow
+    rows = rows / np.where(largest > 0, largest, 1)
+    length = np.linalg.norm(rows, axis=1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        return rows / np.where(length > 0, length, 1), np.log(largest * length)[:, 0]
 
 
 def _integrals(
@@ -130,10 +151,11 @@ def _infinite_width(
         jets = pair_jets(units, layout.pairs, c, curvature=shift, tolerance=tolerance)
         pair_gain, offset = layout.per_pair(gain), _over(stage.sigma_b, log_std)
         value, slope = (jet.take(layout.pair_places).times(pair_gain) for jet in jets)
-        yield _Layer(units, correlation, pair_gain, value, slope, log_std)
-        correlation = np.outer(gain, gain) * layout.matrix(jets[0].value) + np.outer(offset, offset)
-        correlation = np.clip(correlation, -1, 1)
-        np.fill_diagonal(correlation, np.isfinite(log_std))
+        following = np.outer(gain, gain) * layout.matrix(jets[0].value) + np.outer(offset, offset)
+        following = np.clip(following, -1, 1)
+        np.fill_diagonal(following, np.isfinite(log_std))
+        yield _Layer(units, correlation, pair_gain, value, slope, log_std, following)
+        correlation = following
 
 
 def _over(size: float, log_std: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ class Stage(NamedTuple):
 def stages(net: nn.Sequential, *, any_weights: bool = False) -> tuple[nn.Dense, list[Stage]]:
     """The first Dense layer and the hidden layers, or an error that names the layer in the way."""
     net = nn.as_network(net)
+    _checks.concrete("net", net)
     first, previous, activation, hidden = None, None, None, []
     for index, layer in enumerate(net.layers):
         last = index == len(net.layers) - 1

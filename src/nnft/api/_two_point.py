@@ -1,0 +1,124 @@
+"""A network's two-point function: its kernel, and where it matters the shift of order 1/width."""
+
+import numpy as np
+
+from nnft import kernels, nn, sampling, theory
+from nnft._checks import Memory
+from nnft.errors import NoTheoryError
+
+# Both are fractions of √(Kaa·Kbb).
+NEGLIGIBLE_SHIFT, WORST_ERROR = 0.02, 0.05
+_SMALLEST_KERNEL = 1e-280
+_CHECK_WORK, _FEWEST_DRAWS, _MOST_DRAWS = 10**9, 64, 4096
+
+
+def two_point(
+    net: nn.Sequential, x: nn.Inputs, entries: np.ndarray | None, normalize: bool, memory: Memory
+) -> np.ndarray:
+    """E f(xa) f(xb), or `NoTheoryError` if the network is too narrow for it to be calculated."""
+    if entries is not None:
+        used, places = np.unique(entries, return_inverse=True)
+        return two_point(net, x[used], None, normalize, memory)[*places.reshape(-1, 2).T]
+    std, correlation = _infinite_width(net, x, normalize, memory)
+    correlation = correlation + _shift(net, x, correlation, memory)
+    if normalize:
+        variance = np.diagonal(correlation)
+        std = np.where(variance > 0, variance, 1) ** -0.5
+    return correlation * std * std[:, None]
+
+
+def _infinite_width(
+    net: nn.Sequential, x: nn.Inputs, normalize: bool, memory: Memory
+) -> tuple[np.ndarray, np.ndarray]:
+    """The standard deviations, unless `normalize` makes them needless, and the correlations."""
+    if theory.is_dense(net) and x.x.ndim == 2:
+        log_variance = theory.flow(net, _probes(x).x).log_variance
+        if np.abs(log_variance[np.isfinite(log_variance)]).max(initial=0) > 300:
+            return theory.output_correlation(net, x.x, with_std=not normalize)
+    nngp = kernels.kernel(net, x, kind="nngp", memory=memory).nngp
+    if nngp.ndim > 2:
+        raise NoTheoryError("The network's output has positions. Use nnft.kernel, or pool them.")
+    variance = np.diagonal(nngp)
+    if (faint := variance < _SMALLEST_KERNEL).any():
+        for kernel in kernels.by_layer(net, _probes(x[np.flatnonzero(faint)])).values():
+            if ((np.diagonal(kernel) > 0) & (np.diagonal(kernel) < _SMALLEST_KERNEL)).any():
+                raise NoTheoryError(
+                    "The kernel shrinks below the range of float64 on its way through the "
+                    "layers. Move sigma_w towards criticality, or use fewer layers."
+                )
+    std = np.sqrt(np.where(variance > 0, variance, 1))
+    return std, nngp / std / std[:, None]
+
+
+def _probe_rows(x: nn.Inputs) -> np.ndarray:
+    """The smallest and the largest input, and the first two."""
+    sizes = np.abs(x.x.reshape(len(x), -1)).max(1)
+    smallest = np.where(sizes > 0, sizes, np.inf).argmin()
+    return np.unique([smallest, sizes.argmax(), 0, min(1, len(x) - 1)])
+
+
+def _probes(x: nn.Inputs) -> nn.Inputs:
+    return x[_probe_rows(x)]
+
+
+def _shift(net: nn.Sequential, x: nn.Inputs, correlation: np.ndarray, memory: Memory) -> np.ndarray:
+    """S/√(Kaa·Kbb), or zero where that is negligible."""
+    rows, nothing = _probe_rows(x), np.zeros(())
+    if theory.is_dense(net) and x.x.ndim == 2:
+        hidden = theory.stages(net)[1]
+        if len(hidden) <= 1 or all(isinstance(stage.activation, nn.Linear) for stage in hidden):
+            return nothing
+        flow = theory.flow(net, x.x[rows])
+        if (np.abs(flow.shift[-1]) + flow.u.max(0) / 4).max() <= NEGLIGIBLE_SHIFT:
+            return nothing
+    try:
+        shift, coupling = _first_order(net, x.x[rows], memory)
+    except NoTheoryError:
+        _check_against_draws(net, x[rows], correlation[np.ix_(rows, rows)])
+        return nothing
+    if np.abs(shift).max() <= NEGLIGIBLE_SHIFT:
+        return nothing
+    if len(rows) < len(x):
+        shift, coupling = _first_order(net, x.x, memory)
+    # The next order has the square of the shift, and the shift times u = V/K².
+    size = np.abs(shift).max()
+    if size * (size + min(coupling, 1) / 4) > WORST_ERROR:
+        raise too_narrow(f"its first correction is already {size:.0%} of the kernel")
+    return shift
+
+
+def _first_order(net: nn.Sequential, x: np.ndarray, memory: Memory) -> tuple[np.ndarray, float]:
+    """The normalised kernel shift, and the largest u."""
+    if x.ndim > 2:
+        raise NoTheoryError("Inputs with positions have no finite-width theory.")
+    a, b = np.triu_indices(len(x))
+    at = np.column_stack([a, b, a, b])
+    found = theory.corrections(net, x, at=at, ntk=False, normalize=True, memory=memory)
+    shift = np.zeros((len(x), len(x)))
+    shift[a, b] = shift[b, a] = found.kernel_shift
+    return shift, float(found.V[a == b].max())
+
+
+def _check_against_draws(net: nn.Sequential, x: nn.Inputs, correlation: np.ndarray) -> None:
+    """Without a theory of the shift, finite networks say whether the kernel describes them."""
+    draws = min(_CHECK_WORK // net.cost(x.shape).total, _MOST_DRAWS)
+    if draws < _FEWEST_DRAWS:  # so large a network is wide
+        return
+    variance = kernels.diagonal(net, x).nngp
+    std = np.sqrt(np.where(variance > 0, variance, 1))
+    kernel_draws = kernels.sample(net, x, draws, ntk=False).nngp
+    gap = sampling.mean(kernel_draws / np.outer(std, std)) - correlation
+    proven = np.abs(gap.value) - 3 * gap.error
+    if proven.max() > WORST_ERROR:
+        off = np.abs(gap.value).flat[proven.argmax()]
+        raise too_narrow(f"{draws:,} drawn networks differ from its kernel by {off:.0%}")
+    if not np.all(gap.reliable):
+        raise too_narrow("a few of its drawn networks dominate the average")
+
+
+def too_narrow(evidence: str) -> NoTheoryError:
+    return NoTheoryError(
+        f"This network is too narrow for its depth to be calculated in powers of 1/width: "
+        f"{evidence}. nnft.measure gives its correlators at any width. For the leading term alone, "
+        "use nnft.kernel, theory.four_point or theory.flow."
+    )
