@@ -1,9 +1,10 @@
 PYTHON ?= python3
 LATEST_PYTHON ?= python3.13
+LOWEST_PYTHON ?= python3.11
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: report test test-latest test-install lint docs reproduce benchmark benchmark-gpu
+.PHONY: report test test-latest test-lowest test-install lint docs reproduce benchmark benchmark-gpu
 
 report: $(INSTALLED)
 	mkdir -p out
@@ -17,6 +18,13 @@ test-latest:
 	$(LATEST_PYTHON) -m venv .venv-latest
 	.venv-latest/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
 	.venv-latest/bin/pytest -q -n 2 --dist worksteal
+
+# Python 3.11, with every dependency at its lower bound.
+test-lowest:
+	$(LOWEST_PYTHON) -m venv .venv-lowest
+	$(LOWEST_PYTHON) tests/lowest.py > .venv-lowest/requirements.txt
+	.venv-lowest/bin/python -m pip install --quiet --requirement .venv-lowest/requirements.txt --editable .
+	.venv-lowest/bin/pytest -q -n 2 --dist worksteal
 
 # A wheel and the last commit, each in a clean environment outside the checkout.
 test-install:
