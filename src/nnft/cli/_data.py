@@ -1,19 +1,21 @@
 """`--data`: a file of inputs as a matrix of finite numbers, or an error that names the cell."""
 
 import math
-import shlex
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from nnft.cli import _cells as cells
 from nnft.cli._array_table import read_array
+from nnft.cli._row_labels import without_row_labels
 from nnft.cli._table import Table, check_size
 from nnft.errors import InputError, TooLargeError
 
 STANDARDIZED = "Every column was standardised."
-_LABEL_NAMES = {"label", "labels", "target", "class", "y", "id"}
+_TEXT_FILE = re.compile(r"\.(csv|tsv|txt|dat|data)(\.(gz|bz2|xz))?$")
 
 
 class Inputs(NamedTuple):
@@ -62,8 +64,20 @@ def load(
 
 def standardized(x: np.ndarray, like: np.ndarray) -> np.ndarray:
     """`x`, shifted and scaled as it takes to give the columns of `like` mean 0 and variance 1."""
-    varies = np.ptp(like, axis=0) > 0
+    low, spread = like.min(0), np.ptp(like, axis=0)
+    varies = spread > _rounding(like) * np.abs(like).max(0)
+    spread = np.where(varies, spread, 1)
+    x, like = (x - low) / spread, (like - low) / spread  # so that no square underflows
     return np.where(varies, x - like.mean(0), 0) / np.where(varies, like.std(0), 1)
+
+
+def _rounding(x: np.ndarray) -> np.ndarray:
+    """For each column, the relative differences that rounding alone can explain."""
+    with np.errstate(over="ignore"):
+        single = (x.astype(np.float32) == x).all(0)
+    whole = ((x == np.round(x)) & (np.abs(x) < 2**53)).all(0)
+    # Spreadsheets keep 15 digits, which is coarser than float64.
+    return np.select([whole, single], [0, 4 * float(np.finfo(np.float32).eps)], 5e-14)
 
 
 def half_circle(shape: tuple[int, ...], count: int = 12) -> np.ndarray:
@@ -87,36 +101,27 @@ def _read(
     shape: tuple[int, ...] | None,
     columns: Sequence[str],
 ) -> Inputs:
-    suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".npy", ".npz"):
-        raise InputError("--data reads .csv, .tsv, .npy and .npz files. Save it as one of those.")
-    check_size(path.stat().st_size)
-    if key and suffix != ".npz":
-        raise InputError("--key chooses an array in an .npz file, which this is not.")
-    stored: tuple[int, ...] = ()
-    if suffix in (".csv", ".tsv"):
-        from nnft.cli._text_table import read_table  # pandas loads only for text
-
-        table = read_table(path, header)
-    elif header is not None:
-        raise InputError("--header and --no-header apply to .csv and .tsv files only.")
-    else:
-        table, stored = read_array(path, key)
+    table, stored = _open(path, header, key)
     if not table.values.size:
         raise InputError("it holds no data.")
 
-    targets = _columns_named(target, table.names, "--target") if target else []
-    dropped = {column for item in drop for column in _columns_named(item, table.names, "--drop")}
+    # Empty columns after the table, which a trailing comma makes, must not pass for column −1.
+    last = max(set(range(len(table.names))) - table.ignored, default=0)
+    names = table.names[: last + 1]
+    targets = _columns_named(target, names, "--target") if target else []
+    if len(targets) > 1:
+        raise InputError("--target must name one column.")
+    dropped = {column for item in drop for column in _columns_named(item, names, "--drop")}
     kept = np.delete(np.arange(len(table.names)), [*dropped, *targets, *table.ignored])
+    kept, remarks = without_row_labels(table, kept, columns)
     if not len(kept):
         raise InputError("no column is left. Drop fewer.")
     kept, columns = _in_order(table.names, kept, columns)
-    x = _numbers(table, kept)
-    notes = table.notes + [
-        f"Column {name!r} is used as a feature. If it is not one, add --drop {c + 1}."
-        for c, name in enumerate(table.names)
-        if name and name.lower() in _LABEL_NAMES and c in kept
-    ]
+    y = cells.classes(table, targets[0]) if targets else None
+    x, used, notes = cells.numbers(table, kept), kept.tolist(), table.notes + remarks
+    if targets and y is None:
+        y, used = cells.numbers(table, np.array(targets))[:, 0], used + targets
+    cells.check_decimal_marks(table, sorted(used))
     shape = shape or (stored if shape == () and len(stored) > 1 else x.shape[1:])
     if math.prod(shape) != len(kept):
         raise InputError(
@@ -125,8 +130,30 @@ def _read(
         )
     if len(stored) > 1 and shape != stored:
         notes.append(f"Each input of shape {stored} was read as {shape}.")
-    y = _target(table, targets) if targets else None
     return Inputs(x.reshape(-1, *shape), path.name, notes, y, columns)
+
+
+def _open(path: Path, header: bool | None, key: str | None) -> tuple[Table, tuple[int, ...]]:
+    """The file's table, and the shape in which it stores one input, if any."""
+    name = path.name.lower()
+    is_text = bool(_TEXT_FILE.search(name))
+    if not (is_text or name.endswith((".xlsx", ".parquet", ".npy", ".npz"))):
+        raise InputError(
+            "--data reads .csv, .tsv, .txt, .dat and .data files, also compressed as .gz, .bz2 or "
+            ".xz, and .xlsx, .parquet, .npy and .npz. Save it as one of those."
+        )
+    check_size(path.stat().st_size)
+    if key and not name.endswith((".npz", ".xlsx")):
+        raise InputError("--key chooses an array in an .npz file, or a sheet in an .xlsx file.")
+    if header is not None and not (is_text or name.endswith(".xlsx")):
+        raise InputError("--header and --no-header apply to text and .xlsx files only.")
+    if name.endswith((".npy", ".npz")):
+        return read_array(path, key)
+    from nnft.cli import _text_table as tables  # pandas loads only for these
+
+    if name.endswith(".xlsx"):
+        return tables.read_workbook(path, header, key), ()
+    return tables.read_text(path, header) if is_text else tables.read_parquet(path), ()
 
 
 def _in_order(
@@ -141,26 +168,6 @@ def _in_order(
             f"only one of the two files has a column {odd[0]!r}. Give both the same header."
         )
     return np.array([places[name] for name in wanted or places]), wanted or list(places)
-
-
-def _numbers(table: Table, columns: np.ndarray) -> np.ndarray:
-    x = table.values.take(columns, 1)
-    if not (fine := (x < 1e100) & (x > -1e100)).all():
-        row, column = divmod(int(fine.argmin()), len(columns))
-        raise InputError(_bad_cell(table, row, columns[column]))
-    return x
-
-
-def _target(table: Table, columns: list[int]) -> np.ndarray:
-    if len(columns) > 1:
-        raise InputError("--target must name one column.")
-    # A few words among numbers are typing errors, not classes.
-    cells = table.texts.get(columns[0])
-    if cells is None or np.isfinite(table.values[:, columns[0]]).mean() > 0.5:
-        return _numbers(table, np.array(columns))[:, 0]
-    if empty := [row for row, cell in enumerate(cells) if cell != cell]:
-        raise InputError(_bad_cell(table, empty[0], columns[0]))
-    return np.char.strip(cells.astype(str))
 
 
 def _columns_named(item: str, names: list[str], option: str) -> list[int]:
@@ -178,22 +185,4 @@ def _columns_named(item: str, names: list[str], option: str) -> list[int]:
     known = f", or a name: {', '.join(shown)}" if any(names) else ""
     raise InputError(
         f"{option} {item!r} names no column. Give a number from 1 to {len(names)}{known}."
-    )
-
-
-def _bad_cell(table: Table, row: int, column: int) -> str:
-    name, value = table.names[column], table.values[row, column]
-    text = table.texts[column][row] if column in table.texts else value
-    if isinstance(text, str):
-        found = f"holds {text[:40]!r}, which is not a finite number"
-    elif np.isnan(value):
-        found = "is empty or NaN"
-    else:
-        found = "is infinite" if np.isinf(value) else f"holds {value:g}, which is too large"
-    named = f" ({name!r})" if name else ""
-    # A name such as "3" would be taken for another column's position, and the other way round.
-    handle = shlex.quote(name) if name and str(column + 1) in table.names else column + 1
-    return (
-        f"row {table.row_numbers[row]}, column {column + 1}{named} {found}. Correct the cell, or "
-        f"leave the column out with --drop {handle}."
     )

@@ -66,7 +66,9 @@ Net = Annotated[
 Data = Annotated[
     Path | None,
     typer.Option(
-        exists=True, dir_okay=False, help="Inputs, one per row: .csv, .tsv, .npy or .npz."
+        exists=True,
+        dir_okay=False,
+        help="Inputs, one per row: .csv or other text, .xlsx, .parquet, .npy or .npz.",
     ),
 ]
 Drop = Annotated[
@@ -86,7 +88,9 @@ Header = Annotated[
         "--header/--no-header", help="Whether the first row holds names.  [default: detect]"
     ),
 ]
-Key = Annotated[str | None, typer.Option(help="The array to read from an .npz file.")]
+Key = Annotated[
+    str | None, typer.Option(help="The array of an .npz file, or the sheet of an .xlsx.")
+]
 Standardize = Annotated[
     bool, typer.Option("--standardize", help="Give every column mean 0 and variance 1.")
 ]

@@ -8,13 +8,14 @@ import re
 from itertools import pairwise
 from typing import NamedTuple
 
+from nnft.cli._table import MISSING, NUMBER
 from nnft.errors import InputError
 
 MOST_COLUMNS = 200_000
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(inf|nan)|true|false", re.I)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+SPACES = r"\s+"
+_NUMBER = re.compile(rf"{NUMBER}|[-+]?(inf|nan)|true|false", re.I)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?(e[-+]?\d+)?", re.I)
-_MISSING = {"", "na", "n/a", "null", "none", "?", "-"}
+_NO_TEXT = MISSING | {"none", "-"}
 # From this many columns on, a first row of 0, 1, 2, … is pandas' default header and not chance.
 _COUNTING_HEADER = 16
 
@@ -31,12 +32,14 @@ class Layout(NamedTuple):
     notes: list[str]
 
 
-def find_layout(head: list[str], header: bool | None) -> Layout:
+def find_layout(head: list[str], header: bool | None, separator: str | None = None) -> Layout:
     """The layout of a file that starts with these lines. `header` overrules the first row."""
-    separator = _separator(head)
+    separator = delimiter = separator or _separator(head)
+    if separator == SPACES:
+        head, delimiter = [" ".join(line.split()) for line in head], " "
     rows = [
         [cell.strip() for cell in row]
-        for row in csv.reader(head, delimiter=separator, skipinitialspace=True)
+        for row in csv.reader(head, delimiter=delimiter, skipinitialspace=True)
     ]
     if (columns := max(map(len, rows), default=0)) > MOST_COLUMNS:
         raise InputError(f"it has over {MOST_COLUMNS:,} columns. Save such wide data as .npy.")
@@ -62,12 +65,21 @@ def find_layout(head: list[str], header: bool | None) -> Layout:
 
 def _separator(head: list[str]) -> str:
     """The mark that splits most of the last lines. Commas come late, as they may mark decimals."""
-    lines = [re.sub(r'"[^"]*"', "", line) for line in head if line.strip()][-3:]
-    for mark in "\t;|,":
-        if 2 * sum(mark in line for line in lines) > len(lines):
-            return mark
-    cells = lines[-1].split() if lines else []
-    return " " if len(cells) > 1 and all(map(_is_number, cells)) else ","
+    lines = [re.sub(r'"[^"]*"', "text", line) for line in head if line.strip()][-3:]
+    marks = (mark for mark in "\t;|," if 2 * sum(mark in line for line in lines) > len(lines))
+    mark = next(marks, None)
+    return SPACES if lines and _is_spaced(lines[-1], mark) else mark or ","
+
+
+def _is_spaced(line: str, mark: str | None) -> bool:
+    """Whether spaces separate the cells, although the lines may hold `mark` too."""
+    words = line.split()
+    if mark == "\t":  # columns that were aligned with both
+        cells = [cell.split() for cell in line.split(mark)]
+        return any(len(cell) > 1 and all(map(_is_number, cell)) for cell in cells)
+    if mark and not all(_DECIMAL_COMMA.fullmatch(word) for word in words if mark in word):
+        return False
+    return len(words) > 1 and any(map(_is_number, words))
 
 
 def _refuse_split_numbers(rows: list[Row], number: int) -> None:
@@ -81,17 +93,16 @@ def _refuse_split_numbers(rows: list[Row], number: int) -> None:
         )
 
 
+def usual_mark(separator: str) -> str:
+    """Semicolons come from places that write 1.234,5, and the others from those with 1,234.5."""
+    return "," if separator == ";" else "."
+
+
 def _decimal_mark(rows: list[Row], separator: str) -> str:
-    numbers = [cell for row in rows for cell in row if _is_number(cell)]
-    commas, points = ([cell for cell in numbers if mark in cell] for mark in ",.")
-    # Semicolons come from places that write 1.234,5, and the others from those that write 1,234.5.
-    usual, unusual = (commas, points) if separator == ";" else (points, commas)
-    if not usual and unusual and all(map(_THOUSANDS.fullmatch, unusual)):
-        raise InputError(
-            f"the mark in {unusual[0]!r} may stand for decimals or thousands. Save the file with "
-            "commas between cells, decimal points and no thousands separators."
-        )
-    return "," if commas and (separator == ";" or not points) else "."
+    """A guess, which only spares time: `check_decimal_marks` judges."""
+    numbers = "".join(cell for row in rows for cell in row if _is_number(cell))
+    marks = [mark for mark in ",." if mark in numbers]
+    return marks[0] if len(marks) == 1 else usual_mark(separator)
 
 
 def _is_number(cell: str) -> bool:
@@ -99,7 +110,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _is_text(cell: str) -> bool:
-    return cell.lower() not in _MISSING and not _is_number(cell)
+    return cell.lower() not in _NO_TEXT and not _is_number(cell)
 
 
 def _is_title(rows: list[Row], index: int) -> bool:
