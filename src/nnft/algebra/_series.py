@@ -12,6 +12,8 @@ import jax.numpy as jnp
 
 Terms = list[Any]
 
+_LARGEST_RELATIVE_ERROR = 1e-4
+
 
 def total(parts: Any) -> Any:
     return reduce(operator.add, parts)
@@ -52,6 +54,21 @@ def quotient(a: Terms, b: Terms) -> Terms:
     return q
 
 
+def unless_cancelled(q: Terms, b: Terms, rounding: Any) -> Terms:
+    """The terms of a quotient by b, with NaN for those that are mostly rounding error.
+
+    The `rounding` of q₀ passes through the recurrence, so near a zero of b it grows as (b₁/b₀)ᵏ.
+    The true terms grow as fast at a pole, but not at a zero that the numerator shares.
+    """
+    errors, largest, kept = [rounding], jnp.abs(q[0]), [q[0]]
+    for k in range(1, len(q)):
+        spread = total(jnp.abs(b[j]) * errors[k - j] for j in range(1, k + 1))
+        errors.append(spread / jnp.abs(b[0]))
+        largest = jnp.maximum(largest, jnp.abs(q[k]))
+        kept.append(jnp.where(errors[k] > _LARGEST_RELATIVE_ERROR * largest, jnp.nan, q[k]))
+    return kept
+
+
 def root(a: Terms, value: Any) -> Terms:
     """The root of a series that vanishes altogether is zero, as Adam needs for an idle weight."""
     y = [value]
@@ -67,6 +84,16 @@ def power(a: Terms, exponent: Any, value: Any) -> Terms:
         parts = ((exponent * j - (k - j)) * a[j] * y[k - j] for j in range(1, k + 1))
         y.append(_kept(total(parts) / (k * a[0]), k))
     return y
+
+
+def power_through_zero(a: Terms, exponent: Any, value: Any) -> Terms:
+    """aᵖ = ∫ p·a^(p−1) da, which never divides by a. For a whole p it ends at a⁰."""
+    if len(a) == 1:
+        return [value]
+    exponent = jnp.asarray(exponent, value.dtype)
+    lowered = jnp.where(exponent == 0, 0, exponent - 1)
+    slope = power_through_zero(a[:-1], lowered, a[0] ** lowered)
+    return integral(value, [exponent * rate for rate in product(slope, derivative(a))])
 
 
 def solution(a: Terms, values: Sequence[Any], slopes: Callable[..., Sequence[Any]]) -> list[Terms]:

@@ -76,6 +76,16 @@ def _divide(bind: Bind, _: Any, a: Any, b: Any) -> Terms:
     return series.quotient(a if isinstance(a, list) else [a, *[0.0] * (len(b) - 1)], b)
 
 
+def _checked_divide(_: Bind, params: Any, a: Any, b: Any, *sizes: Any) -> Terms:
+    """`sizes` are those of the numbers from which a and b were subtracted."""
+    quotient = _divide(jnp.divide, params, a, b)
+    if not isinstance(b, list):
+        return quotient
+    top, bottom = (jnp.abs(value_of(size)) for size in sizes)
+    rounding = jnp.finfo(b[0].dtype).eps * (top + bottom * jnp.abs(quotient[0])) / jnp.abs(b[0])
+    return series.unless_cancelled(quotient, b, rounding)
+
+
 def _whole_power(a: Terms, exponent: int) -> Terms:
     if exponent > 0:
         return series.whole_power(a, exponent)
@@ -90,7 +100,7 @@ def _power(bind: Bind, _: Any, a: Any, exponent: Any) -> Terms | None:
         number = float(np.asarray(exponent))
         if number.is_integer():
             return _whole_power(a, int(number))
-    return None  # its derivative holds at zero too, where the recurrence would divide by it
+    return series.power_through_zero(a, exponent, bind(a[0], exponent))
 
 
 def _exponential_less_one(bind: Bind, _: Any, a: Terms) -> Terms:
@@ -112,6 +122,7 @@ RULES: dict[str, Rule] = {
     "dot_general": _contraction,
     "conv_general_dilated": _bilinear,
     "div": _divide,
+    "checked_div": _checked_divide,
     "square": lambda bind, _, a: series.square(a),
     "integer_pow": lambda bind, params, a: _whole_power(a, params["y"]),
     "pow": _power,

@@ -17,6 +17,7 @@ from jax import lax
 from nnft import _checks
 from nnft.algebra import _series as series
 from nnft.algebra._program import Program, Step, scan_parts
+from nnft.algebra._removable import REWRITTEN, remove_singularities
 from nnft.algebra._series import Terms
 from nnft.algebra._series_rules import (
     BY_DERIVATIVE,
@@ -38,7 +39,11 @@ class SlowSeriesWarning(NnftWarning):
 
 
 def taylor(function: Callable[[Any], Any], terms: Sequence[Any]) -> Terms:
-    """The coefficients of function(Σ terms[k]·tᵏ), to the order given. Both are single arrays."""
+    """The coefficients of function(Σ terms[k]·tᵏ), to the order given. Both are single arrays.
+
+    Removable singularities in one variable, such as that of sin(u)/u, are removed. A coefficient
+    that does not exist, or that rounding has destroyed, is not finite.
+    """
     expansion = _Expansion(len(terms), set())
     return expansion.filled(expansion.call(lambda x: [function(x)], [list(terms)])[0])
 
@@ -83,6 +88,7 @@ class _Expansion:
         program = Program(traced)
         known = program.constants | dict(enumerate(operands))
         shorten_tanh_slopes(program)
+        remove_singularities(program, [n for n, o in enumerate(operands) if isinstance(o, list)])
         for step in program.needed(program.results):
             results = self._apply(program, step, [known[n] for n in step.inputs])
             known.update(zip(step.outputs, results, strict=True))
@@ -97,6 +103,8 @@ class _Expansion:
 
         if name == "stop_gradient" or not any(isinstance(operand, list) for operand in operands):
             return outputs(*values)
+        if name == REWRITTEN:
+            return self.call(outputs, operands)
         if name == "scan":
             parts = scan_parts(params["jaxpr"], [program.types[n] for n in step.inputs], types)
             return self._scan(params, *(operands[part] for part in parts))
