@@ -41,7 +41,7 @@ class Drift(sampling.Chain):
 
 
 @pytest.mark.parametrize(
-    ("rho", "chains", "steps"), [(0.0, 3, 700), (0.9, 4, 3000), (-0.5, 16, 400)]
+    ("rho", "chains", "steps"), [(0.0, 3, 700), (0.9, 4, 8000), (-0.5, 16, 400)]
 )
 def test_errors_allow_for_autocorrelation(rho, chains, steps):
     found = sampling.chain_mean(autoregressive(rho, (chains, steps, 300)))
@@ -52,17 +52,45 @@ def test_errors_allow_for_autocorrelation(rho, chains, steps):
     assert found.reliable.all()
 
 
-def test_diagnostics_agree_with_blackjax(x64):
+def test_the_effective_size_agrees_with_blackjax(x64):
     from blackjax import diagnostics
 
     history = autoregressive(0.8, (4, 800)) + np.array([0, 0, 0.1, 0.2])[:, None]
     found, halves = sampling.chain_mean(history), history.reshape(8, 400)
-    assert found.r_hat == pytest.approx(
-        float(jax.jit(diagnostics.potential_scale_reduction)(halves))
-    )
     assert found.effective_samples == pytest.approx(
         float(jax.jit(diagnostics.effective_sample_size)(halves)), 0.02
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "r_hat", "reliable"),
+    [
+        (lambda h: h, 1.0031896479, True),
+        (np.round, 1.0025479929, True),
+        (lambda h: h + np.c_[[0, 0, 0, 0.4]], 1.0319971095, False),
+        (lambda h: h * np.c_[[1, 1, 1, 1.6]], 1.0402594170, False),
+        (lambda h: h * np.c_[[1, 0, 0, 0]], 3.1608089698, False),
+    ],
+)
+def test_diagnostics_agree_with_arviz(change, r_hat, reliable):
+    """The values are those of ArviZ 0.23.4's `rhat`, and of its bulk and tail `ess`."""
+    found = sampling.chain_mean(change(autoregressive(0.5, (4, 1001))))
+    assert found.r_hat == pytest.approx(r_hat, abs=1e-9) and found.reliable == reliable
+
+
+def test_the_layout_of_a_history_in_memory_changes_no_bit():
+    history = autoregressive(0.5, (8, 500, 3))
+    first, second = map(sampling.chain_mean, (history, np.asfortranarray(history)))
+    np.testing.assert_array_equal(first.value, second.value)
+    np.testing.assert_array_equal(first.deviations, second.deviations)
+
+
+@pytest.mark.parametrize("draws", [4, 8, 16])
+def test_four_errors_cover_the_mean_of_few_draws(draws):
+    """With 64 draws, 3.4 of 20,000 lie further out. The bare error of 8 draws leaves 104."""
+    found = sampling.of_means(np.random.default_rng(0).normal(size=(draws, 20_000)))
+    assert np.sum(np.abs(found.value) > 4 * found.error) <= 3.4 + 4 * 3.4**0.5
+    assert np.any(np.abs(found.value) > 2 * found.error)
 
 
 @pytest.mark.parametrize(
@@ -73,8 +101,15 @@ def test_diagnostics_agree_with_blackjax(x64):
         autoregressive(0.99, (4, 2000)),
         np.arange(8000).reshape(4, -1) % 5000 == 7,
         np.repeat([[0.0], [1.0]], 100, 1),
+        autoregressive(0.0, (4, 2000)) * np.array([1, 0, 0, 0])[:, None],
+        autoregressive(0.0, (4, 2000)) * np.array([1, 1, 1, 2])[:, None],
+        autoregressive(0.0, (4, 2000)) * np.exp(autoregressive(0.999, (4, 2000), 1)),
+        autoregressive(0.0, (4, 80)),
     ],
-    ids=["a stray chain", "a drift", "too slow", "rare events", "stuck"],
+    ids=[
+        *("a stray chain", "a drift", "too slow", "rare events", "stuck"),
+        *("three frozen", "a wider chain", "slow tails", "too short"),
+    ],
 )
 def test_doubtful_histories_are_flagged(history):
     found = sampling.chain_mean(history)

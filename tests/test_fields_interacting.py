@@ -92,7 +92,7 @@ def test_random_frequencies_bias_the_theory():
 def test_a_small_lattice_matches_its_transfer_matrix():
     lattice = fields.LatticePhi4((3, 3), -0.5, 6)
 
-    run = lattice.run(1500, observables={"virial": lattice.virial}, clusters=True, keep=3)
+    run = lattice.run(4500, observables={"virial": lattice.virial}, clusters=True, keep=3)
     for found, exact in zip(
         (run.phi2, run.chi, run.virial), [*case("phi4_2d_L3")["value"], 1], strict=True
     ):

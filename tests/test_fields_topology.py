@@ -39,7 +39,7 @@ def test_xy_matches_its_transfer_matrix():
     run = fields.XY(4, reference["setting"]["K"]).run(2000)
     assert_within_errors(run.helicity, reference["value"][0], slack=1e-4)
     assert_within_errors(run.correlator[1], reference["value"][1], slack=1e-4)
-    theta, vortices = fields.XY(4, 0.4).run(200).configurations.values()
+    theta, vortices = fields.XY(4, 0.4).run().configurations.values()
     np.testing.assert_array_equal(vortices, charges(theta))
     assert vortices.any()
     with pytest.raises(InputError, match="even"):

@@ -198,7 +198,7 @@ def _judged(
     centred = np.log(widths) - np.log(widths).mean()
     slopes = (np.log(sizes) * centred).sum(-1) / (centred**2).sum()
     slopes[~np.isfinite(slopes)] = np.nan
-    exponents = sampling.of_means(slopes)
+    exponents = sampling.of_means(slopes, student=False)
     value, margin = (
         exponents.value,
         scipy.special.stdtrit(len(sizes) - 1, _CONFIDENCE) * exponents.error,

@@ -1,11 +1,14 @@
 """Averages over Markov chains: effective sample size, R̂ and errors that allow for memory.
 
 This is NumPy because a run is diagnosed at many lengths, and JAX would compile for each of them.
+The tests of convergence are those of Vehtari et al. (2021), as ArviZ applies them.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks
@@ -13,19 +16,36 @@ from nnft.errors import InputError
 from nnft.sampling._estimate import BLOCKS, Estimate, from_deviations
 
 MIN_STEPS = 16
-LARGEST_R_HAT = 1.05
+LARGEST_R_HAT = 1.01
 FEWEST_EFFECTIVE = 4 * BLOCKS
+_FEWEST_PER_CHAIN, _FEWEST_CHAINS = 100, 4
+_TAIL_QUANTILES = 0.05, 0.95
 _FEWEST_EVENTS = 4
 _MOST_BINS = 512
+_NUMBERS_AT_ONCE = 2**18
+
+
+class ChainMean(NamedTuple):
+    """An average over chains, and why its error may not hold."""
+
+    estimate: Estimate
+    slowness: str | None
+    """How its worst entry shows that the chains have not mixed, if one does."""
 
 
 def chain_mean(history: ArrayLike, *, method: str = "given", seed: int | None = None) -> Estimate:
     """The mean of a history of shape (chains, steps, …), with its effective sample size and R̂.
 
     The jackknife blocks are 64 unbroken stretches. Their scatter is scaled up by what neighbouring
-    stretches share. An entry is reliable if R̂ ≤ 1.05 and it has 256 effective samples.
+    stretches share. R̂ is the larger of the rank-normalised and the folded one. An entry is reliable
+    if R̂ ≤ 1.01, and its bulk and both tails have 100 effective samples per chain and 400 in all.
     """
-    history = _checks.array("history", history)
+    return diagnosed_mean(history, method, seed).estimate
+
+
+def diagnosed_mean(history: ArrayLike, method: str, seed: int | None) -> ChainMean:
+    # NumPy's sums follow the layout in memory, which must not reach the last digits.
+    history = np.asarray(_checks.array("history", history), order="C")
     if history.ndim < 2 or history.shape[1] < MIN_STEPS or history[..., :1].size == 0:
         raise InputError(
             f"`history` must have shape (chains, steps, …), with at least {MIN_STEPS} steps, but "
@@ -40,7 +60,16 @@ def chain_mean(history: ArrayLike, *, method: str = "given", seed: int | None = 
     size = np.abs(centred).max((0, 1))
     constant = size <= 1e-12 * np.abs(value).ravel()
     centred /= np.where(constant, np.inf, size)
-    effective, r_hat = diagnose(centred)
+    effective = diagnose(centred)[0]
+    r_hat, ranked_effective = np.ones(len(size)), np.full(len(size), np.inf)
+    varying, columns = np.flatnonzero(~constant), history.reshape(chains, steps, -1)
+    at_once = max(_NUMBERS_AT_ONCE // count, 1)
+    for start in range(0, len(varying), at_once):
+        chosen = varying[start : start + at_once]
+        r_hat[chosen], ranked_effective[chosen] = _rank_diagnostics(columns[..., chosen])
+    needed = _FEWEST_PER_CHAIN * max(chains, _FEWEST_CHAINS)
+    mixed = (r_hat <= LARGEST_R_HAT) & (ranked_effective >= needed)
+    mixed &= constant | (effective >= FEWEST_EFFECTIVE)
 
     flat = centred.reshape(count, -1)
     sums = np.add.reduceat(flat, np.arange(BLOCKS) * count // BLOCKS)
@@ -49,15 +78,66 @@ def chain_mean(history: ArrayLike, *, method: str = "given", seed: int | None = 
     squares = np.square(flat, out=flat)
     # A handful of rare events, such as vortices in the cold, says little about their rate.
     eventful = squares.sum(0) ** 2 >= _FEWEST_EVENTS * np.einsum("ij,ij->j", squares, squares)
-    reliable = constant | ((r_hat <= LARGEST_R_HAT) & (effective >= FEWEST_EFFECTIVE) & eventful)
+    reliable = mixed & eventful
     deviations = (sums * (size * widening / count)).reshape(BLOCKS, *shape)
-    return replace(
+    estimate = replace(
         from_deviations(
             np.asarray(value), deviations, reliable.reshape(shape), count, "chain", method, seed
         ),
         effective_samples=effective.reshape(shape)[()],
         r_hat=r_hat.reshape(shape)[()],
     )
+    if mixed.all():
+        return ChainMean(estimate, None)
+    fewest = np.minimum(ranked_effective, effective)[~mixed].min()
+    return ChainMean(
+        estimate,
+        f"R̂ = {r_hat.max():.3f} and {fewest:.0f} effective samples, where at most {LARGEST_R_HAT} "
+        f"and at least {needed} are needed",
+    )
+
+
+def _rank_diagnostics(history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """R̂, and the smallest effective size of the bulk and the tails, for each column.
+
+    Ranks see through heavy tails. Those of the distance from the median see chains that share a
+    centre but not a spread, such as frozen ones.
+    """
+    chains, steps, columns = history.shape
+    half = steps // 2
+    by_column = np.moveaxis(history, 2, 0)
+    draws = np.concatenate([by_column[..., :half], by_column[..., -half:]], 2).reshape(columns, -1)
+    order = np.argsort(draws, axis=1)
+    rising = np.take_along_axis(draws, order, 1)
+    count = draws.shape[1]
+    scores = scipy.special.ndtri((np.arange(2, 2 * count + 1) / 2 - 3 / 8) / (count + 1 / 4))
+    bulk, folded = np.empty((2, columns, count))
+    for column, (places, values) in enumerate(zip(order, rising, strict=True)):
+        bulk[column, places] = scores[_twice_the_ranks(values)]
+        distances = np.abs(values - (values[count // 2 - 1] + values[count // 2]) / 2)
+        outwards = np.argsort(distances, kind="stable")  # two runs, which it merges
+        folded[column, places[outwards]] = scores[_twice_the_ranks(distances[outwards])]
+    tails = [draws <= rising[:, [int(share * (count - 1))]] for share in _TAIL_QUANTILES]
+    sizes = [
+        diagnose(np.moveaxis(series.reshape(columns, chains, -1), 0, 2))[0]
+        for series in (bulk, *tails)
+    ]
+    r_hats = [_r_hat(series.reshape(columns, 2 * chains, half)) for series in (bulk, folded)]
+    return np.max(r_hats, 0), np.min(sizes, 0)
+
+
+def _twice_the_ranks(rising: np.ndarray) -> np.ndarray:
+    """For sorted values, counted from zero. Equal values share their mean rank."""
+    edges = np.flatnonzero(np.concatenate([[True], rising[1:] != rising[:-1], [True]]))
+    return np.repeat(edges[:-1] + edges[1:] - 1, np.diff(edges))
+
+
+def _r_hat(halves: np.ndarray) -> np.ndarray:
+    """R̂² = (n − 1)/n + Var(means)/mean(variances), for (columns, half chains, n)."""
+    within, between = halves.var(2, ddof=1).mean(1), halves.mean(2).var(1, ddof=1)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        r_hat = np.sqrt(1 - 1 / halves.shape[2] + between / within)
+    return np.where(np.ptp(halves, axis=(1, 2)) > 0, r_hat, 1)
 
 
 def diagnose(history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,8 +161,10 @@ def diagnose(history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     lagged = covariance + between - covariance[0] / (bins - 1)
     lagged[0] = total
     pairs = np.minimum.accumulate(np.maximum(lagged[::2] + lagged[1::2], 0))
+    first_dropped = np.take_along_axis(lagged[::2], pairs.argmin(0)[None], 0)[0]
+    last_lag = np.where(pairs[-1] > 0, 0, np.maximum(first_dropped, 0))
     # The floor limits what anticorrelated chains may claim.
-    spread = np.maximum(2 * pairs.sum(0) - total, total / np.log10(2 * chains * bins))
+    spread = np.maximum(2 * pairs.sum(0) - total + last_lag, total / np.log10(2 * chains * bins))
     with np.errstate(divide="ignore", invalid="ignore"):
         effective = np.where(spread > 0, 2 * chains * bins * variance / spread, chains * steps)
         return effective, np.where(variance > 0, np.sqrt(variance / within), 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks
@@ -30,7 +31,7 @@ class Estimate:
 
     value: np.ndarray
     error: np.ndarray
-    """One standard error. Widened where the draws have heavy tails, up to infinity."""
+    """One standard error. Widened where the draws are few or have heavy tails, up to infinity."""
     samples: int
     estimator: str
     method: str
@@ -40,7 +41,7 @@ class Estimate:
     effective_samples: np.ndarray | None = field(default=None, kw_only=True)
     """From chains or weighted draws: how many independent draws each entry is worth."""
     r_hat: np.ndarray | None = field(default=None, kw_only=True)
-    """From Markov chains: the split R̂ of each entry, which is near 1 when they agree."""
+    """From Markov chains: the rank-normalised R̂ of each entry, which is near 1 when they agree."""
     _packed_deviations: np.ndarray = field(kw_only=True)
     _layout: np.ndarray = field(kw_only=True)
 
@@ -210,7 +211,8 @@ def _exact(operand: Any) -> np.ndarray:
 def jackknife(draws: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) -> Estimate:
     """Any statistic of independent draws, with the error from leaving out one block at a time.
 
-    Unlike `mean` and `cumulants`, this does not look for heavy tails.
+    With fewer than 64 draws the error is widened for Student's tails. Unlike `mean` and
+    `cumulants`, this does not look for heavy tails in the draws.
     """
     draws, statistic = np.atleast_1d(_exact(draws)), _checks.function("statistic", statistic)
     count = min(_checks.integer("len(draws)", len(draws), 2), BLOCKS)
@@ -221,13 +223,17 @@ def jackknife(draws: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) ->
 
 
 def of_means(
-    draws: ArrayLike, function: Callable[[np.ndarray], np.ndarray] = lambda means: means
+    draws: ArrayLike,
+    function: Callable[[np.ndarray], np.ndarray] = lambda means: means,
+    *,
+    student: bool = True,
 ) -> Estimate:
     """`jackknife` of function(draws.mean(0)), without averaging again for each block.
 
     Args:
         draws: Independent draws along the first axis.
         function: Maps a stack of means, along a new first axis, to a stack of results.
+        student: Widen the error of fewer than 64 draws. Turn it off to apply your own quantile.
     """
     draws, function = (
         np.atleast_1d(_exact(draws)).astype(float),
@@ -239,13 +245,28 @@ def of_means(
         sums[: len(draws) - start] += draws[start : start + count] - mean
     others = len(draws) - np.bincount(np.arange(len(draws)) % count)
     found = function(np.concatenate([mean[None], mean - (sums.T / others).T]))
-    return _from_replicas(np.asarray(found[0]), found[1:], len(draws))
+    return _from_replicas(np.asarray(found[0]), found[1:], len(draws), student)
 
 
-def _from_replicas(value: np.ndarray, replicas: np.ndarray, samples: int) -> Estimate:
+def _from_replicas(
+    value: np.ndarray, replicas: np.ndarray, samples: int, student: bool = True
+) -> Estimate:
     deviations = np.zeros((BLOCKS, *value.shape))
     deviations[: len(replicas)] = (replicas.mean(0) - replicas) * (1 - 1 / len(replicas)) ** 0.5
+    if student:
+        deviations *= _student_factor(len(replicas))
     return from_deviations(value, deviations, np.True_, samples, "jackknife", "given", None)
+
+
+def _student_factor(blocks: int) -> float:
+    """An error from few blocks is itself uncertain, so deviations have Student's tails.
+
+    With this factor, four errors cover the truth as often as they do with all 64 blocks.
+    """
+    if blocks >= BLOCKS:
+        return 1.0
+    few, full = scipy.special.stdtrit([blocks - 1, BLOCKS - 1], scipy.special.ndtr(4))
+    return float(few / full)
 
 
 def from_deviations(

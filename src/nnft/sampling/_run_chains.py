@@ -10,16 +10,10 @@ from nnft import _checks
 from nnft._checks import DEFAULT_MEMORY, Memory
 from nnft._files import PathLike
 from nnft.errors import ConvergenceWarning, InputError, PrecisionWarning
-from nnft.sampling._autocorrelation import (
-    FEWEST_EFFECTIVE,
-    LARGEST_R_HAT,
-    MIN_STEPS,
-    chain_mean,
-    diagnose,
-)
+from nnft.sampling._autocorrelation import MIN_STEPS, ChainMean, diagnose, diagnosed_mean
 from nnft.sampling._chain import Chain, Observables
 from nnft.sampling._chain_run import ChainRun
-from nnft.sampling._estimate import BLOCKS, Estimate, tolerances
+from nnft.sampling._estimate import BLOCKS, tolerances
 from nnft.sampling._hardware import hardware
 from nnft.sampling._scope import Executor, long_job
 from nnft.sampling._walkers import Walkers, join
@@ -102,7 +96,8 @@ def run_chains(
             ends.append(warmup + done)
         moves, history = (join(kind, 1) for kind in zip(*parts, strict=True))
         parts = [(moves, history)]
-        estimates = {n: chain_mean(h, method=chain.method, seed=seed) for n, h in history.items()}
+        means = {name: diagnosed_mean(h, chain.method, seed) for name, h in history.items()}
+        estimates = {name: mean.estimate for name, mean in means.items()}
         main = estimates[chain.primary]
         shortfall = np.max(main.error / (atol + rtol * abs(main.value))) if rtol + atol else 0
         converged = all(np.all(estimate.reliable) for estimate in estimates.values())
@@ -116,9 +111,9 @@ def run_chains(
     kept = walkers.configurations(ends[-keep:])
     estimates |= {n: e for n, e in walkers.chain.derived(estimates).items() if n not in estimates}
     if not converged:
-        _warn_unconverged({name: estimates[name] for name in history}, done)
+        _warn_unconverged(means, done)
         # The observables share their chains, so a slow one puts all of them in doubt.
-        if any(_is_slow(estimates[name]) for name in history):
+        if any(mean.slowness for mean in means.values()):
             doubted = {name: np.zeros(e.shape, bool)[()] for name, e in estimates.items()}
             estimates = {name: replace(e, reliable=doubted[name]) for name, e in estimates.items()}
     elif shortfall > 1:
@@ -148,22 +143,14 @@ def _warm_up(walkers: Walkers, fixed: int | None) -> int:
             return done
 
 
-def _is_slow(estimate: Estimate) -> bool:
-    sizes, r_hat = np.asarray(estimate.effective_samples), np.asarray(estimate.r_hat)
-    return bool(sizes.min() < FEWEST_EFFECTIVE or r_hat.max() > LARGEST_R_HAT)
-
-
-def _warn_unconverged(estimates: dict[str, Estimate], steps: int) -> None:
-    doubtful = {name: e for name, e in estimates.items() if not np.all(e.reliable)}
-    name = min(doubtful, key=lambda name: np.asarray(doubtful[name].effective_samples).min())
-    worst = doubtful[name]
-    cause = f"{name} rests on a few rare events"
-    if _is_slow(worst):
-        cause = (
-            f"{name} has R̂ = {np.asarray(worst.r_hat).max():.3f} and "
-            f"{np.asarray(worst.effective_samples).min():.0f} effective samples, where at most "
-            f"{LARGEST_R_HAT} and at least {FEWEST_EFFECTIVE} are needed"
-        )
+def _warn_unconverged(means: dict[str, ChainMean], steps: int) -> None:
+    slow = [name for name, mean in means.items() if mean.slowness]
+    if slow:
+        name = max(slow, key=lambda name: np.asarray(means[name].estimate.r_hat).max())
+        cause = f"{name} has {means[name].slowness}"
+    else:
+        name = next(name for name, mean in means.items() if not np.all(mean.estimate.reliable))
+        cause = f"{name} rests on a few rare events"
     _checks.warn(
         f"The chains have not converged in {steps:,} steps: {cause}. The errors may be too small "
         "(see `.reliable`). Run more steps, or a longer warm-up.",
