@@ -42,8 +42,10 @@ def flows(draw: Draw) -> bool:
     traces = [np.trace(learners.jacobian(LEARNER, y)) for y in noisy]
     stein, error = np.mean(traces), np.std(traces, ddof=1) / len(traces) ** 0.5
     print(f"Capacity at σ = 1: E tr J = {stein:.3f} ± {error:.3f}. At s/σ² = {found.fractions}:")
-    print(f"  heat {found.heat}\n  rescaled {found.rescaled}\n  fixed noise {found.fixed_noise}")
-    print("  changes at the last:", *(flow[-1] - flow[0] for flow in found[1:]))
+    print(f"  heat {found.heat}\n  fixed noise {found.fixed_noise}")
+    print(
+        "  changes at the last:", *(flow[-1] - flow[0] for flow in (found.heat, found.fixed_noise))
+    )
     sigmas = [0.03, 0.06, 0.12, 0.25, 0.5]
     energies = [learners.grade_energies(LEARNER, SIGNAL, s, 3, samples=64) for s in sigmas]
     dimensions = learners.anomalous_dimensions(sigmas, energies)
@@ -66,9 +68,7 @@ def flows(draw: Draw) -> bool:
         low, high = entropy.bounds(1e-3)
         print(f"  order {n} in six labels: entropy at ε = 0.001 from {low:.1f} to {high:.1f}")
     draw(figures.shrinkage, learners.dress(series, [0, SIGMA**2]), [0, 0, 1, 3, 9])
-    return all(
-        np.all(np.abs(flow.value - stein) < 4 * np.hypot(flow.error, error)) for flow in found[1:3]
-    )
+    return bool(np.all(np.abs(found.heat.value - stein) < 4 * np.hypot(found.heat.error, error)))
 
 
 def spectra(draw: Draw) -> None:

@@ -233,7 +233,7 @@ def test_sampled_grades_and_flows_agree_with_quadrature():
     )
     flow = learners.capacity_flow(learner, mean, 0.6, [0, 0.8], samples=2000)
     assert_within_errors(flow.heat, exact.degrees_of_freedom)
-    assert_within_errors(flow.rescaled, exact.degrees_of_freedom)
+    assert flow.rescaled is flow.heat
     assert exact.degrees_of_freedom - flow.fixed_noise.value[1] > 4 * flow.fixed_noise.error[1]
     profile = learners.grade_profile(learner, mean, 0.6, 3, samples=400)
     assert_within_errors(profile[0], 0.36 * (learners.jacobian(learner, mean) ** 2).sum())

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy import stats
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
 from sklearn.tree import DecisionTreeRegressor
@@ -163,10 +164,9 @@ def test_failures_are_reported():
 
 def test_jumps_count_by_default():
     hard, y = Learner(lambda y: y * (jnp.abs(y) > 1)), np.random.default_rng(1).normal(size=20_000)
-    # Refits at y ± z/2 measure the capacity for labels of variance 5/4.
-    smoothed = learners.dressed(hard, [0], 1.25**0.5, 1, breaks=[-1, 1]).degrees_of_freedom
+    exact = 2 * (stats.norm.sf(1) + stats.norm.pdf(1))
     found = learners.degrees_of_freedom(hard, y, sigma=1.0) / len(y)
-    assert_within_errors(found, smoothed, slack=4 * 0.5 / len(y) ** 0.5)  # the labels' own spread
+    assert_within_errors(found, exact, slack=4 / len(y) ** 0.5)  # the labels' own spread
     assert learners.degrees_of_freedom(hard, y, method="probes").value / len(y) < 0.33
     x = np.random.default_rng(2).normal(size=(60, 3))
     tree = learners.from_sklearn(DecisionTreeRegressor(max_leaf_nodes=4), x)

@@ -47,7 +47,7 @@ def test_settings_are_data_and_any_number_of_steps_has_checkpoints(caplog):
 
 def test_a_checkpoint_keeps_trainings_and_more_probes_extend_it(tmp_path):
     def capacity(probes, y=Y, **where):
-        return learners.degrees_of_freedom(learner, y, 0.5, probes=probes, **where)
+        return learners.degrees_of_freedom(learner, y, probes=probes, step=0.25, **where)
 
     def interrupted(y):
         with Path(log).open("a") as file:  # a counter in memory would be part of the learner

@@ -14,6 +14,7 @@ from nnft.errors import InputError
 HIGHEST_ORDER = 32
 MOST_SAMPLES = 10**6
 MOST_STEPS = 10**8
+_NOISE_STREAM = 0x6E6E6674
 _LARGEST = 1e50  # so that fourth powers, as in the error of a variance, stay finite
 
 
@@ -84,7 +85,9 @@ def generator(seed: int) -> np.random.Generator:
 
 def normals(samples: Any, shape: tuple[int, ...], seed: int) -> np.ndarray:
     """Shape (samples, *shape). More samples begin with the same ones, so a run can be extended."""
-    return generator(seed).normal(size=(count(samples, math.prod(shape)), *shape))
+    # A stream of their own: labels made with default_rng(seed) would equal the first draw.
+    random = np.random.default_rng([_checks.seed(seed), _NOISE_STREAM])
+    return random.normal(size=(count(samples, math.prod(shape)), *shape))
 
 
 def average(draws: ArrayLike, method: str, seed: int) -> sampling.Estimate:

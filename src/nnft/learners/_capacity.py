@@ -12,50 +12,8 @@ from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
 from nnft.learners._hats import leverage
 from nnft.learners._learner import Learner, Stages, accept, stages_of
+from nnft.learners._traces import METHODS, Request, exact, traces
 from nnft.sampling import Estimate, Executor
-
-_METHODS = "auto", "exact", "probes", "black_box"
-_MOST_EXACT_LABELS = 32
-_DEFAULT_PROBES = {"probes": 8, "black_box": 32}
-
-
-def _traces(
-    learner: Learner,
-    y: np.ndarray,
-    sigma: float | None,
-    method: str,
-    probes: int | None,
-    step: float | None,
-    seed: int,
-    stages: int = 1,
-) -> tuple[np.ndarray, Estimate]:
-    """The predictions and the estimate of tr J, for each stage."""
-    if _checks.choice("method", method, _METHODS) == "auto":
-        smooth = "exact" if len(y) <= _MOST_EXACT_LABELS and probes is None else "probes"
-        method = "black_box" if learner.may_jump(y) else smooth
-    random = arguments.generator(seed)
-    count = len(y) if method == "exact" else _DEFAULT_PROBES[method] if probes is None else probes
-    count = arguments.count(count, len(y) * (stages + 1), "probes", 1 + (method != "exact"))
-    if method == "black_box":
-        if step is None and sigma is None:
-            raise InputError(
-                "This learner may jump as its labels vary, so its capacity depends on their "
-                "noise. Pass `sigma`, the noise's standard deviation."
-            )
-        step = arguments.positive("step", step if step is not None else (sigma or 0) / 2)
-        z = random.normal(size=(count, len(y)))
-        fitted, moved = learner(y), learner.half_differences(y, step * z) / step
-    else:
-        z = np.eye(len(y)) if method == "exact" else random.choice([-1.0, 1], (count, len(y)))
-        fitted, moved = learner.linearised(y, z, step)
-    learner.check_in_sample(len(y), len(fitted) // stages)
-    draws = np.einsum("pi,psi->ps", z, moved.reshape(len(z), stages, -1))
-    found = _exact(draws.sum(0)) if method == "exact" else arguments.average(draws, method, seed)
-    return fitted.reshape(stages, -1), found
-
-
-def _exact(value: np.ndarray) -> Estimate:
-    return replace(arguments.average([value, value], "exact", 0), samples=0, seed=None)
 
 
 @sampling.long_job("probes")
@@ -76,12 +34,14 @@ def degrees_of_freedom(
     Args:
         learner: It must predict at its training inputs.
         y: The observed labels.
-        sigma: The standard deviation of their noise. Only a learner that may jump needs it.
+        sigma: The standard deviation of their noise. Only refits need it.
         seed: Of the probes.
-        method: "exact" and "probes" give tr J, which misses jumps. "black_box" refits at
-            y ± step·z, which counts them. "auto" takes it for any learner that may jump.
-        probes: By default 8, or 32 pairs of refits.
-        step: For refits, σ/2 by default. For a trace, use central differences of this size.
+        method: "exact" and "probes" give tr J, which misses jumps. "black_box" refits at moved
+            labels, which counts them. "auto" takes it for any learner that may jump, and where
+            training is chaotic.
+        probes: By default 8, or 32 for refits.
+        step: Refit at y ± step·z, which measures the capacity at the variance σ² + step². For a
+            trace, use central differences of this size.
         executor: Where the trainings run: a `concurrent.futures` executor or a Dask client.
         checkpoint: A file that keeps them, so that a rerun continues.
 
@@ -90,9 +50,9 @@ def degrees_of_freedom(
     """
     y = accept(learner, "y", y)
     sigma = None if sigma is None else arguments.positive("sigma", sigma)
-    if _checks.choice("method", method, _METHODS) == "exact":
-        return _exact(leverage(learner, y, step=step).sum())
-    return _traces(learner, y, sigma, method, probes, step, seed)[1][0]
+    if _checks.choice("method", method, METHODS) == "exact":
+        return exact(leverage(learner, y, step=step).sum())
+    return traces(Request(learner, y, sigma, probes, step, seed), method).degrees_of_freedom[0]
 
 
 @sampling.long_job()
@@ -179,7 +139,8 @@ def sure(
     """
     stages, y = stages_of(learner), accept(learner, "y", y)
     sigma = arguments.positive("sigma", sigma)
-    fitted, df = _traces(stages.together, y, sigma, method, probes, step, seed, len(stages.values))
+    request = Request(stages.together, y, sigma, probes, step, seed, len(stages.values))
+    fitted, df = traces(request, method)
     error = np.mean((fitted - y) ** 2, axis=1)
     risk = sampling.derive(lambda df: error - sigma**2 + 2 * sigma**2 * df / len(y), df)
     return Sure(stages, risk, df, error)

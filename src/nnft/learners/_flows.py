@@ -95,7 +95,7 @@ class CapacityFlow(NamedTuple):
     heat: Estimate
     """Of f_s for labels of variance σ² − s: conserved."""
     rescaled: Estimate
-    """Of g_ℓ for labels of variance σ²: conserved."""
+    """Of g_ℓ for labels of variance σ². A change of variables makes it `heat`, which it repeats."""
     fixed_noise: Estimate
     """Of f_s for labels of variance σ²: not conserved."""
 
@@ -115,7 +115,7 @@ def capacity_flow(
     executor: Executor = None,
     checkpoint: PathLike | None = None,
 ) -> CapacityFlow:
-    """Capacity along the heat and rescaled flows, for labels ~ N(mean, σ²).
+    """Capacity along the heat flow, for labels ~ N(mean, σ²).
 
     Each is measured as Σ Cov(f_i, y_i)/Var y, at the `fractions` s/σ² of the labels' variance.
     Shared draws make the changes more precise.
@@ -124,21 +124,21 @@ def capacity_flow(
     fractions = _checks.array(
         "fractions", arguments.finite("fractions", fractions), 0, 0.999
     ).ravel()
-    random, shape = arguments.generator(seed), (arguments.count(samples, 4 * len(mean)), len(mean))
+    noise = arguments.normals(samples, (2, len(mean)), seed).swapaxes(0, 1)
 
     def measure(fraction: float, signal: float, x: np.ndarray, z: np.ndarray) -> np.ndarray:
         moved = learner.half_differences(mean + sigma * fraction**0.5 * z, sigma * signal * x)
         learner.check_in_sample(len(mean), moved.shape[1])
         return (x * moved).sum(1) / (sigma * signal)
 
-    # In the learner's own labels the rescaled flow takes the heat flow's form, so it is given other
-    # draws, and is a second measurement of the same identity.
-    shared, other = random.normal(size=(2, 2, *shape))
-    draws = [
-        np.column_stack([measure(s, (1 - moved * s) ** 0.5, *noise) for s in fractions])
-        for moved, noise in ((1, shared), (1, other), (0, shared))
-    ]
-    return CapacityFlow(fractions, *(arguments.average(d, "covariance", seed) for d in draws))
+    heat, fixed_noise = (
+        arguments.average(np.column_stack(draws), "covariance", seed)
+        for draws in (
+            [measure(s, (1 - s) ** 0.5, *noise) for s in fractions],
+            [measure(s, 1.0, *noise) for s in fractions],
+        )
+    )
+    return CapacityFlow(fractions, heat, heat, fixed_noise)
 
 
 @sampling.long_job()

@@ -66,7 +66,7 @@ def study(
     df = degrees_of_freedom(learner, y, sigma, (seed + 1) % 2**63, probes=probes)
     error = curve.training_error[curve.best_index] if curve else np.mean((y - learner(y)) ** 2)
     risk = df * (2 * sigma**2 / len(y)) + (error - sigma**2)
-    if learner.may_jump(y):
+    if df.method == "black_box":  # it may jump, or is chaotic, so derivatives say little
         kind, profile, step = "harmonics", harmonics(learner, y, sigma, samples=4, seed=seed), sigma
     else:
         order, step = min(4, learner.highest_order), None

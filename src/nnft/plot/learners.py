@@ -89,9 +89,9 @@ def flows(
 ) -> Figure:
     """Capacity along the flows, and the anomalous dimensions."""
     figure, left, right = two_panels(axes)
-    names = "heat flow, variance σ² − s", "rescaled flow", "heat flow, variance σ²"
-    for i, (found, name) in enumerate(zip(capacity[1:], names, strict=True)):
-        _joined(left, capacity.fractions + 0.01 * (i - 1), found - found[0], _colour(i), name)
+    curves = {"variance σ² − s": capacity.heat, "variance σ²": capacity.fixed_noise}
+    for i, (name, found) in enumerate(curves.items()):
+        _joined(left, capacity.fractions + 0.01 * i, found - found[0], _colour(i), name)
     for n in range(dimensions.gamma.shape[1]):
         gamma, name = dimensions.gamma[:, n], f"n = {n + 1}"
         if isinstance(gamma, Estimate):

@@ -16,7 +16,7 @@ _ROWS_SHOWN = 8
 _METHODS = {
     "exact": "the trace of the Jacobian",
     "probes": "{} probes of the Jacobian's trace",
-    "black_box": "{} pairs of refits at perturbed labels, which count jumps",
+    "black_box": "refits along {} random changes of the labels, which count jumps",
 }
 _PROFILES = {
     "taylor": "the mean square of each Taylor order, for label noise of size σ",

@@ -1,0 +1,194 @@
+"""Stein's estimate of the capacity from one set of labels, by derivatives or by refits.
+
+Σ Cov(f_i, y_i)/σ² is the mean of tr J for a continuous learner. Jumps add to it, and where
+training is chaotic tr J scatters too widely to be of use. Both need refits at moved labels.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnft import _checks, sampling
+from nnft.errors import InputError, NumericalError
+from nnft.learners import _arguments as arguments
+from nnft.learners._learner import Learner
+from nnft.sampling import Estimate
+
+METHODS = "auto", "exact", "probes", "black_box"
+_MOST_EXACT_LABELS = 32
+_OTHER_STREAM = 0x74726163
+_DEFAULT_PROBES, _DEFAULT_REFITS = 8, 32
+
+# Steps, in units of the labels' noise.
+_LOCAL_STEP, _CHECKING_STEP, _WIDE_STEP = 0.01, 0.1, 0.5
+_SEARCHED_SEGMENTS, _HALVINGS, _SMALLEST_JUMP = 4, 8, 1 / 64
+_CHECKED_DIRECTIONS, _LARGEST_SAFE_GAIN, _LARGEST_MISMATCH = 4, 1.02, 0.1
+
+
+class Traces(NamedTuple):
+    """A learner at each of its stages."""
+
+    fitted: np.ndarray
+    """Shape (stages, labels)."""
+    degrees_of_freedom: Estimate
+
+
+class Request(NamedTuple):
+    """The arguments of `degrees_of_freedom`, for a learner that predicts for all its stages."""
+
+    learner: Learner
+    y: np.ndarray
+    sigma: float | None
+    probes: int | None
+    step: float | None
+    seed: int
+    stages: int = 1
+
+    def count(self, default: int, low: int = 2) -> int:
+        wanted = default if self.probes is None else self.probes
+        return arguments.count(wanted, len(self.y) * (self.stages + 1), "probes", low)
+
+    def by_stage(self, predictions: np.ndarray) -> np.ndarray:
+        """Shape (…, stages, labels)."""
+        self.learner.check_in_sample(len(self.y), predictions.shape[-1] // self.stages)
+        return predictions.reshape(*predictions.shape[:-1], self.stages, -1)
+
+    def overlaps(self, z: np.ndarray, moved: np.ndarray) -> np.ndarray:
+        """z·(the response to z), shape (probes, stages)."""
+        return np.einsum("pi,psi->ps", z, self.by_stage(moved))
+
+    def noise(self, why: str) -> float:
+        if self.sigma is None:
+            raise InputError(
+                f"{why}, so its capacity depends on their noise. Pass `sigma`, the noise's "
+                "standard deviation."
+            )
+        return self.sigma
+
+    def other_normals(self, *shape: int) -> np.ndarray:
+        """Draws that are independent of the probes."""
+        return np.random.default_rng([self.seed, _OTHER_STREAM]).normal(size=shape)
+
+
+def traces(request: Request, method: str) -> Traces:
+    """The predictions and the degrees of freedom, by the method of that name."""
+    _checks.seed(request.seed)
+    automatic = _checks.choice("method", method, METHODS) == "auto"
+    if method == "black_box" or (automatic and request.learner.may_jump(request.y)):
+        return _by_refits(request)
+    if automatic:
+        few = len(request.y) <= _MOST_EXACT_LABELS and request.probes is None
+        method = "exact" if few else "probes"
+    return _by_derivatives(request, method, checked=automatic and request.step is None)
+
+
+def exact(value: np.ndarray) -> Estimate:
+    return replace(arguments.average([value, value], "exact", 0), samples=0, seed=None)
+
+
+def _by_derivatives(request: Request, method: str, checked: bool) -> Traces:
+    """tr J. If `checked`, refits take over at the stages where training is chaotic."""
+    learner, y = request.learner, request.y
+    if method == "exact":
+        z = np.eye(request._replace(probes=None).count(len(y), 1))
+    else:
+        z = _signs(request, request.count(_DEFAULT_PROBES))
+    try:
+        fitted, moved = learner.linearised(y, z, request.step)
+    except NumericalError:  # the derivative overflows, or does not exist
+        if not checked or request.sigma is None:
+            raise
+        return Traces(request.by_stage(learner(y)), _extrapolated(request, request.sigma))
+    with np.errstate(over="ignore", invalid="ignore"):
+        draws = request.overlaps(z, moved)
+        chaotic = _chaotic(request, z, moved) if checked else np.zeros(request.stages, bool)
+    draws[:, chaotic] = 0
+    found = (
+        exact(draws.sum(0)) if method == "exact" else arguments.average(draws, method, request.seed)
+    )
+    if chaotic.any():
+        refitted = _extrapolated(request, request.noise("This learner is chaotic in its labels"))
+        merged = sampling.derive(np.where, chaotic, refitted, found)
+        merged = replace(merged, samples=refitted.samples, seed=request.seed)
+        found = refitted if chaotic.all() else merged
+    return Traces(request.by_stage(fitted), found)
+
+
+def _chaotic(request: Request, z: np.ndarray, moved: np.ndarray) -> np.ndarray:
+    """At which stages J amplifies the labels, and fails to predict a small finite change."""
+    gain = np.sqrt((request.by_stage(moved) ** 2).sum((0, 2)) / (z**2).sum())
+    amplifying = ~(gain <= _LARGEST_SAFE_GAIN)
+    if not amplifying.any():
+        return amplifying
+    mixing = request.other_normals(_CHECKED_DIRECTIONS, len(z))
+    mixing /= np.sqrt(np.mean((mixing @ z) ** 2))
+    step = _CHECKING_STEP * (request.sigma or (request.y.std() or 1) / 10)
+    finite = request.learner.half_differences(request.y, step * mixing @ z) / step
+    mismatch, size = (
+        np.sqrt((request.by_stage(response) ** 2).sum((0, 2)))
+        for response in (finite - mixing @ moved, finite)
+    )
+    return amplifying & ~(mismatch <= _LARGEST_MISMATCH * size)
+
+
+def _by_refits(request: Request) -> Traces:
+    learner, y = request.learner, request.y
+    count = request.count(_DEFAULT_REFITS)
+    if request.step is not None:
+        draws = _symmetric_refits(request, arguments.positive("step", request.step))
+        found = arguments.average(draws, "black_box", request.seed)
+        return Traces(request.by_stage(learner(y)), found)
+    sigma = request.noise("This learner may jump as its labels vary")
+    fitted = learner(y)
+    if _jumps(request, sigma):
+        return Traces(request.by_stage(fitted), _extrapolated(request, sigma))
+    z, step = _signs(request, count), _LOCAL_STEP * sigma
+    draws = request.overlaps(z, (learner.predict(y + step * z) - fitted) / step)
+    return Traces(request.by_stage(fitted), arguments.average(draws, "black_box", request.seed))
+
+
+def _signs(request: Request, count: int) -> np.ndarray:
+    return arguments.generator(request.seed).choice([-1.0, 1], (count, len(request.y)))
+
+
+def _symmetric_refits(request: Request, step: float) -> np.ndarray:
+    """Draws of D(h) = z·(f(y + hz) − f(y − hz))/2h, whose mean is the capacity at σ² + h²."""
+    z = arguments.normals(request.count(_DEFAULT_REFITS), request.y.shape, request.seed)
+    return request.overlaps(z, request.learner.half_differences(request.y, step * z) / step)
+
+
+def _extrapolated(request: Request, sigma: float) -> Estimate:
+    """(4D(h/2) − D(h))/3, in which the extra variance h² cancels to first order."""
+    wide, narrow = (_symmetric_refits(request, _WIDE_STEP * sigma / n) for n in (1, 2))
+    return arguments.average((4 * narrow - wide) / 3, "black_box", request.seed)
+
+
+def _jumps(request: Request, sigma: float) -> bool:
+    """Whether the predictions jump on one of a few segments through the labels.
+
+    A stretch is halved while its midpoint lies off the chord. That gap shrinks with the stretch
+    at a kink, but stays half of any jump.
+    """
+
+    def predictions(labels: np.ndarray) -> np.ndarray:
+        return request.by_stage(request.learner(labels))
+
+    moves = _WIDE_STEP * sigma * request.other_normals(_SEARCHED_SEGMENTS, len(request.y))
+    segments = [(request.y - move, request.y + move) for move in moves]
+    ends = np.array([[predictions(labels) for labels in segment] for segment in segments])
+    change = np.linalg.norm(ends[:, 1] - ends[:, 0], axis=-1).max(0)
+    allowed = _SMALLEST_JUMP / 2 * change + 1e-12 * np.linalg.norm(ends[0, 0], axis=-1)
+    stretches: list[Any] = [
+        (0, *segment, *values) for segment, values in zip(segments, ends, strict=True)
+    ]
+    while stretches:
+        halvings, low, high, at_low, at_high = stretches.pop()
+        middle = (low + high) / 2
+        at_middle = predictions(middle)
+        if np.any(np.linalg.norm(at_middle - (at_low + at_high) / 2, axis=-1) > allowed):
+            if halvings == _HALVINGS:
+                return True
+            stretches.append((halvings + 1, low, middle, at_low, at_middle))
+            stretches.append((halvings + 1, middle, high, at_middle, at_high))
+    return False
