@@ -106,3 +106,31 @@ def test_a_part_that_cannot_be_converted_is_named(layers, message):
 def test_a_convolution_needs_an_example():
     with pytest.raises(InputError, match="Give an `example`"):
         nn.from_model(tn.Conv2d(3, 4, 3))
+
+
+def torch_ntk(model, x):
+    outputs, parameters = model(torch.tensor(x, dtype=torch.float32))[:, 0], [*model.parameters()]
+    rows = [torch.autograd.grad(output, parameters, retain_graph=True) for output in outputs]
+    jacobian = torch.stack([torch.cat([part.ravel() for part in row]) for row in rows])
+    return (jacobian @ jacobian.T).numpy()
+
+
+@pytest.mark.parametrize("framework", ["torch", "linen", "equinox"])
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_ntk_is_that_of_the_model(framework, bias):
+    # Small inputs, so that the biases' share is large wherever they exist.
+    x, width = np.random.default_rng(0).normal(size=(3, 8)) / 30, 4096
+    if framework == "torch":
+        torch.manual_seed(0)
+        model = tn.Sequential(tn.Linear(8, width, bias), tn.Tanh(), tn.Linear(width, 1, bias))
+        expected = torch_ntk(model, x)
+    elif framework == "linen":
+        model = linen.Sequential([linen.Dense(width, bias), linen.tanh, linen.Dense(1, bias)])
+        expected = nnft.kernels.empirical(model.apply, model.init(KEY, x), x).ntk
+    else:
+        model = eqx.nn.MLP(8, 1, width, 1, jax.nn.tanh, use_bias=bias, use_final_bias=bias, key=KEY)
+        expected = nnft.kernels.empirical(lambda model, x: jax.vmap(model)(x), model, x).ntk
+    net = nn.from_model(model, x)
+    tolerance = 4 * (2 / width) ** 0.5 * expected.max()
+    np.testing.assert_allclose(nnft.kernel(net, x).ntk, expected, atol=tolerance)
+    assert nn.from_spec(nn.to_spec(net)).parameter_count((8,)) == 9 * width + bias * (width + 1)

@@ -36,7 +36,7 @@ class Draw(NamedTuple):
 def ntk_rates(layer: nn.Dense, fan_in: int) -> tuple[float, float]:
     """a and b, where the layer's own parameters add a·h hᵀ/n + b to the NTK of its units."""
     if layer.parameterization == "standard":
-        return float(fan_in), 1.0
+        return float(fan_in), float(layer.bias)
     return float(layer.sigma_w) ** 2, float(layer.sigma_b) ** 2
 
 

@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 from nnft import _checks
 from nnft._checks import scalar
 from nnft.algebra import gram_root
+from nnft.errors import InputError
 from nnft.nn._layer import Layer
 from nnft.nn._settings import replaced, size
 from nnft.nn._tile import Law, Shape, Tile
@@ -29,6 +30,7 @@ class Affine(Layer):
     sigma_b: Any
     parameterization: str = eqx.field(static=True)
     weights: str = eqx.field(static=True)
+    bias: bool = eqx.field(static=True, metadata={"unrecorded": True})
     finite_fan_in: Any
     """Kept at infinite width for the standard parameterisation, whose NTK grows with it."""
 
@@ -39,6 +41,7 @@ class Affine(Layer):
         sigma_b: float | Array = 0.0,
         parameterization: str = "ntk",
         weights: str = "gaussian",
+        bias: bool = True,
     ) -> None:
         self.width = size("width", width)
         self.sigma_w, self.sigma_b = scalar("sigma_w", sigma_w), scalar("sigma_b", sigma_b)
@@ -46,7 +49,9 @@ class Affine(Layer):
             "parameterization", parameterization, ("ntk", "standard")
         )
         self.weights = _checks.choice("weights", weights, DISTRIBUTIONS)
-        self.finite_fan_in = None
+        self.bias, self.finite_fan_in = _checks.flag("bias", bias), None
+        if not self.bias and (_checks.is_traced(self.sigma_b) or self.sigma_b):
+            raise InputError("A layer with bias=False has no `sigma_b`. Leave that out.")
 
     @property
     def pointwise(self) -> bool:
@@ -56,7 +61,7 @@ class Affine(Layer):
         return shape[-1]
 
     def parameter_count(self, shape: Shape) -> int:
-        return math.prod(self._copies(shape)) * self.width * (self.fan_in(shape) + 1)
+        return math.prod(self._copies(shape)) * self.width * (self.fan_in(shape) + self.bias)
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
         units = (*self._copies(shape), self.width)
@@ -70,7 +75,7 @@ class Affine(Layer):
         if self.parameterization == "standard":
             gain, offset = self._scales(weight)
             weight, bias = gain * weight, offset * bias
-        return {"weight": weight, "bias": bias}
+        return {"weight": weight, "bias": bias} if self.bias else {"weight": weight}
 
     def _copies(self, shape: Shape) -> Shape:
         """The positions that have weights of their own."""
@@ -83,7 +88,7 @@ class Affine(Layer):
     def _units(self, params: dict[str, Array], seen: Array) -> Array:
         gain, offset = self._scales(seen) if self.parameterization == "ntk" else (1, 1)
         product = jnp.einsum("...n,...wn->...w", seen, params["weight"], precision="highest")
-        return gain * product + offset * params["bias"]
+        return gain * product + offset * params["bias"] if self.bias else gain * product
 
     def _sample_units(self, key: PRNGKeyArray, seen: Array) -> Array:
         """Draw the units from N(0, G): P normal numbers for each, where weights take n + 1."""
@@ -130,5 +135,5 @@ class Affine(Layer):
         weight, bias = jnp.asarray(self.sigma_w, dtype) ** 2, jnp.asarray(self.sigma_b, dtype) ** 2
         nngp = gradients = weight * seen.nngp + bias
         if self.parameterization == "standard":
-            gradients = jnp.asarray(self.finite_fan_in, dtype) * seen.nngp + 1
+            gradients = jnp.asarray(self.finite_fan_in, dtype) * seen.nngp + int(self.bias)
         return seen.holding(nngp, gradients + weight * seen.ntk)

@@ -32,6 +32,7 @@ class Conv(Affine):
         dilation: The distance between taps along each axis.
         parameterization: "ntk" or "standard", which changes the NTK only.
         weights: "gaussian", "orthogonal", "uniform" or "rademacher".
+        bias: Whether there are biases. Those of σb = 0 still count in the standard NTK.
     """
 
     spec_type: ClassVar[str] = "conv"
@@ -51,8 +52,11 @@ class Conv(Affine):
         dilation: Sizes | None = None,
         parameterization: str = "ntk",
         weights: str = "gaussian",
+        bias: bool = True,
     ) -> None:
-        super().__init__(size("channels", channels), sigma_w, sigma_b, parameterization, weights)
+        super().__init__(
+            size("channels", channels), sigma_w, sigma_b, parameterization, weights, bias
+        )
         strides, dilation = (1 if value is None else value for value in (strides, dilation))
         self.window = Window.checked("kernel", kernel, strides, padding, dilation, self.transposed)
 

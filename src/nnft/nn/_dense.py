@@ -23,6 +23,7 @@ class Dense(Affine):
         parameterization: "ntk" takes W and b for the parameters, and "standard" takes σw·W/√fan_in
             and σb·b. That changes the NTK only.
         weights: "gaussian", "orthogonal", "uniform" or "rademacher".
+        bias: Whether there are biases. Those of σb = 0 still count in the standard NTK.
     """
 
     spec_type: ClassVar[str] = "dense"

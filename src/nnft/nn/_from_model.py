@@ -36,7 +36,7 @@ def from_model(
     example: Any = None,
     *,
     mode: str = "train",
-    parameterization: str = "ntk",
+    parameterization: str = "standard",
     call: Call | None = None,
 ) -> Sequential:
     """The network of a plain dense or convolutional model, with each layer's measured sigmas.
@@ -48,7 +48,7 @@ def from_model(
         model: As for `models.check`.
         example: A batch, or the shape of one input. A dense stack needs none.
         mode: "train" keeps dropout and batch norm, and "eval" does not.
-        parameterization: That of the new layers, which sets their NTK.
+        parameterization: That of the new layers. With "standard", their NTK is the model's.
         call: `call(model, x)` runs the model, if `model(x)` does not.
     """
     settings = Settings(_checks.choice("mode", mode, ("train", "eval")) == "train", 0, call)
@@ -187,6 +187,7 @@ class _Conversion:
             "sigma_w": _root_mean_square(matrix) * math.sqrt(inputs * taps),
             "sigma_b": _root_mean_square(bias),
             "parameterization": self.parameterization,
+            "bias": bool(layer.bias),
         }
         if abs(matrix.mean()) * math.sqrt(matrix.size) > 6 * _root_mean_square(matrix):
             raise _Unconvertible(product, "its entries have a mean, so they are no centred draw")

@@ -105,8 +105,11 @@ class Digester:
             yield value.__func__, value.__self__
         elif dataclasses.is_dataclass(value):
             yield type(value)
+            # A field may name a value that goes unrecorded: the one it had before it was added.
             yield {
-                field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
+                field.name: getattr(value, field.name, None)
+                for field in dataclasses.fields(value)
+                if getattr(value, field.name, None) is not field.metadata.get("unrecorded", field)
             }
         elif hasattr(value, "__wrapped__"):  # jit, custom derivatives and caches
             yield value.__wrapped__

@@ -102,7 +102,7 @@ class Descent(eqx.Module):
         if self.maximal_update:
             first = _first_with_parameters(params)
             scales[first] = jax.tree.map(lambda _: 1.0, scales[first])
-            scales[-1] = {"weight": 1.0, "bias": width**0.5}
+            scales[-1] = {name: width**0.5 if name == "bias" else 1.0 for name in scales[-1]}
         return scales
 
     def record(self, state: tuple[Any, ...], data: Data) -> Record:
