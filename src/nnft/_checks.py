@@ -107,7 +107,7 @@ def inputs(name: str, x: ArrayLike, dtype: DTypeLike = "float64") -> np.ndarray:
     dtype = float_type(dtype)
     concrete(name, x)
     try:
-        given = np.asarray(x)
+        given = _as_numpy(x)
         _can_be_checked(name, given, dtype)
         if given.dtype.kind not in "biufO":
             raise TypeError(f"its dtype is {given.dtype}")
@@ -124,6 +124,14 @@ def inputs(name: str, x: ArrayLike, dtype: DTypeLike = "float64") -> np.ndarray:
             "one feature."
         )
     return _finite(name, array, given)
+
+
+def _as_numpy(value: Any) -> np.ndarray:
+    """An array in a dtype of NumPy's own. bfloat16 and the 8-bit floats fit into float32."""
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        value = value.float()
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
 def _can_be_checked(name: str, given: np.ndarray, dtype: np.dtype) -> None:
@@ -262,7 +270,7 @@ def array(name: str, value: Any, low: float = -math.inf, high: float = math.inf)
     """`value` as finite floats in [low, high], of any shape."""
     concrete(name, value)
     try:
-        given = np.asarray(value)
+        given = _as_numpy(value)
     except ValueError:
         given = np.array(None)
     if given.dtype.kind not in "biuf":

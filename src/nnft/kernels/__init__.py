@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from nnft.kernels._backprop import ntk_rates
 from nnft.kernels._descent import Descent, descend, max_learning_rate
-from nnft.kernels._empirical import Apply, Model, empirical
+from nnft.kernels._empirical import Apply, Model, empirical, pure_empirical
 from nnft.kernels._estimated import estimate
 from nnft.kernels._explicit import differentiate
 from nnft.kernels._linearized import linearize, ntk_vector_product
@@ -43,6 +43,7 @@ __all__ = [
     "ntk_rates",
     "ntk_vector_product",
     "posterior",
+    "pure_empirical",
     "sample",
 ]
 

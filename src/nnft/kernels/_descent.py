@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft.errors import InputError, NumericalError
+from nnft.kernels._current import Current
 from nnft.kernels._predictor import checked_steps
 
 Loss = Callable[[Array, Array], Array]
@@ -72,8 +73,11 @@ def descend(
     reached, done = {}, 0
     with jax.enable_x64():
         arrays: tuple[Array, Array, Array] = jax.device_put((ntk, y, first))
+        current = Current(loss)
         for stop in sorted({0, *whole}):
-            state, *found = _advance(loss, *arrays, state, np.asarray(stop - done), rate, momentum)
+            state, *found = _advance(
+                current, *arrays, state, np.asarray(stop - done), rate, momentum
+            )
             reached[stop], done = [np.asarray(a) for a in (state[0], *found)], stop
             # A loss far above its start is divergence, even while it is still finite.
             limit = 1e3 * (np.abs(reached[0][2]) + 1e-300)

@@ -17,13 +17,15 @@ from nnft._files import PathLike
 from nnft.algebra import Program
 from nnft.errors import InputError, NumericalError
 from nnft.kernels._assembly import Blocks, Matrix, as_kernel, assemble, kinds_of, padded_rows
+from nnft.kernels._current import Current
 from nnft.kernels._gradients import Factors, Features, features, gram, passing_numbers
+from nnft.kernels._row_coupling import treats_rows_alone
 
 Apply = Callable[[Any, Any], Array]
 
 _NUMBERS_AT_ONCE = 2**24
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 1024
-_PROBED_ROWS = 4
+_PURE_CALLS = "kernels.pure_empirical or kernels.ntk_vector_product"
 
 
 class Model(eqx.Module):
@@ -34,6 +36,7 @@ class Model(eqx.Module):
     rest: Any
 
     def __init__(self, apply: Apply, params: Any) -> None:
+        params = with_array_leaves(params)
         wanted = jax.tree.map(eqx.is_inexact_array, params)
         if isinstance(params, Mapping) and "params" in params:  # Flax keeps statistics beside them
             wanted = jax.tree.map_with_path(lambda at, real: real and at[0].key == "params", wanted)
@@ -56,16 +59,23 @@ class Model(eqx.Module):
     def __call__(self, trained: Any, x: Any) -> Array:
         """The outputs, shape (P, outputs)."""
         output, rows = self.raw(trained, x), len(jax.tree.leaves(x)[0])
-        if not eqx.is_inexact_array(output) or output.shape[:1] != (rows,):
-            found = jax.tree.map(jnp.shape, output)
+        if not _is_real_array(output) or output.shape[:1] != (rows,):
+            found = jax.tree.map(lambda leaf: jax.typeof(leaf).str_short(), output)
             raise InputError(
-                f"`apply` must give one floating-point array with a row for each of the {rows} "
-                f"inputs, but gave {found}. Use jax.vmap on a function of one input."
+                "`apply` must give one real floating-point array with a row for each of the "
+                f"{rows} inputs, but gave {found}. Use jax.vmap on a function of one input."
             )
         return output.reshape(rows, -1)
 
-    def program(self, x: Any) -> Program:
-        """The function at a single input like those of `x`."""
+    def check_real(self) -> None:
+        if not all(map(_is_real_array, jax.tree.leaves(self.trained))):
+            raise InputError(
+                "`params` holds complex numbers, whose gradients have no real inner product. Keep "
+                "their real and imaginary parts as two arrays, and join those inside `apply`."
+            )
+
+    def program(self, x: Any, rows: int = 1) -> Program:
+        """The function at so many inputs like those of `x`."""
         (leaves, tree), (data, data_tree) = jax.tree.flatten(self.trained), jax.tree.flatten(x)
 
         def flat(*arrays: Array) -> Array:
@@ -74,7 +84,18 @@ class Model(eqx.Module):
                 jax.tree.unflatten(data_tree, arrays[len(leaves) :]),
             )
 
-        return Program.of(flat, *leaves, *(array[:1] for array in data))
+        return Program.of(flat, *leaves, *_types(data, rows))
+
+    def couples_rows(self, x: Any) -> bool:
+        """Whether a row's output may differ when it comes alone, as with batch norm or dropout."""
+        if (rows := _rows(x)) == 1:
+            return False
+        batch = self.program(x, rows)
+        try:
+            single = self.program(x)
+        except (InputError, AssertionError):  # it takes whole batches only
+            return True
+        return not treats_rows_alone(batch, single, len(jax.tree.leaves(self.trained)), rows)
 
     def features(self, x: Any, at_once: int | None = None) -> Features:
         """For a function that treats each row of `x` alone, in batches of `at_once` rows."""
@@ -122,20 +143,24 @@ def empirical(
     """f(x₁)·f(x₂) and ∇f(x₁)·∇f(x₂) of one network, averaged over its outputs: shape (P1, P2).
 
     `apply(params, x)` gives the outputs at a batch `x`, which is an array or a pytree of them.
-    Every floating-point array in `params` is a parameter; of Flax variables, only "params" are.
+    Every float, or array of them, in `params` is a parameter; of Flax variables, only "params" are.
     With `blocks` the shape is (P1, P2, outputs, outputs), without the average. The other options
     are those of `nnft.kernel`.
     """
     kinds, dtype, blocks = kinds_of(kind), _checks.float_type(dtype), _checks.flag("blocks", blocks)
+    for name, value in {"apply": apply, "params": params, "x1": x1, "x2": x2}.items():
+        _checks.concrete(name, value, _PURE_CALLS)
     sets = [_data("x1", x1, dtype)] * 2
-    sets[0] = sets[0] if x2 is None else _data("x2", x2, dtype)
-    columns, rows = (len(jax.tree.leaves(x)[0]) for x in sets)
+    sets[0] = sets[0] if x2 is None else _data("x2", _checks.same_columns("x2", x2, x1), dtype)
+    columns, rows = map(_rows, sets)
     with sampling.full_precision():
         cast = jax.tree.map(
-            lambda a: jnp.asarray(a, dtype) if eqx.is_inexact_array(a) else a, params
+            lambda a: jnp.asarray(a, dtype) if _is_real_array(a) else a, with_array_leaves(params)
         )
-        model = Model(apply, cast)
-        coupled = not _rows_are_independent(model, sets[1])
+        given = Model(apply, cast)
+        given.check_real()
+        model = nn.replaced(given, apply=Current(apply))
+        coupled = any(_couples_rows(model, _types(x, _rows(x))) for x in sets)
         outputs, kept, passing = _sizes(model, sets[1] if coupled else _head(sets[1], 1), coupled)
     inner = (outputs, outputs) * blocks
     plan, at_once = _plan(max(rows, columns), kept, passing, math.prod(inner), dtype, memory)
@@ -156,41 +181,83 @@ def empirical(
         return block
 
     matrix = Matrix((len(kinds), rows, columns, *inner), dtype, x2 is None, summarise, combine)
-    return as_kernel(kinds, assemble(matrix, plan, out, (model, sets, kinds, blocks)))
+    return as_kernel(kinds, assemble(matrix, plan, out, (given, sets, kinds, blocks)))
+
+
+def pure_empirical(
+    apply: Apply, params: Any, x1: Any, x2: Any = None, *, kind: str = "both", blocks: bool = False
+) -> nn.Kernel:
+    """`empirical` as a pure function for jit, grad and vmap, in the precision of its arguments.
+
+    It does not tile, so the gradients of all inputs are held at once.
+    """
+    kinds, blocks, model = kinds_of(kind), _checks.flag("blocks", blocks), Model(apply, params)
+    model.check_real()
+    sets = [_batch("x1", x1)]
+    if x2 is not None:
+        sets.append(_batch("x2", _checks.same_columns("x2", x2, x1)))
+    if any(map(model.couples_rows, sets)):
+        found = [model.coupled_features(x, jnp.arange(_rows(x))) for x in sets]
+    else:
+        found = [model.features(x) for x in sets]
+    return as_kernel(kinds, _kernels(found[0], found[-1], kinds, blocks))
+
+
+def with_array_leaves(params: Any) -> Any:
+    """`params` with every parameter as an array that JAX and Equinox both take for one.
+
+    A Python float is a parameter, as for `jax.grad`, except inside a module, where it is a setting.
+    """
+
+    def is_module(part: Any) -> bool:
+        return isinstance(part, eqx.Module)
+
+    def as_array(part: Any) -> Any:
+        return np.asarray(part) if isinstance(part, float | complex) else part
+
+    def recognised(leaf: Any) -> Any:  # NumPy does not count bfloat16 among its floats
+        return jnp.asarray(leaf) if _is_real_array(leaf) and leaf.dtype.kind != "f" else leaf
+
+    return jax.tree.map(recognised, jax.tree.map(as_array, params, is_leaf=is_module))
+
+
+def _is_real_array(value: Any) -> bool:
+    return eqx.is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _rows(x: Any) -> int:
+    return jax.tree.leaves(x)[0].shape[0]
+
+
+def _types(x: Any, rows: int) -> Any:
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), x)
+
+
+def _batch(name: str, x: Any) -> Any:
+    """`x` as an array, or a pytree of arrays with equally many rows."""
+    if isinstance(x, list):  # it may be ragged
+        _checks.array(name, x)
+    if isinstance(x, list) or (hasattr(x, "__array__") and not _checks.is_traced(x)):
+        x = np.asarray(x)
+    x = jax.tree.map(lambda leaf: leaf if _checks.is_traced(leaf) else np.asarray(leaf), x)
+    arrays = jax.tree.leaves(x)
+    if len({a.shape[:1] for a in arrays}) != 1 or not all(a.ndim and a.size for a in arrays):
+        raise InputError(f"`{name}` must be an array, or arrays with equally many rows.")
+    return x
 
 
 def _data(name: str, x: Any, dtype: np.dtype) -> Any:
     """Floats in `dtype`. Whole numbers, which may be tokens, stay as they are."""
-    if isinstance(x, list):  # it may be ragged; arrays are checked below
-        _checks.array(name, x)
-    if isinstance(x, list) or hasattr(x, "__array__"):
-        x = np.asarray(x)
-    leaves, tree = jax.tree.flatten(x)
-    arrays = [np.asarray(leaf) for leaf in leaves]
-    if len({a.shape[:1] for a in arrays}) != 1 or not all(a.ndim and a.size for a in arrays):
-        raise InputError(f"`{name}` must be an array, or arrays with equally many rows.")
-    checked = (
-        a if a.dtype.kind in "biu" else _checks.inputs(name, a[..., None], dtype)[..., 0]
-        for a in arrays
-    )
-    return jax.tree.unflatten(tree, checked)
+
+    def checked(array: np.ndarray) -> np.ndarray:
+        whole = array.dtype.kind in "biu"
+        return array if whole else _checks.inputs(name, array[..., None], dtype)[..., 0]
+
+    return jax.tree.map(checked, _batch(name, x))
 
 
 def _head(x: Any, rows: int) -> Any:
     return jax.tree.map(lambda array: array[:rows], x)
-
-
-def _rows_are_independent(model: Model, x: Any) -> bool:
-    """Batch norm and dropout give a row other outputs when it comes alone."""
-    rows = np.unique(np.linspace(0, len(jax.tree.leaves(x)[0]) - 1, _PROBED_ROWS).astype(int))
-    try:
-        together, alone = _together_and_alone(
-            model, jax.tree.map(lambda a: a[np.resize(rows, _PROBED_ROWS)], x)
-        )
-    except (TypeError, ValueError):  # it takes the whole batch only, or else fails there too
-        return False
-    tolerance = np.finfo(together.dtype).eps ** 0.6 * np.abs(together).max()
-    return bool(np.abs(np.asarray(together) - np.asarray(alone)).max() <= tolerance)
 
 
 def _rounded_up(count: int) -> int:
@@ -231,10 +298,9 @@ def _sizes(model: Model, x: Any, coupled: bool) -> tuple[int, int, int]:
     return outputs, kept, passing_numbers(model.program(x), len(jax.tree.leaves(model.trained)))
 
 
-@eqx.filter_jit
-def _together_and_alone(model: Model, x: Any) -> tuple[Array, Array]:
-    alone = jax.vmap(lambda row: model(model.trained, jax.tree.map(lambda a: a[None], row))[0])
-    return model(model.trained, x), alone(x)
+@eqx.filter_jit  # likewise
+def _couples_rows(model: Model, types: Any) -> bool:
+    return model.couples_rows(types)
 
 
 @eqx.filter_jit

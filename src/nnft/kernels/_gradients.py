@@ -92,7 +92,8 @@ def _find_uses(program: Program, leaves: int) -> dict[int, _Use]:
         scalings: list[tuple[int, int]] = []
         while readers[value] == 1 and (step := reader.get(value)):
             side, name = step.inputs.index(value), step.name
-            if _is_plain_product(step, side):
+            real = jnp.issubdtype(program.types[step.outputs[0]].dtype, jnp.floating)
+            if real and _is_plain_product(step, side):
                 uses[step.outputs[0]] = _Use(leaf, step, side, scalings)
                 break
             if (name, side) in {("mul", 0), ("mul", 1), ("div", 0)}:
@@ -117,6 +118,7 @@ def _is_plain_product(step: Step, side: int) -> bool:
 def _seen(values: dict[int, Any], use: _Use) -> Array:
     """What the weights multiply, as (places, fan-in), times their scalar factors."""
     seen, layout = values[use.step.inputs[1 - use.side]], use.step.settings["dimension_numbers"]
+    seen = _widened(seen.astype(values[use.step.outputs[0]].dtype))
     if use.step.name == "dot_general":
         axes = layout[0][1 - use.side]
         fan_in = math.prod(seen.shape[axis] for axis in axes)
@@ -128,6 +130,11 @@ def _seen(values: dict[int, Any], use: _Use) -> Array:
         seen = convolution_patches(seen, kernel, *(use.step.settings[name] for name in names))
         fan_in = seen.shape[-1]
     return seen.reshape(-1, fan_in) * math.prod(values[n] ** power for n, power in use.scalings)
+
+
+def _widened(array: Array) -> Array:
+    """Sums of products would overflow in half precision, or keep three digits."""
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.float32)
 
 
 def _back(gradient: Array, use: _Use, places: int) -> Array:
@@ -145,7 +152,7 @@ def gram(left: Sequence[Factors], right: Sequence[Factors], blocks: bool) -> Arr
 
     def products(one: Array, other: Array, axes: int) -> Array:
         """Over the last axes. As plain matrices, which XLA multiplies without copying them."""
-        rows, columns = (a.reshape(-1, math.prod(a.shape[-axes:])) for a in (one, other))
+        rows, columns = (_widened(a).reshape(-1, math.prod(a.shape[-axes:])) for a in (one, other))
         found = lax.dot_general(rows, columns, (((1,), (1,)), ((), ())), precision="highest")
         return found.reshape(*one.shape[:-axes], *other.shape[:-axes])
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,7 +16,8 @@ from nnft.kernels._empirical import Apply, Model
 
 def linearize(apply: Apply, params: Any, order: int = 1) -> Apply:
     """A function like `apply`: its Taylor polynomial about `params`, of this order."""
-    model, order = Model(apply, params), _checks.integer("order", order, 0, 8)
+    kept = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, params)
+    model, order = Model(apply, kept), _checks.integer("order", order, 0, 8)
 
     def expanded(new_params: Any, x: Any) -> Array:
         step = jax.tree.map(jnp.subtract, Model(apply, new_params).trained, model.trained)
@@ -40,6 +42,7 @@ def ntk_vector_product(apply: Apply, params: Any, x1: Any, x2: Any, vector: Arra
     This is the product with `empirical(…, blocks=True).ntk`. With `x2=None` it is `x1` again.
     """
     model = Model(apply, params)
+    model.check_real()
     output, pull = jax.vjp(lambda p: model.raw(p, x1 if x2 is None else x2), model.trained)
     if not _checks.is_traced(vector):
         vector = _checks.array("vector", vector)
