@@ -198,7 +198,11 @@ def entries(at: Entries, order: int, points: int) -> np.ndarray:
 
 
 def memory_bytes(memory: Memory) -> int:
-    """A budget such as "500MB", "2GiB" or a byte count, in bytes."""
+    """A budget such as "500MB", "2GiB" or a byte count, in bytes, cut to what is there."""
+    return min(_bytes_asked(memory), _resources.working_memory())
+
+
+def _bytes_asked(memory: Memory) -> int:
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(memory).lower())
     if not match:
         raise InputError(
@@ -217,6 +221,11 @@ def format_bytes(size: float) -> str:
 def within_budget(what: str, size: float, memory: Memory, remedy: str) -> None:
     """Refuse working memory beyond the user's budget."""
     budget = memory_bytes(memory)
+    if budget < size <= _bytes_asked(memory):
+        raise TooLargeError(
+            f"{what} needs {format_bytes(size)}, but only {format_bytes(budget)} of this process's "
+            f"{format_bytes(_resources.total_memory())} of memory is free for work. {remedy}."
+        )
     if size > budget:
         raise TooLargeError(
             f"{what} needs {format_bytes(size)}, but the memory budget is "

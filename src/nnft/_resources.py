@@ -14,7 +14,10 @@ from typing import NamedTuple
 
 import psutil
 
+LEAST_ADDRESS_SPACE = 1_000_000_000
+_ADDRESS_SPACE_PER_CORE = 500_000_000  # for the stacks, heaps and BLAS buffers of its threads
 _PROC = Path("/proc")
+_RESERVE = 1_500_000_000
 _USUAL_MAPPINGS = 65_530
 
 
@@ -51,10 +54,25 @@ def total_memory() -> int:
     return min([psutil.virtual_memory().total, *rooms, *(limit for limit, *_ in _memory_limits())])
 
 
+def working_memory() -> int:
+    """The largest budget: what is left of `total_memory` beside Python, JAX and the data."""
+    total = total_memory()
+    return total - min(total * 3 // 5, _RESERVE)
+
+
 def cores() -> int:
+    """How many threads can work at once."""
+    counts = [assigned_cores(), *_core_quotas()]
+    if (limit := address_space_limit()) is not None:
+        counts.append(1 + max(limit - LEAST_ADDRESS_SPACE, 0) // _ADDRESS_SPACE_PER_CORE)
+    return min(counts)
+
+
+def assigned_cores() -> int:
+    """The cores that the process may run on, though perhaps not on all at once."""
     process = psutil.Process()
     count = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
-    return min([count or 1, *_core_quotas()])
+    return count or 1
 
 
 def address_space_limit() -> int | None:

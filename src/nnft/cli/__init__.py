@@ -12,6 +12,7 @@ from nnft.cli._compiled_code import reuse_compiled_code
 from nnft.cli._field import field
 from nnft.cli._kernel import kernel
 from nnft.cli._learner import learner
+from nnft.cli._limits import explaining_exhaustion, fit_libraries
 from nnft.cli._report import report
 from nnft.cli._sweep import sweep
 from nnft.errors import NnftError
@@ -42,6 +43,7 @@ def _root(
     ),
 ) -> None:
     """Neural networks as field theories: criticality, kernels and finite-width corrections."""
+    fit_libraries()
 
 
 def main() -> None:
@@ -51,7 +53,8 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers may share the GPU
     reuse_compiled_code()
     try:
-        app(prog_name="nnft")
+        with explaining_exhaustion():
+            app(prog_name="nnft")
     except NnftError as error:
         typer.echo(f"Error: {error}", err=True)
         sys.exit(2)
