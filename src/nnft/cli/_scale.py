@@ -73,8 +73,6 @@ def _connect(address: str, stack: ExitStack) -> Any:
             f"--scheduler {address} cannot be reached ({error}). Check the address that "
             "`dask scheduler` printed."
         ) from None
-    if not client.nthreads():
-        typer.echo(f"Waiting for a worker to join {address}.", err=True)
     return client
 
 

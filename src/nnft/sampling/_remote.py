@@ -16,6 +16,7 @@ import cloudpickle
 from nnft.errors import InputError, WorkerError
 from nnft.sampling import _worker
 from nnft.sampling._devices import on_cpu, workers
+from nnft.sampling._user_code import definitions
 
 # A task is a batch of chunks: long enough to hide the scheduler, and small enough to hold.
 _TASK_SECONDS = 1.0
@@ -51,7 +52,7 @@ class Remote:
     def result(self, future: Any, name: str, job: bytes, items: bytes) -> tuple[float, bytes]:
         return future.result() or self.executor.submit(_worker.work, name, job, items).result()
 
-    def close(self) -> None:
+    def release(self) -> None:
         """Release what the workers hold for us."""
 
     @cached_property
@@ -62,7 +63,7 @@ class Remote:
     def map(
         self, job: Callable[[Any], Any], chunks: int, item: Callable[[int], Any]
     ) -> Generator[Any, None, None]:
-        packed = _packed(job)
+        packed = _packed((_worker.software(), definitions(job), _packed(job)))
         name = hashlib.sha256(packed).hexdigest()
         pending: deque[tuple[Any, bytes]] = deque()
         sent, batch = 0, 1.0
@@ -130,7 +131,7 @@ def connect(executor: Any) -> Iterator[Remote | None]:
     try:
         yield remote
     finally:
-        remote.close()
+        remote.release()
 
 
 def _without_fork(pool: Any) -> Any:

@@ -88,6 +88,8 @@ def long_job(*may_change: str) -> Callable[[F], F]:
             executor, path = keywords.pop("executor", None), keywords.pop("checkpoint", None)
             _checks.concrete(f"{function.__name__}(…)", (args, keywords))
             with watching_edits(function, args, keywords), using(executor), ExitStack() as stack:
+                if (remote := current().remote) is not None:
+                    stack.callback(remote.release)
                 if path is not None:
                     path = _files.checked_path("checkpoint", path)
                     given = _defining_arguments(function, args, keywords, exempt)

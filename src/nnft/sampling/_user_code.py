@@ -54,6 +54,28 @@ def state_of(code: object) -> str:
     return _Watcher().text(code)
 
 
+def definitions(job: object) -> dict[str, str]:
+    """Digests of the functions and numbers that a job takes from the user's modules, by name.
+
+    A worker imports those modules itself. Numbers that the code assigns, such as counts, are left
+    out.
+    """
+    watcher = _Watcher()
+    watcher.text(list(users_code(job)))
+    functions = list(filter(_is_users_function, watcher.visited()))
+    assigned = {name for function in functions for name in _assigned(function.__code__)}
+    found = {}
+    for function in functions:
+        module, code = function.__module__, function.__code__
+        if "<" not in function.__qualname__:  # lambdas and inner functions travel with the job
+            found[f"{module}.{function.__qualname__}"] = _code_digest(code)
+        read = [(module, name, function.__globals__.get(name)) for name in global_names(code)]
+        for owner, name, value in (*read, *_read_from_modules(function)):
+            if isinstance(value, numbers.Number) and name not in assigned:
+                found[f"{owner}.{name}"] = repr(value)
+    return dict(sorted(found.items()))
+
+
 def notice_edits(*values: object) -> None:
     """Drop compiled code if the user's code in these values has changed since it last ran."""
     _notice(_watched(values))
@@ -199,6 +221,9 @@ class _Reader(Digester):
             self._found[id(value)] = value, found
         return self._found[id(value)][1]
 
+    def visited(self) -> list[Any]:
+        return [value for value, _ in self._found.values()]
+
     def is_users(self, function: Any) -> bool:
         return _is_users_function(function)
 
@@ -208,7 +233,7 @@ class _Reader(Digester):
             return
         yield from super().parts(value)
         if _is_users_function(value):
-            yield from _read_from_modules(value)
+            yield [(name, found) for _, name, found in _read_from_modules(value)]
         elif isinstance(value, jax.custom_jvp | jax.custom_vjp):
             yield [getattr(value, rule, None) for rule in _RULES]
         elif isinstance(value, property):
@@ -237,17 +262,17 @@ def _code_digest(code: types.CodeType) -> str:
     return Digester().text(code)
 
 
-def _read_from_modules(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+def _read_from_modules(function: types.FunctionType) -> Iterator[tuple[str, str, Any]]:
     """The attributes of the user's modules that this function names, as in `helpers.scale`."""
     code, namespace = function.__code__, function.__globals__
     at_hand = [namespace.get(name) for name in sorted(global_names(code))]
     at_hand += [*closure(function), *(function.__defaults__ or ())]
     at_hand += [_imported(name, namespace.get("__package__")) for name in _imports(code)]
-    modules = list(filter(_is_users_module, at_hand))
+    modules: list[Any] = list(filter(_is_users_module, at_hand))
     for module in modules:  # which grow as a package leads to its modules
         for name in _names(code):
             if name in vars(module):
-                yield name, (found := vars(module)[name])
+                yield module.__name__, name, (found := vars(module)[name])
                 if _is_users_module(found) and found not in modules:
                     modules.append(found)
 
@@ -257,6 +282,11 @@ def _names(code: types.CodeType) -> list[str]:
     """Every name in the code, with the texts that `getattr` might be given."""
     words = {word for inner in with_inner(code) for word in (*inner.co_names, *inner.co_consts)}
     return sorted(word for word in words if isinstance(word, str) and not word.endswith("__"))
+
+
+def _assigned(code: types.CodeType) -> Iterator[str]:
+    steps = (step for inner in with_inner(code) for step in dis.get_instructions(inner))
+    return (step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_ATTR"))
 
 
 @lru_cache(maxsize=1024)
