@@ -10,7 +10,6 @@ import sys
 import textwrap
 import types
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import cloudpickle
 import jax
@@ -22,7 +21,7 @@ import released_jobs
 
 import nnft
 from nnft import _files, _resources, activations, nn, sampling
-from nnft.errors import CheckpointError, TracedError, WorkerError
+from nnft.errors import CheckpointError, InputError, TracedError, WorkerError
 from nnft.kernels import _assembly
 from nnft.sampling import _user_code
 
@@ -74,6 +73,13 @@ def test_a_derivative_rule_belongs_to_the_function():
 
     assert with_slope(2.0) == with_slope(2.0) != with_slope(3.0)
     assert nn.Custom(lambda z: jax.nn.relu(z)) != nn.Custom(lambda z: jnp.maximum(z, 0))
+
+
+def test_a_rule_for_reverse_mode_alone_is_refused():
+    identity = jax.custom_vjp(lambda z: z)
+    identity.defvjp(lambda z: (z, None), lambda _, cotangent: (cotangent,))
+    with pytest.raises(InputError, match="Give the rule with"):
+        nn.Custom(identity)
 
 
 def test_a_moved_kink_is_found_again():
@@ -189,6 +195,9 @@ USES = {
     "constant": "from own_package import helper\ndef f(z): return helper.GAIN * z",
     "getattr": "from own_package import helper\ndef f(z): return getattr(helper, 'scale')(z)",
     "class": "from own_package.helper import Settings\ndef f(z): return Settings.gain * z",
+    "wrapped call": "import jax\nfrom own_package import helper\nclass F:\n"
+    " @staticmethod\n @jax.jit\n def __call__(z): return helper.scale(z)\nf = F()",
+    "jit": "import jax\nfrom own_package import helper\nf = jax.jit(lambda z: helper.scale(z))",
     "rule": "from own_package.helper import rule as f",
     "late import": "def f(z):\n from own_package import helper\n return helper.scale(z)",
     "relative import": "def f(z):\n from .helper import scale\n return scale(z)",
@@ -204,7 +213,7 @@ def test_a_checkpoint_is_refused_after_an_edit_of_a_helper(use, write_module, tm
     def rerun(helper):
         write_module("own_package/helper.py", helper)
         f = importlib.import_module("own_package.main").f
-        return job(partial(f), checkpoint=tmp_path / "run")
+        return job(f, checkpoint=tmp_path / "run")
 
     write_module("own_package/main.py", USES[use])
     first = rerun(HELPER.format(2))

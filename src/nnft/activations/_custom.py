@@ -50,7 +50,7 @@ class Custom(Activation):
 
     @property
     def name(self) -> str:
-        return self.function.__name__.replace("<lambda>", "custom")
+        return getattr(self.function, "__name__", "custom").replace("<lambda>", "custom")
 
     @property
     def resolution(self) -> int:

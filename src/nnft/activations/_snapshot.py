@@ -108,8 +108,13 @@ class Snapshot(sampling.StandIn):
 
     def _derivative_programs(self) -> Iterator[Program]:
         """A custom rule enters a program only once it is differentiated."""
-        names = (step.name for inner in self._program.with_nested() for step in inner.steps)
-        if any(name.startswith("custom_") for name in names):
+        names = {step.name for inner in self._program.with_nested() for step in inner.steps}
+        if "custom_vjp_call" in names:
+            raise InputError(
+                f"The activation {self.source!r} uses jax.custom_vjp, but its slope is taken in "
+                "forward mode. Give the rule with jax.custom_jvp."
+            )
+        if "custom_jvp_call" in names:
             derivative: Callable[[Array], Any] = self._replay
             for _ in range(_RULES_FOLLOWED):
                 derivative = partial(_with_slope, derivative)
@@ -125,7 +130,9 @@ class Followed(sampling.StandIn):
 
     def __init__(self, snapshot: Snapshot, following: bool = True) -> None:
         self._snapshot, self._following = snapshot, following
-        self.source, self.__name__ = snapshot.source, snapshot.__name__
+        self.source = snapshot.source
+        if hasattr(self.source, "__name__"):
+            self.__name__ = snapshot.__name__
         self._checked_in: object = None
 
     def __call__(self, z: Array) -> Array:
@@ -164,7 +171,7 @@ def _outline(program: Program) -> tuple[Any, ...]:
     """All of a program but its constants and the programs within it."""
 
     def settings(step: Any) -> list[tuple[str, Any]]:
-        if step.name.startswith("custom_"):  # these hold the rules, as addresses
+        if step.name == "custom_jvp_call":  # its settings hold the rule, as an address
             return []
         return [
             item for item in step.settings.items() if not [*core.jaxprs_in_params(dict([item]))]

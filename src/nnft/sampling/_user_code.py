@@ -178,7 +178,8 @@ def _members(item: Any) -> list[Any]:
         return [item.func, *item.args, *item.keywords.values()]
     if dataclasses.is_dataclass(item) or type(item).__module__.startswith("nnft."):
         return [type(item), *getattr(item, "__dict__", {}).values()]
-    return [item.__wrapped__] if callable(item) and hasattr(item, "__wrapped__") else []
+    is_model = callable(item) or hasattr(type(item), "fit")  # or a wrapper, such as a jitted one
+    return list(getattr(item, "__dict__", {}).values()) if is_model else []
 
 
 def _is_installed(file: str) -> bool:
@@ -242,7 +243,12 @@ class _Reader(Digester):
             yield value.func
         elif isinstance(value, type):
             for base in filter(_is_users_class, value.__mro__):
-                yield {name: part for name, part in vars(base).items() if not name.endswith("__")}
+                yield {name: part for name, part in vars(base).items() if _shapes_results(name)}
+
+
+def _shapes_results(attribute: str) -> bool:
+    """Python's own attributes do not, but for `__call__`, which Flax or `jit` may have wrapped."""
+    return attribute == "__call__" or not attribute.endswith("__")
 
 
 class _Watcher(_Reader):
