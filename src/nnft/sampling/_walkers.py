@@ -107,7 +107,11 @@ class Walkers:
 
 
 def join(parts: Sequence[Records], axis: int) -> Records:
-    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
+    """In C order, since the last digits of a sum would otherwise show where the run had paused."""
+    return {
+        name: np.ascontiguousarray(np.concatenate([part[name] for part in parts], axis))
+        for name in parts[0]
+    }
 
 
 def _walk(chain: Chain, observables: Any, tree: Any, per_call: int, group: Any) -> tuple[Any, ...]:
