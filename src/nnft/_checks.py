@@ -165,6 +165,18 @@ def snapshot(name: str, value: Any) -> Any:
     return np.array(value)
 
 
+def frozen(name: str, tree: Any) -> Any:
+    """A pytree with read-only copies of its NumPy arrays. Freezing it again copies nothing."""
+
+    def freeze(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and (leaf.flags.writeable or not leaf.flags.owndata):
+            leaf = snapshot(name, leaf)
+            leaf.flags.writeable = False
+        return leaf
+
+    return sys.modules["jax"].tree.map(freeze, tree)
+
+
 def same_columns(name: str, table: Any, like: Any) -> Any:
     """`table` with its columns in the order of those of `like`, if both name their columns."""
     if not (hasattr(table, "columns") and hasattr(like, "columns")):

@@ -14,12 +14,15 @@ from nnft.errors import InputError
 HIGHEST_ORDER = 32
 MOST_SAMPLES = 10**6
 MOST_STEPS = 10**8
+PURE_CALL = "`learner.f`, which is a pure function of the labels"
 _NOISE_STREAM = 0x6E6E6674
 _LARGEST = 1e50  # so that fourth powers, as in the error of a variance, stay finite
 
 
 def finite(name: str, value: ArrayLike, largest: float = math.inf) -> np.ndarray:
-    array = _checks.array(name, value, -largest, largest)
+    """A copy, which later edits of the caller's array do not reach."""
+    _checks.concrete(name, value, PURE_CALL)
+    array = _checks.snapshot(name, _checks.array(name, value, -largest, largest))
     if not array.size:
         raise InputError(f"`{name}` is empty. Give at least one number.")
     return array

@@ -6,11 +6,12 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
-from nnft.errors import InputError, NumericalError
+from nnft.errors import InputError, NumericalError, TracedError
 from nnft.learners import _arguments as arguments
 from nnft.learners import _compiled as compiled
 
@@ -55,6 +56,9 @@ class Learner:
         _checks.flag("in_sample", self.in_sample)
         _checks.instance("stages", self.stages, Stages | None, "a Stages or None")
         _checks.integer("highest_order", self.highest_order, 0, arguments.HIGHEST_ORDER)
+        _checks.concrete("f", self.f, arguments.PURE_CALL)
+        if not self.black_box:
+            object.__setattr__(self, "f", _checks.frozen("f", self.f))
         if self.labels is not None:
             object.__setattr__(self, "labels", _checks.integer("labels", self.labels, 1, 10**9))
 
@@ -76,6 +80,7 @@ class Learner:
 
     def expand(self, base: np.ndarray, directions: np.ndarray, order: int) -> np.ndarray:
         """c_0 … c_order along each direction, shape (directions, order + 1, outputs)."""
+        _checks.concrete("base", (base, directions), arguments.PURE_CALL)
         order = _checks.integer("order", order, 0, self.highest_order)
         if self.black_box:
             raise InputError(
@@ -100,6 +105,7 @@ class Learner:
         """
         if step is None and not self.black_box:
             return self.expand(y, directions, 1)[:, 1]
+        _checks.concrete("y", (y, directions), arguments.PURE_CALL)
         step = _RELATIVE_STEP * (np.abs(y).max() or 1) if step is None else step
         largest = np.abs(directions).max(1, keepdims=True)
         scale = arguments.positive("step", step) / np.where(largest > 0, largest, 1)
@@ -116,6 +122,7 @@ class Learner:
 
     def half_differences(self, y: np.ndarray, moves: np.ndarray) -> np.ndarray:
         """(f(y + m) − f(y − m))/2 for each move m. `y` may have a row for each."""
+        _checks.concrete("y", (y, moves), arguments.PURE_CALL)
         found = self.predict(np.stack([y + moves, y - moves], 1).reshape(2 * len(moves), -1))
         return (found[::2] - found[1::2]) / 2
 
@@ -215,16 +222,29 @@ def _failed_within(y: np.ndarray) -> str:
 
 
 def _values(f: Callable[[Any], Any], rows: np.ndarray) -> np.ndarray:
-    return np.asarray(compiled.values(f, rows))
+    return _on_host(compiled.values, f, rows)
 
 
 def _terms(f: Callable[[Any], Any], base: np.ndarray, order: int, rows: np.ndarray) -> np.ndarray:
-    return np.asarray(compiled.terms(f, base, rows, order))
+    return _on_host(compiled.terms, f, base, rows, order)
+
+
+def _on_host(function: Callable[..., Any], *given: Any) -> np.ndarray:
+    """The function's result, unless the learner closes over a value that is being traced."""
+    try:
+        found = function(*given)
+    except jax.errors.UnexpectedTracerError as error:  # as it shows on the runner's threads
+        raise TracedError(
+            "The learner reads a value that jax.grad, jit or vmap is tracing, but this call needs "
+            f"plain numbers. Inside those, use {arguments.PURE_CALL}."
+        ) from error
+    _checks.concrete("learner", found, arguments.PURE_CALL)
+    return np.asarray(found)
 
 
 def _black_box_values(f: Callable[[np.ndarray], Any], rows: np.ndarray) -> np.ndarray:
     with _one_at_a_time, compiled.explaining(f"the learner on {rows.size:,} labels"):
-        found = np.ravel(f(rows[0].copy()))
+        found = np.ravel(_on_host(f, rows[0].copy()))
     if found.dtype.kind not in "biuf" or not found.size:
         raise InputError("A learner must return at least one prediction, and real ones.")
     return found[None].astype(float)

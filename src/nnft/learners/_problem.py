@@ -31,7 +31,9 @@ def in_float64(name: str, tree: Any) -> Any:
     def convert(leaf: Any) -> Any:
         return _checks.array(name, leaf if jnp.iscomplexobj(leaf) else np.asarray(leaf, float))
 
-    return jax.tree.map(lambda leaf: convert(leaf) if eqx.is_inexact_array(leaf) else leaf, tree)
+    _checks.concrete(name, tree, arguments.PURE_CALL)
+    tree = jax.tree.map(lambda leaf: convert(leaf) if eqx.is_inexact_array(leaf) else leaf, tree)
+    return _checks.frozen(name, tree)
 
 
 class Problem(eqx.Module):
@@ -50,6 +52,7 @@ class Problem(eqx.Module):
         sampling.notice_edits(apply, params, loss)
         self.model = kernels.Model(apply, in_float64("params", params))
         self.loss, self.centre = _checks.function("loss", loss), _checks.flag("centre", centre)
+        at = _checks.same_columns("at", at, x)
         self.x, self.at = _inputs("X", x), None if at is None else _inputs("at", at)
         with sampling.full_precision():
             self.shape = _output_shape(self.model, self.x, "X")
@@ -122,7 +125,8 @@ def _inputs(name: str, x: Any) -> Any:
         array = arguments.finite(name, part, 1e50)
         if not array.ndim:
             raise InputError(f"`{name}` must be an array with a row for each input.")
-        return array if np.asarray(part).dtype.kind == "f" else np.asarray(part)
+        given = np.asarray(part)
+        return _checks.frozen(name, array if given.dtype.kind == "f" else given)
 
     if isinstance(x, tuple | dict) and x:
         return jax.tree.map(convert, x, is_leaf=lambda part: isinstance(part, list))

@@ -49,7 +49,7 @@ def ridge_path(X: ArrayLike) -> Learner:
     squares = values[values > 1e-10 * values[0]] ** 2
     penalties = np.geomspace(30 * squares[0], squares[-1] / 30, 40)
 
-    axes = axes[:, : len(squares)]
+    axes = _checks.frozen("X", axes[:, : len(squares)])  # one copy for all members
     shares = squares / (squares + penalties[:, None])
     *members, together = (Learner(Partial(_ridge, axes, s), len(x)) for s in (*shares, shares))
     return family(members, penalties, "penalty", together=together)

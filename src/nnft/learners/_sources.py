@@ -45,6 +45,9 @@ def from_sklearn(estimator: Any, X: Any, *, at: Any = None, seed: int = 0) -> Le
     rows = _rows("X", X)
     if at is not None:
         _rows("at", at)
+    _checks.concrete("X", (X, at))
+    at = _checks.same_columns("at", at, X)
+    X, at = _checks.snapshot("X", X), _checks.snapshot("at", at)
     template, seed = clone(estimator), _checks.integer("seed", seed, 0, 2**32 - 1)
     settings = template.get_params()
     unset = [k for k, value in settings.items() if k.endswith("random_state") and value is None]

@@ -21,6 +21,7 @@ _WORST_CONDITION = 1e12
 
 
 def _point(z: Any) -> Any:
+    _checks.concrete("z", z, arguments.PURE_CALL)
     if isinstance(z, bool) or not (isinstance(z, numbers.Complex) and abs(complex(z)) < 1e50):
         raise InputError("`z` must be a real or complex number, below 1e50 in size.")
     return z

@@ -209,7 +209,9 @@ def _leg(problem: Problem, phase: Phase, restart: bool) -> _Leg:
         init = algebra.Traced(optimizer.init, params)
         with suppress(TypeError):  # a line search needs the objective itself
             update = algebra.Traced(update, params, init.result, params, np.float64(0))
-    return _Leg(init if restart else None, update, Count(steps), rows)
+    leg = _Leg(init if restart else None, update, Count(steps), rows)
+    _checks.concrete("optimizer", leg, arguments.PURE_CALL)
+    return _checks.frozen("optimizer", leg)
 
 
 def _trained(problem: Problem, phases: Sequence[Phase], every: int | None) -> Learner:

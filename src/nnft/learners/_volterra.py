@@ -33,7 +33,7 @@ class Volterra:
 
     def __post_init__(self) -> None:
         order, base = arguments.order(self.order, 0), arguments.vector("base", self.base)
-        coefficients = _checks.array("coefficients", self.coefficients)
+        coefficients = _checks.array("coefficients", self.coefficients).copy()
         if coefficients.ndim != 2 or len(coefficients) != math.comb(len(base) + order, order):
             raise InputError(
                 "`coefficients` needs a row for each monomial of `base` up to `order`. Use "

@@ -200,6 +200,7 @@ def derive(function: Callable[..., Any], *operands: Operand) -> Estimate:
 
 def _exact(operand: Any) -> np.ndarray:
     """An operand without an error. It may be an index, or an infinity."""
+    _checks.concrete("operand", operand)
     exact = np.asarray(operand)
     if exact.dtype.kind not in "biuf":
         raise InputError(
