@@ -25,7 +25,7 @@ class Line(NamedTuple):
     goal: float = math.inf
     """The largest error allowed."""
     target: float | None = None
-    """In place of the measurement's own, where that is for infinite width."""
+    """In place of the measurement's own, which is for infinite width or follows the operators."""
 
 
 def quadrature() -> Iterator[Line]:
@@ -66,9 +66,9 @@ def conditional() -> Iterator[Line]:
     yield Line(
         "vertex_dimension_width_64", found, target=CASES["vertex_dimension_width_64"]["value"]
     )
-    yield Line("Ramond weight", ws.ramond_weight(samples=2000))
+    yield Line("Ramond weight", ws.ramond_weight(samples=2000), target=1 / 16)
     for kind in "bosonic", "super", "heterotic":
-        yield Line(f"total c, {kind}", ws.String(kind).central_charge(samples=1000))
+        yield Line(f"total c, {kind}", ws.String(kind).central_charge(samples=1000), target=0)
 
 
 def narrow() -> Iterator[Line]:
@@ -90,7 +90,8 @@ def amplitudes() -> Iterator[Line]:
 
 def field() -> Iterator[Line]:
     yield Line("boson_c_field_average", ws.FreeBoson().central_charge("field", samples=800), 0.004)
-    yield Line("su(2) c, level 1", ws.WZW("su2", 1).central_charge("field", samples=1200), 0.01)
+    found = ws.WZW("su2", 1).central_charge("field", samples=1200)
+    yield Line("su(2) c, level 1", found, 0.01, target=1 + found.regulator_bias)
     model, run = ws.WZW("su2", 3), {"estimator": "field", "samples": 200}
     yield Line("su2_c_field_average", model.central_charge("field", samples=1000), 0.01)
     yield Line("su2_level_ef_field_average", model.measured_level("e", "f", **run))

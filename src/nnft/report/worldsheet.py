@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from nnft.errors import InputError
 from nnft.report._comparison import Comparison, Panels, Row, measurement
 
 _RING_ACCURACY = 2e-5
+_AMPLITUDE_ACCURACY = 1e-3  # the bias that the default cutoffs and width leave
 _SCAN_WIDTHS, _SCAN_NEURONS, _SCAN_UV = (2, 3, 4, 8, 32), 2**21, 0.5
 _MEANING = {
     "plain": "All weights are sampled, and the fields are multiplied at fixed points.",
@@ -29,19 +31,39 @@ _STRINGS: dict[str, tuple[str, str, Any, tuple[float, float]]] = {
 }
 
 
+class _Check(NamedTuple):
+    """A measurement, and what the theory is known to give without cutoffs.
+
+    `known` is a textbook formula. The measurement's own `exact` contracts the very operators that
+    were sampled, so it would follow a mistake in them.
+    """
+
+    found: ws.Measurement
+    known: float
+    amplitude: bool = False
+
+    def row(self, label: str) -> Row:
+        found = self.found
+        if self.amplitude:
+            return Row(label, found, self.known, _AMPLITUDE_ACCURACY * abs(self.known))
+        target = self.known + float(found.target - np.real(found.exact))
+        rings = found.estimator == "quadrature"
+        return Row(label, found, target, _RING_ACCURACY * max(abs(target), 1) if rings else 0.0)
+
+
 def _comparison(
     name: str,
     headline: str,
     settings: dict[str, Any],
-    found: dict[str, ws.Measurement],
+    checks: dict[str, _Check],
     panels: Panels,
     *notes: str,
 ) -> Comparison:
-    """Values are judged against regulated targets, and the cutoffs' bias is stated apart."""
+    """Values are judged against known ones, moved by the calculated bias of cutoffs and width."""
     rows, records, made = [], [], []
-    for label, m in found.items():
-        slack = _RING_ACCURACY * max(abs(m.target), 1) * (m.estimator == "quadrature")
-        rows.append(Row(label, m, float(m.target), slack))
+    for label, check in checks.items():
+        m = check.found
+        rows.append(check.row(label))
         made.append(f"{m.samples:,} draws of the {m.method}")
         records.append(
             {
@@ -49,7 +71,7 @@ def _comparison(
                 "estimator": m.estimator,
                 "samples": m.samples,
                 "networks": [asdict(network) for network in m.networks],
-                "exact": np.real(m.exact),
+                "exact": float(check.known),
                 "regulator_bias": np.real(m.regulator_bias),
             }
         )
@@ -77,12 +99,13 @@ def _width_scan(ax: Any, make: Callable[[int, float], ws.Theory], neurons: int, 
 
 
 def _stress_panels(
-    theory: ws.Theory, make: Callable[[int, float], ws.Theory], run: dict[str, Any]
+    c: ws.Measurement, make: Callable[..., ws.Theory], run: dict[str, Any]
 ) -> Panels:
     def draw(left: Any, right: Any) -> None:
         from nnft.plot.worldsheet import against
 
-        stress, r = theory.stress_tensor, np.arange(1, 7) / 4
+        network = c.networks[0]  # given in full, so that no cutoff adapts to the short distances
+        stress, r = make(network.width, network.uv, network.ir).stress_tensor, np.arange(1, 7) / 4
         r = r if run["estimator"] == "field" else np.linspace(0.125, 1.5, 12)
         found = ws.correlator(2 * r**4 * stress(r), stress(0), **run)
         against(left, r, list(found), "The stress tensor", "r", "2r⁴⟨T(r)T(0)⟩")  # type: ignore[arg-type]
@@ -106,10 +129,10 @@ def boson(
     theory = ws.FreeBoson(width, uv, ir)
     run: dict[str, Any] = {"estimator": estimator, "samples": samples, "seed": seed}
     slope = theory.phi.d()
-    found = {"c": theory.central_charge(**run), "z²⟨∂φ∂φ⟩": ws.two_point(slope, slope, 2, **run)}
-    panels = _stress_panels(theory, lambda n, short: ws.FreeBoson(n, short), run)
-    headline = f"The free boson has central charge {found['c']}"
-    return _comparison("boson", headline, settings, found, panels)
+    c = theory.central_charge(**run)
+    checks = {"c": _Check(c, 1), "z²⟨∂φ∂φ⟩": _Check(ws.two_point(slope, slope, 2, **run), -1)}
+    panels = _stress_panels(c, ws.FreeBoson, run)
+    return _comparison("boson", f"The free boson has central charge {c}", settings, checks, panels)
 
 
 @measurement
@@ -128,18 +151,19 @@ def wzw(
     model = ws.WZW(algebra, level, width, uv, ir)
     run: dict[str, Any] = {"estimator": estimator, "samples": samples, "seed": seed}
     h, e, f = (name + "1" * (algebra == "su3") for name in "hef")
-    found = {
-        "c": model.central_charge(**run),
-        f"k from ⟨{e} {f}⟩": model.measured_level(e, f, **run),
-        f"k from ⟨{h} {h}⟩": model.measured_level(h, h, **run),
-        f"z₁₂z₁₃z₂₃⟨{h} {e} {f}⟩": model.structure_constant(h, e, f, **run),
+    n, c = int(algebra[-1]), model.central_charge(**run)
+    checks = {
+        "c": _Check(c, (n**2 - 1) * level / (level + n)),
+        f"k from ⟨{e} {f}⟩": _Check(model.measured_level(e, f, **run), level),
+        f"k from ⟨{h} {h}⟩": _Check(model.measured_level(h, h, **run), level),
+        f"z₁₂z₁₃z₂₃⟨{h} {e} {f}⟩": _Check(model.structure_constant(h, e, f, **run), 2 * level),
     }
     if estimator in ("conditional", "quadrature"):
-        spin = 0.5 if algebra == "su2" else (1, 0)
-        found["weight of the fundamental"] = model.primary_weight(spin, **run)
-    panels = _stress_panels(model, lambda n, short: ws.WZW(algebra, level, n, short), run)
-    headline = f"su({algebra[-1]}) at level {level:g} has central charge {found['c']}"
-    return _comparison("wzw", headline, settings, found, panels)
+        weight = model.primary_weight(0.5 if algebra == "su2" else (1, 0), **run)
+        checks["weight of the fundamental"] = _Check(weight, (n**2 - 1) / (2 * n * (level + n)))
+    panels = _stress_panels(c, partial(ws.WZW, algebra, level), run)
+    headline = f"su({n}) at level {level:g} has central charge {c}"
+    return _comparison("wzw", headline, settings, checks, panels)
 
 
 @measurement
@@ -148,7 +172,7 @@ def string(kind: str, s: float | None, t: float | None, samples: int, seed: int)
     settings = dict(locals())
     _checks.choice("kind", kind, [*_STRINGS, "heterotic"])
     run: dict[str, Any] = {"samples": samples, "seed": seed}
-    found, notes = {}, []
+    checks, notes = {}, []
     if kind == "heterotic":
         if s is not None or t is not None:
             raise InputError("No heterotic amplitude is built, so leave out s and t.")
@@ -156,20 +180,24 @@ def string(kind: str, s: float | None, t: float | None, samples: int, seed: int)
     else:
         sheet, name, amplitude, usual = _STRINGS[kind]
         s, t = usual[0] if s is None else s, usual[1] if t is None else t
-        found[f"{name} amplitude at ({s:.3g}, {t:.3g})"] = amplitude(s, t, **run)
+        found = amplitude(s, t, **run)  # its `exact` is the closed form in Γ functions
+        checks[f"{name} amplitude at ({s:.3g}, {t:.3g})"] = _Check(found, found.exact, True)
         notes.append(
             "Analytic inputs: conservation of momentum, the zero modes of the ghosts"
-            f"{', and the superghost factor' * (kind == 'super')}. Couplings are left out."
+            f"{', and the superghost factor' * (kind == 'super')}. Couplings are left out. The "
+            f"amplitude is compared with its closed form, allowing {_AMPLITUDE_ACCURACY:.1%} for "
+            "the cutoffs."
         )
     theory, run["samples"] = ws.String(sheet), samples // 4
-    found["c of the ghosts"] = theory.ghosts.central_charge(**run)
-    found["critical dimension"] = dimension = theory.critical_dimension(**run)
-    found[f"total c in {theory.dim} dimensions"] = theory.central_charge(**run)
+    ghosts, dimension = theory.ghosts.central_charge(**run), theory.critical_dimension(**run)
+    checks["c of the ghosts"] = _Check(ghosts, -15 if sheet == "super" else -26)
+    checks["critical dimension"] = _Check(dimension, 26 if sheet == "bosonic" else 10)
+    checks[f"total c in {theory.dim} dimensions"] = _Check(theory.central_charge(**run), 0)
     if kind == "super":
-        found["c of matter, from ⟨GG⟩"] = theory.matter.super_central_charge(**run)
-        found["Ramond weight"] = ws.ramond_weight(**run)
+        checks["c of matter, from ⟨GG⟩"] = _Check(theory.matter.super_central_charge(**run), 15)
+        checks["Ramond weight"] = _Check(ws.ramond_weight(**run), 1 / 16)
     if kind == "heterotic":
-        found["total c of the other side"] = ws.String("super").central_charge(**run)
+        checks["total c of the other side"] = _Check(ws.String("super").central_charge(**run), 0)
 
     def draw(left: Any, right: Any) -> None:
         from nnft.plot.worldsheet import against
@@ -194,4 +222,4 @@ def string(kind: str, s: float | None, t: float | None, samples: int, seed: int)
     reading = "Each point has networks of its own. Narrow ones miss the ghosts' central charge."
     headline = f"The {kind} string is critical in {dimension} dimensions"
     panels = Panels("The string and its ghosts", reading, draw)
-    return _comparison("string", headline, settings, found, panels, *notes)
+    return _comparison("string", headline, settings, checks, panels, *notes)

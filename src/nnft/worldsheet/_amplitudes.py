@@ -24,6 +24,7 @@ from nnft.worldsheet._moduli import (
 )
 
 _PREFACTOR = (64, 32), 0.25, 1000
+_LONG_LENGTH = 50
 
 
 def mandelstam(momenta: ArrayLike) -> tuple[float, float, float]:
@@ -48,7 +49,7 @@ def veneziano(
     last_point: float = 2,
     width: int | None = None,
     uv: float | None = None,
-    ir: float = 100,
+    ir: float | None = None,
     samples: int = 8192,
     seed: int = 0,
     executor: Executor = None,
@@ -62,7 +63,7 @@ def veneziano(
         last_point: From 2 to 10. The amplitude must not depend on it.
         width: The number of neurons. The default keeps the finite-width bias near 0.1%.
         uv: The short length. The default keeps its bias near 0.1%.
-        ir: The long length.
+        ir: The long length. By default, 50 times `last_point`.
         samples: The number of networks, at least 256. Each has its own position of one operator.
         seed: Equal seeds give equal results.
         executor: As for `correlator`.
@@ -72,6 +73,7 @@ def veneziano(
     _converges("s < −1 and t < −1", {"s": s, "t": t}, a, b)
     integral = _open_string(a, b, -a - b, last_point, special.beta(a, b))
     uv = short_length(1e-3, min(a, b)) if uv is None else uv
+    ir = _LONG_LENGTH * last_point if ir is None else ir
     return integrate(integral, width, uv, ir, samples, seed)
 
 
@@ -83,7 +85,7 @@ def four_gluons(
     last_point: float = 2,
     width: int | None = None,
     uv: float | None = None,
-    ir: float = 100,
+    ir: float | None = None,
     samples: int = 4096,
     seed: int = 0,
     executor: Executor = None,
@@ -102,6 +104,7 @@ def four_gluons(
     operators = -first, picture_zero, first, picture_zero
     integral = _open_string(a, b, -u, last_point, (1 + u) * special.beta(a, b))
     uv = short_length(1e-3, min(a, b)) if uv is None else uv
+    ir = _LONG_LENGTH * last_point if ir is None else ir
     return integrate(integral._replace(operators=operators), width, uv, ir, samples, seed)
 
 

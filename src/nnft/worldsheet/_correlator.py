@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,11 @@ from numpy.typing import ArrayLike
 from nnft import _checks, sampling
 from nnft._files import PathLike
 from nnft.errors import InputError
+from nnft.worldsheet._defaults import plan
 from nnft.worldsheet._field_average import FieldAverage
 from nnft.worldsheet._measurement import Draw, Measurement, in_chunks, summarise
 from nnft.worldsheet._operators import Insertion, finite, merged
-from nnft.worldsheet._sampled import Networks, SampledKernels, plain
+from nnft.worldsheet._sampled import Networks, PooledKernels, SampledKernels, plain
 from nnft.worldsheet._species import DEFAULTS
 from nnft.worldsheet._targets import FiniteWidthKernels, MeanKernels
 from nnft.worldsheet._torus import SIZE
@@ -56,7 +58,7 @@ def correlator(
     scale = np.ones(()) if weights is None else finite("`weights`", weights)
     expansion = Expansion(math.prod(insertions, start=Insertion([(scale, ())])))
     _check(expansion, estimator, _checks.flag("charge_at_infinity", charge_at_infinity))
-    networks = {species: species.neurons(estimator) for species in expansion.species}
+    networks, halved = plan(expansion, estimator)
     if samples is None:
         widest = max(neurons.count for neurons in networks.values())
         samples = max(_DEFAULT_NEURONS[estimator] // widest, _FEWEST_DEFAULT_DRAWS)
@@ -65,6 +67,8 @@ def correlator(
     kept = 1 if summed else math.prod(shape)
     _checks.within_ram(f"Keeping {total:,} draws", 48 * total * kept, "Lower `samples`")
     draw, per_chunk, size = _sampler(expansion, networks, estimator)
+    if halved:
+        draw = partial(_extrapolated_in_width, expansion, networks)
     _checks.within_ram("One draw", size, "Use fewer points or a smaller width")
     most_workers = max(_checks.memory_bytes(_checks.DEFAULT_MEMORY) // size, 1)
     values = in_chunks(
@@ -113,13 +117,30 @@ def _at_points(
     rng: np.random.Generator,
     draws: int,
 ) -> Any:
-    axes = 1 + len(expansion.shape)
-    points = [z.reshape((1,) * (axes - z.ndim) + z.shape) for z in expansion.points]
+    points = _with_axis_of_draws(expansion)
     hidden = {species: neurons.draw(rng, draws) for species, neurons in networks.items()}
     if not all_weights:
         return expansion.contract(SampledKernels(networks, hidden, points))
     hidden = {species: layer.unpaired() for species, layer in hidden.items()}
     return plain(expansion, SampledKernels(networks, hidden, points), rng)
+
+
+def _extrapolated_in_width(
+    expansion: Expansion, networks: Networks, rng: np.random.Generator, draws: int
+) -> Any:
+    """Twice the whole network less the mean of its halves, which has no bias of order 1/width."""
+    points = _with_axis_of_draws(expansion)
+    narrow = {species: replace(net, width=net.count // 2) for species, net in networks.items()}
+    halves = [
+        SampledKernels(narrow, {s: net.draw(rng, draws) for s, net in narrow.items()}, points)
+        for _ in range(2)
+    ]
+    return 2 * expansion.contract(PooledKernels(halves)) - sum(map(expansion.contract, halves)) / 2
+
+
+def _with_axis_of_draws(expansion: Expansion) -> list[np.ndarray]:
+    axes = 1 + len(expansion.shape)
+    return [z.reshape((1,) * (axes - z.ndim) + z.shape) for z in expansion.points]
 
 
 def _check(expansion: Expansion, estimator: str, charge_at_infinity: bool) -> None:

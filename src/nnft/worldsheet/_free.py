@@ -82,7 +82,7 @@ class FreeBoson(_Multiplet):
     Args:
         width: The number of neurons or, for quadrature, (rings, directions).
         uv: The short length ε.
-        ir: The long length R. Whichever of these three is left out takes the estimator's default.
+        ir: The long length R. Whichever of these three is left out is fitted to each correlator.
         design: "iid" or "stratified" frequencies. Quadrature always uses "ring".
         signature: +1 or, for a time direction, −1 for each component. They share hidden weights.
     """

@@ -20,6 +20,7 @@ from nnft.worldsheet._wick import Expansion
 SMALLEST_POWER = 0.05
 """An endpoint that behaves as r^0.05 loses a quarter of itself below the shortest length."""
 _LARGEST_BATCH, _FEWEST_BATCHES = 64, 16
+_USUAL_LOSS, _LARGEST_LOSS, _SHORTEST_LENGTH = 1e-3, 5e-3, 1e-12
 _GOLDEN = (5**0.5 - 1) / 2
 _NODES, _NEURONS_AT_ONCE = 3 * 2**13, 2**17
 _USUAL_SPREAD, _LARGEST_SPREAD, _WIDEST = 0.07, 0.15, 2**19
@@ -66,13 +67,19 @@ def plane(centres: Sequence[complex], powers: Sequence[float], reach: float) -> 
 
 
 def integrate(
-    integral: Integral, width: int | None, uv: float, ir: float, samples: int, seed: int
+    integral: Integral,
+    width: int | None,
+    uv: float,
+    ir: float,
+    samples: int,
+    seed: int,
+    narrowest: int = 2**15,
 ) -> Measurement:
     """Stratify the positions in batches, and remove the 1/width bias with the two half networks."""
     seed, samples = _checks.seed(seed), _checks.integer("samples", samples, 256, 10**9)
     batch = min(samples // _FEWEST_BATCHES, _LARGEST_BATCH)
     batches = -(-samples // batch)
-    neurons = _wide_enough(integral.exponents, width, uv, ir)
+    neurons = _wide_enough(integral.exponents, width, uv, ir, narrowest)
     vertices = _expansion(_vertices(integral.exponents, neurons), integral.points)
     others = _expansion(integral.operators, integral.points)
     bosons = dict.fromkeys(vertices.species, neurons)
@@ -149,12 +156,14 @@ def _halves(hidden: Hidden) -> Hidden:
     return Hidden(split(hidden.frequency), 2 * hidden.weight, split(hidden.phase), True)
 
 
-def _wide_enough(exponents: np.ndarray, width: int | None, uv: float, ir: float) -> Neurons:
+def _wide_enough(
+    exponents: np.ndarray, width: int | None, uv: float, ir: float, narrowest: int
+) -> Neurons:
     """ln KN has a variance v ∝ 1/width, and the halves leave a relative bias of about v²/4."""
     log_range = Neurons("stratified", 4, uv, ir).log_range
     spread = np.sum(np.triu(exponents, 1) ** 2) * log_range * max(-2 * math.log(uv), 1)
     if width is None:
-        width = min(2 ** math.ceil(math.log2(max(spread / _USUAL_SPREAD, 2**15))), _WIDEST)
+        width = min(2 ** math.ceil(math.log2(max(spread / _USUAL_SPREAD, narrowest))), _WIDEST)
     width = _checks.integer("width", width, 4, _WIDEST)
     if width % 4:
         raise InputError(f"`width` must be a multiple of 4, for two paired halves, not {width}.")
@@ -167,6 +176,12 @@ def _wide_enough(exponents: np.ndarray, width: int | None, uv: float, ir: float)
     return Neurons("stratified", width, uv, ir)
 
 
-def short_length(usual: float, power: float, *, allowed: float = 1e-3) -> float:
-    """A UV length at which an endpoint that behaves as r^power loses about `allowed`."""
-    return max(min(usual, allowed ** (1 / power)), 1e-12)
+def short_length(usual: float, power: float, extent: float = 1.0) -> float:
+    """A UV length at which an endpoint that behaves as (r/extent)^power loses about 0.1%."""
+    length = max(extent * min(usual, _USUAL_LOSS ** (1 / power)), _SHORTEST_LENGTH)
+    if (loss := (length / extent) ** power) > _LARGEST_LOSS:
+        raise InputError(
+            f"The integral so nearly diverges that about {loss:.1%} of it lies below the shortest "
+            f"cutoff, {_SHORTEST_LENGTH:g}. Move further from where it diverges."
+        )
+    return length

@@ -18,6 +18,7 @@ DESIGNS = "iid", "stratified", "ring"
 FEW_NEURONS = 32
 """Below this, draws lie along memory, so that NumPy's inner loops stay long."""
 _MOST_TURNS = 16
+_INNERMOST_RING = 0.01  # |W|·ir
 
 
 class Hidden(NamedTuple):
@@ -124,6 +125,11 @@ class Neurons:
         """C, in K → −ln r² + C."""
         return 2 * math.log(self.ir) - np.euler_gamma
 
+    @property
+    def drawn_constant(self) -> float:
+        """The C of drawn networks. Rings lack the longest waves, which would add a constant."""
+        return self.constant - (_INNERMOST_RING**2 if self.design == "ring" else 0)
+
     def draw(self, rng: np.random.Generator, draws: int) -> Hidden:
         """A batch of hidden layers."""
         if isinstance(self.width, tuple):
@@ -151,7 +157,7 @@ class Neurons:
         return polar(radius, turn)
 
     def _rings(self, rng: np.random.Generator, draws: int, rings: int, directions: int) -> Hidden:
-        low, high = math.log(0.01 / self.ir), math.log(4.5 / self.uv)
+        low, high = math.log(_INNERMOST_RING / self.ir), math.log(4.5 / self.uv)
         step = (high - low) / rings
         radius = np.exp(low + step * (np.arange(rings) + rng.random((draws, 1))))
         window = np.exp(-((self.uv * radius) ** 2)) - np.exp(-((self.ir * radius) ** 2))

@@ -12,6 +12,7 @@ from nnft import _checks
 from nnft.errors import InputError, TooLargeError
 from nnft.worldsheet._species import Factor, fermion_sign
 
+_PURE_CALL = "the `draw` of a field in nnft.fields: the worldsheet runs in NumPy"
 Charges = tuple[tuple[Factor, complex], ...]
 
 _ROUNDING, _MOST_TERMS = 1e-12, 10**6
@@ -169,6 +170,7 @@ def merged(charges: Iterable[tuple[Factor, complex]]) -> Charges:
 
 
 def finite(what: str, value: Any) -> np.ndarray:
+    _checks.concrete(what.strip("`"), value, _PURE_CALL)
     try:
         array = np.asarray(value)
     except ValueError:
@@ -191,6 +193,7 @@ def _fit(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _operator(value: Any) -> Operator:
+    _checks.concrete("coefficient", value, _PURE_CALL)
     if isinstance(value, Operator):
         return value
     if not isinstance(value, numbers.Complex):

@@ -29,7 +29,7 @@ class SampledKernels:
         self._known: dict[Hashable, np.ndarray] = {}
 
     def constant(self, species: Species) -> float:
-        return self.networks[species].constant
+        return self.networks[species].drawn_constant
 
     def product(self, pairs: Sequence[Pair]) -> Any:
         kernels = [self._kernel(pair) for pair in pairs]
@@ -80,6 +80,21 @@ class SampledKernels:
                 )
         scale = np.float64(unit) ** -power * (1 if np.ndim(hidden.weight) else hidden.weight)
         return scale * sum(parts[1:], start=parts[0])
+
+
+class PooledKernels:
+    """The kernels of the network that joins several of equal width."""
+
+    def __init__(self, parts: Sequence[SampledKernels]) -> None:
+        self.parts = parts
+
+    def constant(self, species: Species) -> float:
+        return self.parts[0].constant(species)
+
+    def product(self, pairs: Sequence[Pair]) -> Any:
+        return math.prod(
+            sum(part.product([pair]) for part in self.parts) / len(self.parts) for pair in pairs
+        )
 
 
 def _inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:

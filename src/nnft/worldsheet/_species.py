@@ -72,8 +72,8 @@ class Species:
     def __lt__(self, other: "Species") -> bool:
         return self._serial < other._serial
 
-    def neurons(self, estimator: str) -> Neurons:
-        """The hidden layer, in which whatever was left out takes the estimator's default."""
+    def neurons(self, estimator: str, uv: float | None = None, ir: float | None = None) -> Neurons:
+        """The hidden layer. What was left out takes the value given here, or else the default."""
         default = DEFAULTS[estimator]
         design = self.design or default.design
         if design != default.design and (
@@ -83,9 +83,8 @@ class Species:
                 f"estimator={estimator!r} cannot use the {design} design. Rings go with "
                 "'quadrature', and strata with 'conditional' or 'plain'."
             )
-        return Neurons(
-            design, self.width or default.width, self.uv or default.uv, self.ir or default.ir
-        )
+        uv, ir = self.uv or uv or default.uv, self.ir or ir or default.ir
+        return Neurons(design, self.width or default.width, uv, ir)
 
 
 class Factor(NamedTuple):

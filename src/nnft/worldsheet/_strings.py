@@ -43,7 +43,7 @@ class String(Theory):
         dim: Up to 64. By default, the critical one.
         width: The number of neurons or, for quadrature, (rings, directions).
         uv: The short length ε.
-        ir: The long length R. Whichever of these three is left out takes the estimator's default.
+        ir: The long length R. Whichever of these three is left out is fitted to each correlator.
     """
 
     def __init__(

@@ -36,7 +36,7 @@ class WZW(Theory):
         level: k, any real number but the critical −2 or −3.
         width: The number of neurons or, for quadrature, (rings, directions).
         uv: The short length ε.
-        ir: The long length R. Whichever of these three is left out takes the estimator's default.
+        ir: The long length R. Whichever of these three is left out is fitted to each correlator.
         design: "iid" or "stratified" frequencies. Quadrature always uses "ring".
     """
 
@@ -119,7 +119,7 @@ class WZW(Theory):
         self,
         x: float,
         *,
-        width: int = 8192,
+        width: int | None = None,
         samples: int = 2048,
         seed: int = 0,
         executor: Executor = None,
@@ -145,7 +145,8 @@ class WZW(Theory):
             exact,
             (one, ghosts.beta, one, ghosts.gamma),
         )
-        return integrate(integral, width, short_length(1e-5, a), 100, samples, seed)
+        uv = short_length(1e-5, a, min(10 * x, 10 * (1 - x), 1))
+        return integrate(integral, width, uv, 100, samples, seed, narrowest=8192)
 
 
 def _point_split(
