@@ -1,8 +1,9 @@
 """Argument checks that the field theories share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -34,7 +35,8 @@ def components(value: Any) -> int:
 
 
 def array(name: str, value: Any, low: float = -_LARGEST) -> np.ndarray:
-    return _checks.array(name, value, low, _LARGEST)
+    """A copy, which later edits of the caller's array do not reach."""
+    return _checks.array(name, value, low, _LARGEST).copy()
 
 
 def together(**arrays: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -66,6 +68,7 @@ def finite(values: Any) -> Any:
 
 def per_axis(name: str, value: Any, dim: int | None = None) -> list[Any]:
     """One entry for each axis. A single number stands for all of `dim`, or for one axis."""
+    _checks.concrete(name, value)
     if not isinstance(value, Sequence) and np.ndim(value) == 0:
         return [value] * (dim or 1)
     if not 0 < len(value) <= MOST_DIMENSIONS or len(value) != (dim or len(value)):
@@ -102,3 +105,10 @@ def indices(name: str, value: ArrayLike, count: int) -> np.ndarray:
     if not np.isin(value, np.arange(count)).all():
         raise InputError(f"{name} must hold whole numbers from 0 to {count - 1}.")
     return np.asarray(value, np.intp)
+
+
+def result_of(name: str, function: Callable[[], Any]) -> Any:
+    """The shapes that a JAX function returns, unless it closes over a traced value."""
+    traced, like = jax.make_jaxpr(function, return_shape=True)()
+    _checks.concrete(name, traced.consts)
+    return like

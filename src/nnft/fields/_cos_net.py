@@ -20,7 +20,7 @@ from nnft._files import PathLike
 from nnft.algebra import cos_turns, fine_shape, pairings, waves_on_grid, window_width
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
-from nnft.fields._field import NeuronSum
+from nnft.fields._field import NeuronSum, changed
 from nnft.fields._mixtures import Massive, PowerLaw
 from nnft.fields._radial import Radial
 from nnft.fields._spectrum import Spectrum
@@ -54,6 +54,9 @@ class PlaneWaves(NeuronSum):
         weights = self.output_weights(params[self.dim + 2 :], k)
         phases = _TURN * _PHASE_TURNS * params[self.dim + 1]
         return k, phases, (2 / self.width) ** 0.5 * amplitude * weights
+
+    def narrowed(self, width: int) -> Self:
+        return changed(self, width=min(width, self.width))
 
     def for_draws(self) -> Self:
         """The same networks, without what only calculations need."""

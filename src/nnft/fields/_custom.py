@@ -1,11 +1,12 @@
 """A field theory of the user's own: an architecture and a density of its parameters."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
@@ -13,7 +14,7 @@ from jaxtyping import PRNGKeyArray
 from nnft import _checks, sampling
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
-from nnft.fields._field import Network
+from nnft.fields._field import Network, changed
 
 
 class NetworkField(Network):
@@ -45,13 +46,17 @@ class NetworkField(Network):
         *,
         log_density: Callable[[Any], Array] | None = None,
     ) -> None:
+        sampling.notice_edits(apply, init, log_density)
+        apply, init, log_density = _checks.frozen("apply", (apply, init, log_density))
         self.architecture = _checks.function("apply", apply)
         self.sampler = _checks.function("init", init)
         self.density = None if log_density is None else _checks.function("log_density", log_density)
         self.dim, self.width = arguments.dimension(dim, 1, 10**6), arguments.width(width)
         with sampling.full_precision():
             params = jax.eval_shape(lambda: init(jax.random.key(0)))
-            value = jax.eval_shape(apply, params, jax.ShapeDtypeStruct((self.dim,), float))
+            point = jax.ShapeDtypeStruct((self.dim,), float)
+            # A cached trace of `apply` itself would pin its NumPy constants to float64.
+            value = jax.eval_shape(lambda *given: apply(*given), params, point)
         if getattr(value, "ndim", 2) > 1 or value.dtype.kind != "f" or not value.size:
             raise InputError(
                 f"`apply` must return a real number or vector for one point, but gave {value}."
@@ -62,6 +67,15 @@ class NetworkField(Network):
     @property
     def outputs(self) -> int:
         return self.components
+
+    def narrowed(self, width: int) -> Self:
+        return changed(self, width=min(width, self.width))
+
+    def prepared(self, x: np.ndarray) -> tuple[sampling.Ensemble, np.ndarray]:
+        point, neuron = self.checked(x)[:1], self.narrowed(1)
+        with sampling.full_precision():
+            arguments.result_of("apply", lambda: neuron.draw(jax.random.key(0), jnp.asarray(point)))
+        return self, x
 
     def init(self, key: PRNGKeyArray, dtype: DTypeLike) -> Any:
         return jax.vmap(self.sampler)(jax.random.split(key, self.width))

@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,25 +12,29 @@ from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
+from scipy.special import exp1, ndtri
 
 from nnft import _checks
 from nnft._files import PathLike
 from nnft._terminal import Brief, Shown
 from nnft.algebra import cos_turns
+from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
 from nnft.fields._expect import average
 from nnft.fields._field import Network
-from nnft.sampling import Estimate, Executor, long_job
+from nnft.sampling import Estimate, Executor, derive, long_job
 
 _NEGLIGIBLE_ACTION = 40
 _FEWEST_WINDINGS = 1500
 _FEWEST_SECTORS = 2**11
+# The determinant is regulated to exp(−exponent): the usual one, and the least allowed.
+_USUAL_EXPONENT, _LEAST_EXPONENT = 12, 9
+_FEWEST_MODES, _OSCILLATORS_PER_SAMPLE, _FEWEST_OSCILLATOR_DRAWS = 8, 49, 2048
 
 
 class Sectors(NamedTuple):
-    """What sampled windings give."""
+    """What sampled networks give."""
 
     partition_function: Estimate
     """Z."""
@@ -46,7 +50,8 @@ class CompactBoson(Network):
     Args:
         radius: R, from 0.05 to 20, with α′ = 1.
         tau: The modulus τ₁ + iτ₂, with |τ₁| ≤ 10 and τ₂ from 0.1 to 10.
-        modes: The oscillators are the modes |n| ≤ `modes` on each axis.
+        modes: The oscillators are the modes |n| ≤ `modes` on each axis. By default 8, or as many
+            as the partition function of a long torus needs.
     """
 
     radius: float
@@ -56,10 +61,12 @@ class CompactBoson(Network):
     """Rows (w, j), padded so that a new radius seldom compiles."""
     thresholds: np.ndarray
 
-    def __init__(self, radius: float, tau: complex = 1j, modes: int = 8) -> None:
+    def __init__(self, radius: float, tau: complex = 1j, modes: int | None = None) -> None:
         self.dim, self.radius = 2, arguments.number("radius", radius, 0.05, 20)
         real = _checks.real("The real part of tau", getattr(tau, "real", tau), -10, 10)
         self.tau = np.complex128(real, _checks.real("The imaginary part of tau", tau.imag, 0.1, 10))
+        if modes is None:
+            modes = max(_modes_for(_USUAL_EXPONENT, self.tau), _FEWEST_MODES)
         self.modes = _checks.integer("modes", modes, 0, 512)
         reach = math.sqrt(_NEGLIGIBLE_ACTION / math.pi) / self.radius
         w, j = (_up_to(reach * self.tau.imag**power + 1) for power in (-0.5, 0.5))
@@ -80,14 +87,28 @@ class CompactBoson(Network):
 
     def windings(self, params: Array) -> Array:
         """(w, j) of one network."""
-        return jnp.asarray(self.sectors, params.dtype)[jnp.searchsorted(self.thresholds, params[0])]
+        chosen = jnp.searchsorted(jnp.asarray(self.thresholds, float), params[0])
+        return jnp.asarray(self.sectors, params.dtype)[chosen]
+
+    @property
+    def _numbers(self) -> np.ndarray:
+        """The mode numbers of the oscillators, shape (2, oscillators)."""
+        return np.indices((2 * self.modes + 1,) * 2).reshape(2, -1) - self.modes
+
+    def _squared_frequencies(self) -> Any:
+        """|n₂ − τn₁|². The Laplacian's eigenvalues are 4π²/τ₂² times these."""
+        n = self._numbers
+        return (n[1] - self.tau.real * n[0]) ** 2 + (self.tau.imag * n[0]) ** 2
+
+    def amplitudes(self, params: Array) -> Array:
+        """The output weight of each oscillator in one network."""
+        moving = self._numbers.any(0)
+        variances = self.tau.imag / (math.pi * (self._squared_frequencies() + ~moving))
+        return params[2:] * moving * jnp.sqrt(variances)
 
     def apply(self, params: Array, x: Array) -> Array:
-        n = np.indices((2 * self.modes + 1,) * 2).reshape(2, -1) - self.modes
-        square = (n[1] - self.tau.real * n[0]) ** 2 + (self.tau.imag * n[0]) ** 2
-        moving = n.any(0)
-        weights = params[2:] * moving * jnp.sqrt(self.tau.imag / (math.pi * (square + ~moving)))
-        waves = (weights * cos_turns(turns(2 * math.pi * n, -math.pi / 4, x))).sum(1)  # type: ignore[arg-type]
+        angles = turns(2 * math.pi * self._numbers, -math.pi / 4, x)
+        waves = (self.amplitudes(params) * cos_turns(angles)).sum(1)
         laps = (1.25 * params[1]) % 1 + (x * self.windings(params)).sum(1)
         return (2 * math.pi * self.radius * laps + waves).astype(x.dtype)
 
@@ -123,11 +144,52 @@ class CompactBoson(Network):
         return (n + w) ** 2 / 4, (n - w) ** 2 / 4
 
     def measure_sectors(self, samples: int = 10**6, seed: int = 0, **options: Any) -> Sectors:
-        """Z and ⟨w²⟩ from the windings of drawn networks.
+        """Z and ⟨w²⟩ from the windings and the oscillators of drawn networks.
 
         The trivial sector has weight 1, so its frequency gives the sum of all weights. Where
-        windings are too rare to be seen, they are drawn at a smaller radius and reweighted.
+        windings are too rare to be seen, they are drawn at a smaller radius and reweighted. The
+        oscillators' variances give their determinant. The zero mode's factor R, and the term in
+        the area that renormalises the determinant, are analytic inputs.
         """
+        oscillators = self._measure_oscillators(samples, seed, options.get("executor"))
+        return self._measure_windings(oscillators, samples, seed, **options)
+
+    def _measure_oscillators(self, samples: int, seed: int, executor: Executor = None) -> Estimate:
+        """√(A/det′∇²), for the area A, with each eigenvalue λ = 4π/(A⟨a²⟩) from an amplitude a.
+
+        ln det′ = −Σ E₁(ελ) + A/4πε + ln ε + γ, up to exp(−1/4ε) and the modes that are left out.
+        The modes are counted along the torus's two shortest cycles, where the fewest suffice.
+        """
+        tau = _reduced(self.tau)
+        if self.modes < _modes_for(_LEAST_EXPONENT, tau):
+            raise InputError(
+                f"With modes={self.modes} the network lacks oscillators that this torus's "
+                f"partition function needs. Use at least {_modes_for(_LEAST_EXPONENT, tau)}."
+            )
+        modes = min(self.modes, _modes_for(_USUAL_EXPONENT, tau))  # further ones only add noise
+        net = CompactBoson(1.0, complex(tau.real, min(tau.imag, 10)), modes)
+        area, exponent = net.tau.imag, math.pi * (modes + 1) / abs(tau)
+        epsilon = 1 / (4 * exponent)
+        squares = net._squared_frequencies()
+        slow = np.flatnonzero((squares > 0) & (squares <= (1.1 * exponent * area / math.pi) ** 2))
+        samples = _checks.integer("samples", samples, 1, 10**15)
+        draws = max(samples * _OSCILLATORS_PER_SAMPLE // len(squares), _FEWEST_OSCILLATOR_DRAWS)
+        own_seed = int(np.random.default_rng([_checks.seed(seed), 1]).integers(2**62))
+        statistic, x = Partial(_squared_amplitudes, net, slow), np.zeros((1, 2))
+        variances = average(
+            statistic, x, slow.shape, net.cost(x.shape), draws, own_seed, executor=executor
+        )
+
+        def factor(variances: np.ndarray) -> np.ndarray:
+            local = area / (4 * math.pi * epsilon) + math.log(epsilon) + np.euler_gamma
+            log_determinant = local - exp1(epsilon * 4 * math.pi / (area * variances)).sum()
+            return np.sqrt(area) * np.exp(-log_determinant / 2)
+
+        return derive(factor, variances)
+
+    def _measure_windings(
+        self, oscillators: Estimate, samples: int, seed: int, **options: Any
+    ) -> Sectors:
         action = max(math.log(_checks.integer("samples", samples, 1, 10**15) / _FEWEST_WINDINGS), 2)
         common = math.sqrt(action / (math.pi * max(self.tau.imag, 1 / self.tau.imag)))
         drawn = CompactBoson(min(self.radius, common), self.tau, 0)
@@ -136,8 +198,24 @@ class CompactBoson(Network):
         total, trivial, squares = average(
             statistic, cycles, (3,), drawn.cost((3, 2)), samples, seed, **options
         )
-        prefactor = self._oscillators * self.radius / math.sqrt(self.tau.imag)
-        return Sectors(prefactor * total / trivial, squares / total)
+        partition_function = self.radius * oscillators * total / trivial
+        labelled = replace(partition_function, samples=total.samples, seed=total.seed)
+        return Sectors(labelled, squares / total)
+
+
+def _reduced(tau: complex) -> complex:
+    """The same torus, with its shortest cycle as the unit: |τ| ≥ 1 and |τ₁| ≤ ½."""
+    while abs(tau := tau - round(tau.real)) < 1 - 1e-12:
+        tau = -1 / tau
+    return tau
+
+
+def _modes_for(exponent: float, tau: complex) -> int:
+    return math.ceil(exponent * abs(_reduced(tau)) / math.pi) - 1
+
+
+def _squared_amplitudes(boson: CompactBoson, chosen: Array, key: PRNGKeyArray, x: Array) -> Array:
+    return boson.amplitudes(boson.init(key, x.dtype))[chosen] ** 2
 
 
 def _up_to(reach: float) -> np.ndarray:
@@ -184,8 +262,12 @@ def check_duality(
     `radius` and `tau` are those of `CompactBoson`, and the rest those of `nnft.measure`.
     """
     seeds = np.random.default_rng(_checks.seed(seed)).integers(2**62, size=2).tolist()
-    direct = CompactBoson(radius, tau).measure_sectors(samples, seeds[0])
-    dual = CompactBoson(1 / radius, tau).measure_sectors(samples, seeds[1])
+    bosons = CompactBoson(radius, tau), CompactBoson(1 / radius, tau)
+    oscillators = bosons[0]._measure_oscillators(samples, seed)  # the same at every radius
+    direct, dual = (
+        boson._measure_windings(oscillators, samples, own_seed)
+        for boson, own_seed in zip(bosons, seeds, strict=True)
+    )
     rule = radius**2 * direct.winding_variance + dual.winding_variance / radius**2
     ratio = direct.partition_function / dual.partition_function
     return Duality(direct, dual, ratio, rule if tau == 1j else None)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft.errors import InputError
+from nnft.fields import _arguments as arguments
 from nnft.sampling import Cost, Ensemble, Estimate
 
 
@@ -77,7 +77,9 @@ def expect(
     ensemble, x = sampling.with_method(ensemble, "auto").prepared(_checks.inputs("x", x))
     statistic = Partial(_observed, ensemble, _checks.function("observable", observable))
     with sampling.full_precision():
-        like = eqx.filter_eval_shape(lambda f, x: f(jax.random.key(0), x), statistic, x)
+        like = arguments.result_of(
+            "observable", lambda: statistic(jax.random.key(0), jnp.asarray(x))
+        )
     if like.dtype.kind == "c" or not like.size:
         raise InputError(
             "`observable` must return a real array. Stack the real and imaginary parts."

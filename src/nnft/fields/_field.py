@@ -1,8 +1,9 @@
 """A field theory: an ensemble on a space of points, which may know its exact correlators."""
 
 import abc
+import copy
 import math
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ from nnft.fields import _arguments as arguments
 
 MAX_ORDER = 8
 _PAIRS_AT_ONCE = 2**20
+
+F = TypeVar("F", bound="Field")
 
 
 class Field(sampling.Ensemble):
@@ -108,6 +111,14 @@ def deviations(variances: np.ndarray) -> np.ndarray:
     return np.sqrt(variances)
 
 
+def changed(field: F, **changes: Any) -> F:
+    """A copy with other values of some fields, static ones included, which are not checked."""
+    copied = copy.copy(field)
+    for name, value in changes.items():
+        object.__setattr__(copied, name, value)
+    return copied
+
+
 class Network(Field):
     """An architecture and a density of its parameters. That is all that interactions need.
 
@@ -143,7 +154,12 @@ class Network(Field):
             )
         return -0.5 * jnp.sum(params**2)
 
+    def narrowed(self, width: int) -> Self:
+        """At most `width` of the neurons, if they are independent copies; otherwise all of them."""
+        return self
+
     def draw(self, key: PRNGKeyArray, x: Array) -> Array:
+        x = jnp.asarray(x, jnp.result_type(x, float))
         return self.apply(self.init(key, x.dtype), x)
 
     def cost(self, shape: tuple[int, ...]) -> sampling.Cost:

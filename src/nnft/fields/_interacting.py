@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,14 +17,16 @@ from nnft._checks import DEFAULT_MEMORY, Entries, Memory
 from nnft._files import PathLike
 from nnft.errors import InputError, NoTheoryError
 from nnft.fields import _arguments as arguments
+from nnft.fields._density_check import check_density
 from nnft.fields._expect import multiply
 from nnft.fields._field import Network, choose_entries
 from nnft.fields._from_moments import FromMoments
 from nnft.fields._hmc import NetworkChain, region_averages, region_values
 from nnft.fields._mode_chain import ModeChain
-from nnft.fields._mode_net import LatticeNet, TorusNet
+from nnft.fields._mode_net import LatticeNet, ModeNet, TorusNet
 from nnft.fields._perturbation import first_order
 from nnft.fields._potential import Box, Potential, Quartic, check_bounded, energy_density
+from nnft.fields._resolution import check_box, with_enough_points
 from nnft.fields._reweight import Reweighted, reweighted
 from nnft.sampling import ChainRun, Estimate, Executor
 
@@ -60,13 +63,20 @@ class Interacting(FromMoments):
                 "The potential acts on a finite region. Give `region=fields.Box(lengths, points)`, "
                 "unless the network lives on a torus, which is then the region."
             )
-        stiffness = 0.0
+        _checks.concrete("Interacting(…)", (field, potential, region))
+        sampling.notice_edits(field, potential)
+        potential = _checks.frozen("potential", potential)
         if isinstance(field, TorusNet):
-            region = Box(field.lengths.tolist(), field.grid, periodic=True)
             stiffness = 1 / (field.lengths.prod() * field.spectrum.weights.max())
-        if not isinstance(region, Box) or region.weights.ndim != field.dim:
+            check_bounded(potential, field.outputs, stiffness)
+            if isinstance(field, ModeNet):
+                field = with_enough_points(field, potential)
+            region = Box(field.lengths.tolist(), field.grid, periodic=True)
+        elif not isinstance(region, Box) or region.weights.ndim != field.dim:
             raise InputError(f"`region` must be a Box with {field.dim} side(s), like the field.")
-        check_bounded(potential, field.outputs, stiffness)
+        else:
+            check_bounded(potential, field.outputs, 0.0)
+            check_box(field, potential, region)
         self.dim, self.field, self.potential, self.region = field.dim, field, potential, region
 
     @property
@@ -104,7 +114,9 @@ class Interacting(FromMoments):
                 raise InputError("Cluster moves need a lattice and a Quartic potential.")
             clusters = False
         if not isinstance(self.field, TorusNet):
-            return NetworkChain(self.field, self.potential, self.region, probes, factors)
+            chain = NetworkChain(self.field, self.potential, self.region, probes, factors)
+            check_density(self.field)
+            return chain
         separations = self.separations
         return ModeChain.of(
             self.field,
@@ -140,8 +152,18 @@ class Interacting(FromMoments):
 
         Returns:
             `phi2` and `phi4`, and on a torus `chi`, `magnetization`, `binder` and `correlator`.
+            `chi` and `correlator` are those of one component.
         """
-        return sampling.run_chains(self._chain(None, None, clusters), steps, seed, **options)
+        run = sampling.run_chains(self._chain(None, None, clusters), steps, seed, **options)
+        if not isinstance(self.field, TorusNet) or self.field.outputs == 1:
+            return run
+        # The chain records the sum over components, as checkpoints hold it.
+        chi, components = run.chi, self.field.outputs
+        return replace(
+            run,
+            estimates=run.estimates | {"chi": replace(chi / components, reliable=chi.reliable)},
+            history=run.history | {"chi": run.history["chi"] / components},
+        )
 
     @sampling.long_job("memory")
     def reweight(

@@ -206,7 +206,8 @@ class ModeChain(Hamiltonian):
 
     def derived(self, estimates: dict[str, Estimate]) -> dict[str, Estimate]:
         square = estimates["chi"] / (self.cell * math.prod(self.grid))
-        return {"binder": 1 - estimates["magnetization4"] / (3 * square**2)}
+        gaussian = (1 + 2 / self.components) * square**2  # ⟨m⁴⟩ of a free field
+        return {"binder": 1 - estimates["magnetization4"] / gaussian}
 
     def configuration(self, state: State) -> dict[str, Array]:
         return {"phi": self._field(state[1])}

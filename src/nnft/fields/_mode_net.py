@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from nnft.algebra import cos_turns
 from nnft.errors import InputError
 from nnft.fields import _arguments as arguments
 from nnft.fields._cos_net import turns
-from nnft.fields._field import Network
+from nnft.fields._field import Network, changed
 from nnft.fields._radial import Given
 from nnft.fields._spectrum import Modes, in_chunks
 
@@ -94,7 +94,7 @@ class ModeNet(TorusNet):
     Args:
         lengths: The sides of the torus.
         modes: It keeps the modes |n| ≤ `modes` on each axis. Potentials are summed over more than
-            4·modes points per axis, which is exact for φ⁴.
+            4·modes points per axis, which is exact for φ⁴, and over more if they need it.
         mass: m, in G = 1/(k² + m²).
         spectrum: Another G, as a NumPy function from k of shape (…, dim) to (…).
         components: N of an O(N) multiplet.
@@ -121,6 +121,12 @@ class ModeNet(TorusNet):
             return 1 / ((k**2).sum(-1) + mass**2)
 
         self._set_modes(numbers, massive if spectrum is None else spectrum, components)
+
+    def on_points(self, grid: tuple[int, ...]) -> Self:
+        """The same network, with potentials summed over a finer grid."""
+        numbers = np.rint(self.spectrum.k * self.lengths / (2 * np.pi)).astype(np.intp)
+        places = np.ravel_multi_index(tuple(numbers.T), grid, mode="wrap")
+        return changed(self, grid=grid, places=np.asarray(places))
 
     def kernel(self, r: np.ndarray) -> np.ndarray:
         # The modes form a box, so their waves are products of one for each axis.

@@ -44,9 +44,9 @@ def along_rays(potential: Quartic | Potential, values: np.ndarray, rays: np.ndar
     phi = values[..., None, None] * rays
     components = rays.shape[1]
     with np.errstate(all="ignore"), sampling.full_precision():
-        found = np.asarray(
-            energy_density(potential, phi if components > 1 else phi[..., 0], components)
-        )
+        found = energy_density(potential, phi if components > 1 else phi[..., 0], components)
+    _checks.concrete("potential", found)
+    found = np.asarray(found)
     if found.shape != phi.shape[:-1] or found.dtype.kind not in "fiu":
         raise InputError(
             "`potential` must return one real number for each point of φ"
@@ -82,7 +82,7 @@ class Box(eqx.Module):
 
     Args:
         lengths: The region is [0, length] on each axis.
-        points: The nodes on each axis. They must resolve the field's shortest waves.
+        points: The nodes on each axis. `Interacting` refuses too few for the field's waves.
         periodic: Space them evenly, in place of Gauss–Legendre nodes.
     """
 
@@ -107,3 +107,14 @@ class Box(eqx.Module):
             weights.append(side * w / 2)
         self.nodes = np.stack(np.meshgrid(*nodes, indexing="ij"), -1)
         self.weights = np.prod(np.meshgrid(*weights, indexing="ij"), 0)
+
+    def with_points(self, points: Sequence[int]) -> "Box":
+        """The same region and kind of rule, with another number of nodes on each axis."""
+        first, last = self.nodes.reshape(-1, self.weights.ndim)[[0, -1]]
+        if first.any():  # Gauss's nodes are symmetric about the middle
+            return Box((first + last).tolist(), points)
+        counts = np.array(self.weights.shape)
+        sides = last * counts / np.maximum(counts - 1, 1)
+        if (single := counts == 1).any():
+            sides[single] = (self.weights.sum() / sides[~single].prod()) ** (1 / single.sum())
+        return Box(sides.tolist(), points, periodic=True)

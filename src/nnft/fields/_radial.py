@@ -40,7 +40,9 @@ class Given(eqx.Module):
 
     def __call__(self, k: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         with np.errstate(all="ignore"), sampling.full_precision():
-            values = np.asarray(self.function(k))
+            values = self.function(k)
+        _checks.concrete("spectrum", values)
+        values = np.asarray(values)
         if values.shape not in (shape, ()) or values.dtype.kind not in "biuf":
             raise InputError(
                 f"The spectrum must return one real number for each k: shape {shape} for an "
@@ -103,13 +105,8 @@ class Radial(Spectrum):
             raise InputError("A uniform `proposal` needs a `cutoff` to be uniform within.")
         self.cutoff = np.float64(np.inf) if cutoff is None else arguments.positive("cutoff", cutoff)
 
-        def density(y: np.ndarray) -> np.ndarray:
-            k = np.exp(y)
-            with np.errstate(over="ignore"):
-                return shell(self.dim, k) * k * self.spectrum(k, k.shape)
-
-        top = min(math.log(self.cutoff), _LOG_RANGE)
-        edges, masses = _resolve(density, -_LOG_RANGE, top, open_ended=cutoff is None)
+        density, top = self._density, self._top
+        edges, masses = self._panels()
         self.edges = np.exp(edges)
         self.bulk = self.edges[1 + np.searchsorted(np.cumsum(masses), (1 - 1e-5) * masses.sum())]
         cells = np.interp(np.linspace(0, len(masses), 2**18), np.arange(len(edges)), edges)
@@ -120,6 +117,33 @@ class Radial(Spectrum):
         log_k = quantile_table(cells, weights, _TABLE_SIZE)
         squared = self._squared_amplitude(np.exp(log_k)) if self.uniform else masses.sum()
         self.shells = Shells(self.dim, log_k, np.sqrt(squared))
+
+    @property
+    def _top(self) -> float:
+        return min(math.log(self.cutoff), _LOG_RANGE)
+
+    def _density(self, log_k: np.ndarray) -> np.ndarray:
+        """The variance per unit of ln |k|."""
+        k = np.exp(log_k)
+        with np.errstate(over="ignore"):
+            return shell(self.dim, k) * k * self.spectrum(k, k.shape)
+
+    def _panels(self) -> tuple[np.ndarray, np.ndarray]:
+        return _resolve(self._density, -_LOG_RANGE, self._top, open_ended=np.isinf(self.cutoff))
+
+    def _check_unchanged(self) -> None:
+        """Draws come from a table of the function as it was, and calculations call it again."""
+        if self.uniform:
+            now = self._squared_amplitude(np.exp(self.shells.log_k[::64]))
+            then = self.shells.amplitudes[::64] ** 2
+        else:
+            now, then = self._panels()[1].sum(), self.shells.amplitudes**2
+        if not np.allclose(now, then, 1e-9, 0):
+            raise InputError(
+                "The spectrum's function gives other values than when this Radial was made: "
+                "something that it reads has changed. Make it again, or bind its settings, as in "
+                "`lambda k, m=m: …`."
+            )
 
     def _squared_amplitude(self, k: np.ndarray) -> np.ndarray:
         ball = shell(self.dim, self.cutoff) * self.cutoff / self.dim
@@ -135,6 +159,7 @@ class Radial(Spectrum):
         return self.moment(self.checked(r), 1)
 
     def moment(self, r: np.ndarray, power: int) -> np.ndarray:
+        self._check_unchanged()
         distances, places = np.unique(np.linalg.norm(r, axis=-1), return_inverse=True)
         octaves = np.where(distances > 0, 2.0 ** np.frexp(distances)[1], 0)
         values = np.empty(len(distances))

@@ -1,7 +1,7 @@
 """Networks of one hidden layer with Gaussian parameters: Gauss, erf and ReLU nets."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from nnft.activations import Activation, ActivationLike
 from nnft.algebra import unique_rows
 from nnft.errors import NoTheoryError, NumericalError
 from nnft.fields import _arguments as arguments
-from nnft.fields._field import NeuronSum
+from nnft.fields._field import NeuronSum, changed
 
 _TOLERANCE, _WORST_ERROR = 1e-7, 1e-3
 _MOST_POINTS, _MOST_SLOW = 2048, 330
@@ -54,6 +54,9 @@ class ShallowNet(NeuronSum):
     @property
     def parameter_shape(self) -> tuple[int, ...]:
         return self.dim + 3, self.width  # the last row's first entry is the output bias
+
+    def narrowed(self, width: int) -> Self:
+        return changed(self, width=min(width, self.width))
 
     def _hidden(self, params: Array, x: Array) -> Array:
         rows = jnp.column_stack([x * self.sigma_w / self.dim**0.5, jnp.full(len(x), self.sigma_b)])

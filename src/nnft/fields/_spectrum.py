@@ -116,7 +116,7 @@ class Modes(Spectrum):
         self.k = _checks.inputs("frequencies", frequencies)
         self.k = arguments.points("frequencies", self.k, self.k.shape[1])
         self.dim = self.k.shape[1]
-        self.weights = _checks.array("weights", weights, high=1e100)
+        self.weights = _checks.array("weights", weights, high=1e100).copy()
         if self.weights.shape != (len(self.k),):
             raise InputError(f"`weights` must list {len(self.k)} numbers, one for each frequency.")
         if self.weights.min() < 0 or not self.weights.any():
@@ -128,8 +128,9 @@ class Modes(Spectrum):
         self.thresholds = ndtri(below / below[-1])
 
     def frequencies(self, normals: Array) -> tuple[Array, Array]:
-        chosen = jnp.searchsorted(self.thresholds, normals[0])
-        amplitude = jnp.sqrt(jnp.sum(self.weights)).astype(normals.dtype)
+        # Given a kept NumPy array itself, JAX remembers its precision, with and without x64.
+        chosen = jnp.searchsorted(jnp.asarray(self.thresholds, float), normals[0])
+        amplitude = jnp.sqrt(self.weights.sum()).astype(normals.dtype)
         return jnp.asarray(self.k.T, normals.dtype)[:, chosen], amplitude
 
     def kernel(self, r: np.ndarray) -> np.ndarray:

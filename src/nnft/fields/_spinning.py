@@ -43,6 +43,7 @@ class SpinningNode(Embedded):
     def inputs(self, x: ArrayLike, polarisations: ArrayLike) -> np.ndarray:
         """Rows (x, Re z, Im z), from points and polarisations of shape (P, dim)."""
         x = arguments.points("x", x, self.dim)
+        _checks.concrete("polarisations", polarisations)
         try:
             z = np.asarray(polarisations, complex)
         except (TypeError, ValueError):

@@ -186,7 +186,7 @@ def duality(radius: float, tau1: float, tau2: float, samples: int, seed: int) ->
         z, w = (sampling.stack(column) for column in zip(*runs, strict=True))
         exact = [fields.CompactBoson(math.exp(y), tau) for y in fine]
         line = Series("momenta and windings", fine, [b.partition_function() for b in exact])
-        curves(left, [line, Series("sampled windings", logs, z)], "Partition function", "ln R", "Z")
+        curves(left, [line, Series("sampled networks", logs, z)], "Partition function", "ln R", "Z")
         line = Series("exact", fine, [b.radius**2 * b.winding_variance() for b in exact])
         curves(
             right,
@@ -201,7 +201,12 @@ def duality(radius: float, tau1: float, tau2: float, samples: int, seed: int) ->
         f"T-duality between the radii {radius:.4g} and {1 / radius:.4g}",
         settings,
         rows,
-        ["The two radii are sampled independently, with α′ = 1. Nothing is relabelled."],
+        [
+            "The two radii draw their windings independently, with α′ = 1. Nothing is relabelled. "
+            "The oscillators' determinant comes from their sampled variances, and cancels in the "
+            "ratio. Analytic inputs: the zero mode's factor R, and the term in the area that "
+            "renormalises the determinant."
+        ],
         [
             Panels(
                 "Samples",

@@ -56,12 +56,13 @@ def lattice_phi4(
         free = fields.LatticeNet(shape, mass2).spectrum.kernel(points)
         lines.append(("without the interaction", theory.separations, free))
     solved = free is not None and coupling == 0
+    each = ", per component" if components > 1 else ""
     rows = [
         Row("⟨φ²⟩", run.phi2, components * free[0] if solved else None),  # type: ignore[index]
         Row("⟨φ⁴⟩", run.phi4),
-        Row("χ = ⟨(Σφ)²⟩/sites", run.chi, components / mass2 if solved else None),
+        Row("χ = ⟨(Σφ)²⟩/sites" + each, run.chi, 1 / mass2 if solved else None),
         Row("⟨|mean φ|⟩", run.magnetization),
-        Row("Binder cumulant", run.binder),
+        Row("Binder cumulant", run.binder, 0.0 if solved else None),
         Row("⟨φ ∂S/∂φ⟩", run.virial, 1.0),
     ]
     lattice = " × ".join(map(str, shape)) if len(shape) > 1 else f"{shape[0]}-site"
