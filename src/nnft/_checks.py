@@ -233,7 +233,7 @@ def format_bytes(size: float) -> str:
 def within_budget(what: str, size: float, memory: Memory, remedy: str) -> None:
     """Refuse working memory beyond the user's budget."""
     budget = memory_bytes(memory)
-    if budget < size <= _bytes_asked(memory):
+    if budget < min(size, _bytes_asked(memory)):  # raising `memory` would not help
         raise TooLargeError(
             f"{what} needs {format_bytes(size)}, but only {format_bytes(budget)} of this process's "
             f"{format_bytes(_resources.total_memory())} of memory is free for work. {remedy}."
