@@ -30,7 +30,7 @@ _FEWEST_WINDINGS = 1500
 _FEWEST_SECTORS = 2**11
 # The determinant is regulated to exp(−exponent): the usual one, and the least allowed.
 _USUAL_EXPONENT, _LEAST_EXPONENT = 12, 9
-_FEWEST_MODES, _OSCILLATORS_PER_SAMPLE, _FEWEST_OSCILLATOR_DRAWS = 8, 49, 2048
+_FEWEST_MODES, _OSCILLATORS_PER_SAMPLE, _FEWEST_OSCILLATOR_DRAWS = 8, 8, 8192
 
 
 class Sectors(NamedTuple):

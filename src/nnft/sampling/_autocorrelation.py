@@ -43,7 +43,10 @@ def chain_mean(history: ArrayLike, *, method: str = "given", seed: int | None = 
     return diagnosed_mean(history, method, seed).estimate
 
 
-def diagnosed_mean(history: ArrayLike, method: str, seed: int | None) -> ChainMean:
+def diagnosed_mean(
+    history: ArrayLike, method: str, seed: int | None, ranked: bool = True
+) -> ChainMean:
+    """Without the slower `ranked` tests, it can only tell that a run must go on."""
     # NumPy's sums follow the layout in memory, which must not reach the last digits.
     history = np.asarray(_checks.array("history", history), order="C")
     if history.ndim < 2 or history.shape[1] < MIN_STEPS or history[..., :1].size == 0:
@@ -63,10 +66,12 @@ def diagnosed_mean(history: ArrayLike, method: str, seed: int | None) -> ChainMe
     effective = diagnose(centred)[0]
     r_hat, ranked_effective = np.ones(len(size)), np.full(len(size), np.inf)
     varying, columns = np.flatnonzero(~constant), history.reshape(chains, steps, -1)
-    at_once = max(_NUMBERS_AT_ONCE // count, 1)
-    for start in range(0, len(varying), at_once):
-        chosen = varying[start : start + at_once]
-        r_hat[chosen], ranked_effective[chosen] = _rank_diagnostics(columns[..., chosen])
+    if ranked and len(varying):
+        scores = _normal_scores(2 * chains * (steps // 2))
+        at_once = max(_NUMBERS_AT_ONCE // count, 1)
+        for chosen in np.split(varying, range(at_once, len(varying), at_once)):
+            by_column = np.array([columns[..., column] for column in chosen])
+            r_hat[chosen], ranked_effective[chosen] = _rank_diagnostics(by_column, scores)
     needed = _FEWEST_PER_CHAIN * max(chains, _FEWEST_CHAINS)
     mixed = (r_hat <= LARGEST_R_HAT) & (ranked_effective >= needed)
     mixed &= constant | (effective >= FEWEST_EFFECTIVE)
@@ -97,26 +102,32 @@ def diagnosed_mean(history: ArrayLike, method: str, seed: int | None) -> ChainMe
     )
 
 
-def _rank_diagnostics(history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """R̂, and the smallest effective size of the bulk and the tails, for each column.
+def _normal_scores(count: int) -> np.ndarray:
+    """Φ⁻¹((rank − 3/8)/(count + 1/4)) for the ranks 1, 1½, 2, … count."""
+    lower = scipy.special.ndtri((np.arange(2, count + 2) / 2 - 3 / 8) / (count + 1 / 4))
+    return np.concatenate([lower, -lower[-2::-1]])
+
+
+def _rank_diagnostics(history: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """R̂, and the smallest effective size of the bulk and the tails, for (columns, chains, steps).
 
     Ranks see through heavy tails. Those of the distance from the median see chains that share a
     centre but not a spread, such as frozen ones.
     """
-    chains, steps, columns = history.shape
+    columns, chains, steps = history.shape
     half = steps // 2
-    by_column = np.moveaxis(history, 2, 0)
-    draws = np.concatenate([by_column[..., :half], by_column[..., -half:]], 2).reshape(columns, -1)
+    if steps % 2:
+        history = np.delete(history, half, 2)
+    draws = history.reshape(columns, -1)
     order = np.argsort(draws, axis=1)
     rising = np.take_along_axis(draws, order, 1)
     count = draws.shape[1]
-    scores = scipy.special.ndtri((np.arange(2, 2 * count + 1) / 2 - 3 / 8) / (count + 1 / 4))
     bulk, folded = np.empty((2, columns, count))
     for column, (places, values) in enumerate(zip(order, rising, strict=True)):
-        bulk[column, places] = scores[_twice_the_ranks(values)]
+        bulk[column, places] = _scored(values, scores)
         distances = np.abs(values - (values[count // 2 - 1] + values[count // 2]) / 2)
         outwards = np.argsort(distances, kind="stable")  # two runs, which it merges
-        folded[column, places[outwards]] = scores[_twice_the_ranks(distances[outwards])]
+        folded[column, places[outwards]] = _scored(distances[outwards], scores)
     tails = [draws <= rising[:, [int(share * (count - 1))]] for share in _TAIL_QUANTILES]
     sizes = [
         diagnose(np.moveaxis(series.reshape(columns, chains, -1), 0, 2))[0]
@@ -126,10 +137,10 @@ def _rank_diagnostics(history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.max(r_hats, 0), np.min(sizes, 0)
 
 
-def _twice_the_ranks(rising: np.ndarray) -> np.ndarray:
-    """For sorted values, counted from zero. Equal values share their mean rank."""
+def _scored(rising: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The normal scores of sorted values. Equal values share their mean rank."""
     edges = np.flatnonzero(np.concatenate([[True], rising[1:] != rising[:-1], [True]]))
-    return np.repeat(edges[:-1] + edges[1:] - 1, np.diff(edges))
+    return np.repeat(scores[edges[:-1] + edges[1:] - 1], np.diff(edges))
 
 
 def _r_hat(halves: np.ndarray) -> np.ndarray:

@@ -96,10 +96,13 @@ def run_chains(
             ends.append(warmup + done)
         moves, history = (join(kind, 1) for kind in zip(*parts, strict=True))
         parts = [(moves, history)]
-        means = {name: diagnosed_mean(h, chain.method, seed) for name, h in history.items()}
+        shortfall = 0.0
+        if rtol + atol:
+            main = diagnosed_mean(history[chain.primary], chain.method, seed, ranked=False).estimate
+            shortfall = np.max(main.error / (atol + rtol * abs(main.value)))
+        may_end = done >= limit or shortfall <= 1
+        means = {n: diagnosed_mean(h, chain.method, seed, may_end) for n, h in history.items()}
         estimates = {name: mean.estimate for name, mean in means.items()}
-        main = estimates[chain.primary]
-        shortfall = np.max(main.error / (atol + rtol * abs(main.value))) if rtol + atol else 0
         converged = all(np.all(estimate.reliable) for estimate in estimates.values())
         if done >= limit or (converged and shortfall <= 1):
             break
