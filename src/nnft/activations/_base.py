@@ -87,7 +87,12 @@ class Activation(eqx.Module):
         centres = jnp.asarray(marks.points, std.dtype) / std
         widths = jnp.broadcast_to(jnp.maximum(marks.scale / std, 1e-7), centres.shape)
         return line_rule(
-            centres, widths, nodes * marks.resolution, limit, centred=marks.points == (0.0,)
+            centres,
+            widths,
+            nodes * marks.resolution,
+            limit,
+            centred=marks.points == (0.0,),
+            halved=marks.crowded_at_both_ends,
         )
 
     def squares(self, std: Array) -> Array:

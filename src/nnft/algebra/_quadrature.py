@@ -30,6 +30,11 @@ class Landmarks(NamedTuple):
     resolution: int = 1
     """A multiplier on the number of nodes."""
 
+    @property
+    def crowded_at_both_ends(self) -> bool:
+        """Whether a panel between two points may hide a narrow bend at each of its ends."""
+        return len(self.points) > 1 and (self.smooth or self.scale < 1)
+
 
 def legendre_panels(edges: Array, nodes: int) -> tuple[Array, Array]:
     """Gauss–Legendre nodes and weights, shape (…, nodes), between edges of shape (…, 2)."""
@@ -49,11 +54,13 @@ def line_rule(
     limit: float,
     *,
     centred: bool = False,
+    halved: bool = False,
 ) -> tuple[Array, Array]:
     """Nodes and weights, shape (*batch, Q), for a standard normal variable within ±limit.
 
     Panels end at zero and at each centre. Each is uniform in asinh((u − centre)/width) for the
     feature nearest to it. `centred` promises that all centres are zero, which saves panels.
+    `halved` splits each panel, so that its two ends can crowd towards different features.
     """
     centres = jnp.clip(centres, -2 * limit, 2 * limit)
     widths = lax.stop_gradient(jnp.minimum(widths, 1e2))
@@ -61,7 +68,7 @@ def line_rule(
         edges = jnp.array([[-limit, 0], [0, limit]], centres.dtype)
         centre, width = jnp.zeros((), centres.dtype), widths.min(-1)[..., None, None]
     else:
-        edges, centre, width = _panels(centres, widths, limit)
+        edges, centre, width = _panels(centres, widths, limit, halved)
     t, weights = legendre_panels(jnp.arcsinh((edges - centre) / width), nodes)
     rising = jnp.exp(t) / 2
     falling = 0.25 / rising
@@ -70,7 +77,9 @@ def line_rule(
     return u.reshape(*u.shape[:-2], -1), weights.reshape(*u.shape[:-2], -1)
 
 
-def _panels(centres: Array, widths: Array, limit: float) -> tuple[Array, Array, Array]:
+def _panels(
+    centres: Array, widths: Array, limit: float, halved: bool
+) -> tuple[Array, Array, Array]:
     """Each panel's two edges, and the centre and width of the feature that it crowds towards."""
     inner, zero = jnp.clip(centres, -limit, limit), jnp.zeros_like(centres[..., :1])
     if centres.shape[-1] == 1:  # the usual case compiles much faster without the sort and search
@@ -78,6 +87,9 @@ def _panels(centres: Array, widths: Array, limit: float) -> tuple[Array, Array, 
         ends = jnp.concatenate([zero - limit, lower, upper, zero + limit], -1)
     else:
         ends = jnp.sort(jnp.concatenate([zero - limit, zero, inner, zero + limit], -1), axis=-1)
+    if halved:
+        ends = jnp.repeat(ends, 2, axis=-1)
+        ends = (ends[..., 1:] + ends[..., :-1]) / 2
     edges = jnp.stack([ends[..., :-1], ends[..., 1:]], -1)
     centres, widths = lax.stop_gradient(centres)[..., None, :], widths[..., None, :]
     if centres.shape[-1] > 1:
@@ -137,7 +149,10 @@ def _level_rule(
     centred = level == 0 and marks.points == (0.0,)
     nodes = (16 + 8 * centred) * (1 if marks.continuous else 2) if coarse else 40
     limit = 7.0 if coarse else 8.5
-    return line_rule(centres, widths, nodes * marks.resolution, limit, centred=centred)
+    halved = marks.crowded_at_both_ends and not coarse
+    return line_rule(
+        centres, widths, nodes * marks.resolution, limit, centred=centred, halved=halved
+    )
 
 
 def _smoothed(
