@@ -72,6 +72,19 @@ def test_narrow_bumps_are_found():
     assert (pulse, bump) == pytest.approx((2e-4 * density, (np.pi / 2e8) ** 0.5 * density), 1e-6)
 
 
+def test_several_kinks_at_nearly_parallel_inputs():
+    angle = 1e-3
+    x = 0.9 * 2**0.5 * np.array([[1, 0], [np.cos(angle), np.sin(angle)]])
+    found = kernels_of(lambda z: jnp.clip(z, -1, 1), x)
+
+    def both_inside(u):
+        ends = (np.array([-1, 1]) / 0.9 - np.cos(angle) * u) / np.sin(angle)
+        return 2 * stats.norm.pdf(u) * np.diff(special.ndtr(ends))[0]
+
+    expected = integrate.quad(both_inside, 0, 1 / 0.9, points=[1.1])[0] * 0.81 * np.cos(angle)
+    assert found.ntk[0, 1] - found.nngp[0, 1] == pytest.approx(expected, abs=3e-7)
+
+
 def test_a_fine_staircase_is_refused():
     with pytest.raises(InputError, match="more than 6 kinks"):
         nn.Custom(lambda z: jnp.clip(jnp.round(1e4 * z), -20, 20))

@@ -1,5 +1,7 @@
 """Nonlinearities: their Gaussian expectations and their critical values."""
 
+from nnft.activations._analytic import Analytic
+from nnft.activations._averages import Marked, own_averages, pair_averages
 from nnft.activations._base import Activation, ClosedForm
 from nnft.activations._builtin import (
     Abs,
@@ -39,7 +41,7 @@ from nnft.activations._families import (
 )
 from nnft.activations._jets import Jet, correlation_jet, derivative_series, pair_jets
 from nnft.activations._lookup import ActivationLike, by_name, get, labels, unique
-from nnft.activations._moments import Moments, moments, unresolved
+from nnft.activations._moments import Moments, inseparable, moments, unresolved
 from nnft.activations._pairs import PairMeans, pair_means
 from nnft.activations._quartets import WORST_ACCEPTED_ERROR, quartet_means
 from nnft.activations._units import Units
@@ -49,6 +51,7 @@ __all__ = [
     "Abs",
     "Activation",
     "ActivationLike",
+    "Analytic",
     "ClosedForm",
     "Cos",
     "CriticalInit",
@@ -62,6 +65,7 @@ __all__ = [
     "Jet",
     "LeakyRelu",
     "Linear",
+    "Marked",
     "Moments",
     "Monomial",
     "PairMeans",
@@ -86,8 +90,11 @@ __all__ = [
     "default_sigma_b",
     "derivative_series",
     "get",
+    "inseparable",
     "labels",
     "moments",
+    "own_averages",
+    "pair_averages",
     "pair_jets",
     "pair_means",
     "quartet_means",

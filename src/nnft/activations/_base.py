@@ -24,9 +24,11 @@ _PAIRS_AT_ONCE = 16
 _ROWS_AT_ONCE = 16
 
 
-def pair_root(std1: Array, std2: Array, c: Array) -> Array:
-    """The Cholesky factor of a pair's covariance."""
-    return jnp.array([[std1, 0 * std1], [std2 * c, std2 * safe_sqrt((1 - c) * (1 + c))]])
+def pair_root(std1: Array, std2: Array, c: Array, sine: Array | None = None) -> Array:
+    """The Cholesky factor of a pair's covariance. `sine` is as in `Activation.table`."""
+    plain = safe_sqrt((1 - c) * (1 + c))
+    sine = plain if sine is None else jnp.where(sine >= 0, sine, plain)
+    return jnp.array([[std1, 0 * std1], [std2 * c, std2 * sine]])
 
 
 class _Expansion(NamedTuple):
@@ -76,6 +78,11 @@ class Activation(eqx.Module):
         """The standard deviation of z beyond which the law of φ(z) no longer changes."""
         return float("inf")
 
+    @property
+    def angle_sensitive(self) -> bool:
+        """Whether φ is bounded, so that between large inputs even a tiny angle matters."""
+        return False
+
     def with_slope(self, z: Array) -> Array:
         """φ(z) and φ′(z), stacked. A jump has slope zero, as in backpropagation."""
         return jnp.stack(jax.jvp(self, (z,), (jnp.ones_like(z),)))
@@ -112,7 +119,12 @@ class Activation(eqx.Module):
 
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
         """⟨φ(z₁)φ(z₂)⟩ and ⟨φ′(z₁)φ′(z₂)⟩ for one centred Gaussian pair."""
-        root = pair_root(std1, std2, correlation(covariance, std1, std2))
+        return self._integrated(std1, std2, covariance)
+
+    def _integrated(
+        self, std1: Array, std2: Array, covariance: Array, sine: Array | None = None
+    ) -> tuple[Array, Array]:
+        root = pair_root(std1, std2, correlation(covariance, std1, std2), sine)
         value, slope = gaussian_product([self.with_slope] * 2, root, self.landmarks)
         return value, slope
 
@@ -156,8 +168,12 @@ class Activation(eqx.Module):
         expansion = jax.tree.map(lambda a: a.reshape(*a.shape[:-1], *variance.shape), flat)
         return expansion.squares, expansion
 
-    def table(self, covariance: Array, left: Any, right: Any) -> tuple[Array, Array]:
+    def table(
+        self, covariance: Array, left: Any, right: Any, sine: Array | None = None
+    ) -> tuple[Array, Array]:
         """`pair` for an array of covariances, given summaries that broadcast against it.
+
+        `sine` is √(1 − c²) where that is known better than c, and negative elsewhere.
 
         The Hermite series of φ′ gives ⟨φ′φ′⟩, and its integral over the covariance gives ⟨φφ⟩.
         Pairs for which the series is not within 1e-10 are integrated directly.
@@ -168,6 +184,7 @@ class Activation(eqx.Module):
         # Equal inputs must reproduce the variances exactly, or chaos amplifies the difference.
         eps = float(jnp.finfo(c.dtype).eps)
         equal = (c == 1) & (jnp.abs(left.std - right.std) <= 16 * eps * right.std)
+        equal &= True if sine is None else sine <= 0
         diagonal = (left.squares + right.squares) / 2
         tables = jnp.where(equal, diagonal, jnp.stack([value, slope]))
 
@@ -178,13 +195,15 @@ class Activation(eqx.Module):
         def integrate(tables: Array) -> Array:
             groups = -(-redo.size // _PAIRS_AT_ONCE)
             places = jnp.flatnonzero(redo, size=groups * _PAIRS_AT_ONCE, fill_value=redo.size)
-            pairs = jnp.stack(jnp.broadcast_arrays(left.std, right.std, covariance)).reshape(3, -1)
+            arguments = [left.std, right.std, covariance] + ([] if sine is None else [sine])
+            pairs = jnp.stack(jnp.broadcast_arrays(*arguments)).reshape(len(arguments), -1)
+            one = self.pair if sine is None else self._integrated
 
             @jax.checkpoint
             def group(places: Array) -> Array:
                 return lax.cond(
                     places[0] < redo.size,
-                    lambda: jnp.stack(jax.vmap(self.pair)(*pairs.take(places, 1, mode="clip"))),
+                    lambda: jnp.stack(jax.vmap(one)(*pairs.take(places, 1, mode="clip"))),
                     lambda: jnp.zeros((2, _PAIRS_AT_ONCE), c.dtype),
                 )
 
@@ -209,5 +228,7 @@ class ClosedForm(Activation):
         std = safe_sqrt(variance)
         return self.squares(std), std
 
-    def table(self, covariance: Array, left: Any, right: Any) -> tuple[Array, Array]:
+    def table(
+        self, covariance: Array, left: Any, right: Any, sine: Array | None = None
+    ) -> tuple[Array, Array]:
         return self.pair(left, right, covariance)

@@ -11,21 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from nnft import _checks
+from nnft.activations._analytic import Analytic, Pair
 from nnft.activations._base import Activation, ClosedForm
 from nnft.algebra import Landmarks, arccos, arcsin, correlation, safe_sqrt
 from nnft.sampling import cpu_barrier
 
 KINK_AT_ZERO = Landmarks(scale=math.inf, smooth=False)
-
-
-def snapped(std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-    """The covariance and √determinant, exact for parallel inputs.
-
-    Rounding on the diagonal would otherwise build up, or be amplified, layer after layer.
-    """
-    c = correlation(covariance, std1, std2)
-    covariance = jnp.where(jnp.abs(c) == 1, c * std1 * std2, covariance)
-    return covariance, std1 * std2 * safe_sqrt((1 - c) * (1 + c))
 
 
 class PiecewiseLinear(ClosedForm):
@@ -106,43 +97,58 @@ class Sign(ClosedForm):
     def landmarks(self) -> Landmarks:
         return KINK_AT_ZERO._replace(continuous=False)
 
+    @property
+    def angle_sensitive(self) -> bool:
+        return True
+
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        value = 2 / math.pi * arcsin(correlation(covariance, std1, std2))
-        return value, jnp.zeros_like(value)
+        return self.table(covariance, std1, std2)
+
+    def table(
+        self, covariance: Array, left: Any, right: Any, sine: Array | None = None
+    ) -> tuple[Array, Array]:
+        c = correlation(covariance, left, right)
+        angle = arcsin(c)
+        if sine is not None:
+            known = (sine >= 0) & (sine < 0.5)
+            angle = jnp.where(known, jnp.sign(c) * (math.pi / 2 - arcsin(sine)), angle)
+        return 2 / math.pi * angle, jnp.zeros_like(angle)
 
 
-class Erf(ClosedForm):
+class Erf(Analytic):
     """erf z, with ⟨φφ⟩ = (2/π)·arcsin(K₁₂/√((½+K₁₁)(½+K₂₂)))."""
 
     def __call__(self, z: Array) -> Array:
         return lax.erf(z)
 
-    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        covariance, area = snapped(std1, std2, covariance)
-        c = covariance * lax.rsqrt(0.5 + std1**2) * lax.rsqrt(0.5 + std2**2)
-        determinant = area**2 + 0.25 + (std1**2 + std2**2) / 2
-        return 2 / math.pi * arcsin(c), 2 / math.pi / jnp.sqrt(determinant)
+    @property
+    def angle_sensitive(self) -> bool:
+        return True
+
+    def formula(self, pair: Pair) -> tuple[Array, Array]:
+        c = pair.covariance * lax.rsqrt(0.5 + pair.variance1) * lax.rsqrt(0.5 + pair.variance2)
+        slope = pair.shrink / jnp.sqrt(pair.shifted_determinant(0.5))
+        return 2 / math.pi * arcsin(c), 2 / math.pi * slope
 
 
-class Gelu(ClosedForm):
+class Gelu(Analytic):
     """z·Φ(z), with the exact normal distribution function Φ."""
 
     def __call__(self, z: Array) -> Array:
         return jax.nn.gelu(z, approximate=False)
 
-    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        covariance, area = snapped(std1, std2, covariance)
-        inverse1, inverse2 = 1 / (1 + std1**2), 1 / (1 + std2**2)
-        shrink = jnp.sqrt(inverse1) * jnp.sqrt(inverse2)
-        determinant = area**2 + 1 + std1**2 + std2**2
-        orthant = 0.25 + arcsin(covariance * shrink) / (2 * math.pi)
+    def formula(self, pair: Pair) -> tuple[Array, Array]:
+        (inverse1, inverse2), shrink = pair.inverses, pair.shrink
+        c = pair.covariance * shrink
+        determinant = pair.shifted_determinant(1)  # det(1 + K)·shrink², which is 1 − c²
+        orthant = 0.25 + arcsin(c) / (2 * math.pi)
         density = 1 / (2 * math.pi * jnp.sqrt(determinant))
-        rest = (covariance * shrink) ** 2 + (std1 * std2 * shrink) ** 2 * determinant
-        slope = orthant + density * covariance * (inverse1 + inverse2 + 1 / determinant)
-        return covariance * orthant + density * rest, slope
+        rest = c * c * shrink + pair.variance1 * shrink * pair.variance2 * determinant
+        slope = orthant + density * c * (inverse1 + inverse2 + shrink * shrink / determinant)
+        return pair.covariance * orthant + density * rest, slope
 
 
-class _Sinusoid(ClosedForm):
+class _Sinusoid(Analytic):
     """cos(z − phase). Products of cosines are sums of cosines, whose averages are Gaussian."""
 
     quarter_turns: ClassVar[int]
@@ -158,13 +164,13 @@ class _Sinusoid(ClosedForm):
     def mean(self, std: Array) -> Array:
         return (1 - self.quarter_turns) * jnp.exp(-std * std / 2)
 
-    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        sign = jnp.where(covariance < 0, -1, 1)
-        parallel = jnp.abs(correlation(covariance, std1, std2)) == 1
-        size = jnp.where(parallel, std1 * std2, sign * covariance)
-        # The exponent is written so that it vanishes exactly for equal inputs of any size.
-        distance = (std1 - std2) ** 2 / 2 + jnp.where(parallel, 0, std1 * std2 - size)
-        larger = jnp.exp(-distance) / 2
+    @property
+    def angle_sensitive(self) -> bool:
+        return True
+
+    def formula(self, pair: Pair) -> tuple[Array, Array]:
+        sign = jnp.where(pair.covariance < 0, -1, 1)
+        size, larger = sign * pair.covariance, jnp.exp(-pair.gap / 2) / 2
         gap = larger * jnp.expm1(-2 * size)
         sines, cosines = -sign * gap, 2 * larger + gap
         return (sines, cosines) if self.quarter_turns else (cosines, sines)
@@ -213,12 +219,20 @@ class Tanh(Activation):
     def __call__(self, z: Array) -> Array:
         return jnp.tanh(z)
 
+    @property
+    def angle_sensitive(self) -> bool:
+        return True
+
 
 class Sigmoid(Activation):
     """1/(1 + e⁻ᶻ)."""
 
     def __call__(self, z: Array) -> Array:
         return jax.nn.sigmoid(z)
+
+    @property
+    def angle_sensitive(self) -> bool:
+        return True
 
 
 class Softplus(Activation):

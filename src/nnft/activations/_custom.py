@@ -51,6 +51,10 @@ class Custom(Activation):
         return getattr(self.function, "__name__", "custom").replace("<lambda>", "custom")
 
     @property
+    def angle_sensitive(self) -> bool:
+        return _is_bounded(self.function.now())
+
+    @property
     def resolution(self) -> int:
         return self._landmarks.resolution
 
@@ -76,6 +80,13 @@ def _survey(function: Snapshot) -> tuple[Landmarks, Landmarks]:
     if len(fine.points) > _MOST_KINKS + 1:
         raise _too_rough()
     return coarse, fine
+
+
+@lru_cache(maxsize=128)
+def _is_bounded(function: Snapshot) -> bool:
+    with jax.ensure_compile_time_eval(), jax.enable_x64():
+        sizes = np.abs(jax.jit(lambda z: function(z))(np.outer([1, 1e3, 1e7], NODES))).max(1)
+    return bool(sizes[2] <= 10 * sizes[:2].max())
 
 
 def _on_grid(evaluate: Evaluate) -> Landmarks:
@@ -141,5 +152,6 @@ def _finite(evaluate: Evaluate, z: np.ndarray) -> np.ndarray:
 def _too_rough() -> InputError:
     return InputError(
         f"The activation has more than {_MOST_KINKS} kinks, or oscillates too fast, for its "
-        "Gaussian averages to be integrated. To sample it without theory, write it as a subclass of nn.Layer."
+        "Gaussian averages to be integrated. To sample it without theory, write it as a subclass "
+        "of nn.Layer."
     )

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from nnft import _checks
+from nnft.activations._analytic import Analytic, Pair
 from nnft.activations._base import ClosedForm
-from nnft.activations._builtin import KINK_AT_ZERO, snapped
+from nnft.activations._builtin import KINK_AT_ZERO
 from nnft.algebra import Landmarks, arcsin, correlation, polynomial, safe_sqrt
 from nnft.errors import InputError
 
@@ -20,7 +21,7 @@ _HIGHEST_DEGREE = 16
 _NO_BENDS = Landmarks(scale=math.inf)
 
 
-class Exp(ClosedForm):
+class Exp(Analytic):
     """exp(rate·z), with ⟨φφ⟩ = exp(rate²(K₁₁ + K₂₂ + 2K₁₂)/2)."""
 
     rate: Any
@@ -38,13 +39,13 @@ class Exp(ClosedForm):
     def mean(self, std: Array) -> Array:
         return self.pair(std, 0 * std, 0 * std)[0]
 
-    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        square = jnp.asarray(self.rate, covariance.dtype) ** 2
-        value = jnp.exp(square * ((std1**2 + std2**2) / 2 + covariance))
+    def formula(self, pair: Pair) -> tuple[Array, Array]:
+        square = jnp.asarray(self.rate, pair.covariance.dtype) ** 2
+        value = jnp.exp(square * ((pair.variance1 + pair.variance2) / 2 + pair.covariance))
         return value, square * value
 
 
-class Gaussian(ClosedForm):
+class Gaussian(Analytic):
     """exp(−gamma·z²), with ⟨φφ⟩ = det(1 + 2·gamma·K)^(−1/2)."""
 
     gamma: Any
@@ -58,14 +59,17 @@ class Gaussian(ClosedForm):
     def mean(self, std: Array) -> Array:
         return self.pair(std, 0 * std, 0 * std)[0]
 
-    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        covariance, area = snapped(std1, std2, covariance)
-        twice = 2 * jnp.asarray(self.gamma, covariance.dtype)
-        value = 1 / jnp.sqrt(1 + twice * (std1**2 + std2**2) + (twice * area) ** 2)
-        return value, twice**2 * covariance * value**3
+    @property
+    def angle_sensitive(self) -> bool:
+        return True
+
+    def formula(self, pair: Pair) -> tuple[Array, Array]:
+        twice = 2 * jnp.asarray(self.gamma, pair.covariance.dtype)
+        value = pair.shrink * lax.rsqrt(pair.shifted_determinant(1, twice))
+        return value, twice**2 * (pair.covariance * value) * value**2
 
 
-class Gabor(ClosedForm):
+class Gabor(Analytic):
     """exp(−z²)·sin z. The envelope leaves a narrower Gaussian, over which the sines average."""
 
     def __call__(self, z: Array) -> Array:
@@ -74,20 +78,28 @@ class Gabor(ClosedForm):
     def mean(self, std: Array) -> Array:
         return jnp.zeros_like(std)
 
-    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        covariance, area = snapped(std1, std2, covariance)
-        trace = std1**2 + std2**2
+    @property
+    def angle_sensitive(self) -> bool:
+        return True
+
+    def formula(self, pair: Pair) -> tuple[Array, Array]:
+        shrink, trace = pair.shrink, pair.variance1 + pair.variance2
 
         def value(step: Array) -> Array:
-            determinant = area**2 - 2 * covariance * step
-            scale = 1 / (1 + 2 * trace + 4 * determinant)
-            envelope = jnp.sqrt(scale) * jnp.exp(-(trace / 2 + 2 * determinant) * scale)
-            return envelope * jnp.sinh((covariance + step) * scale)
+            """At the covariance K₁₂ + step/shrink."""
+            moved = pair._replace(
+                determinant=pair.determinant - 2 * pair.covariance * shrink * step
+            )
+            inverse = 1 / moved.shifted_determinant(1, 2)  # of det(1 + 2K), over shrink²
+            exponent = (trace * shrink * shrink / 2 + 2 * moved.determinant) * inverse
+            envelope = shrink * jnp.sqrt(inverse) * jnp.exp(-exponent)
+            return envelope * jnp.sinh((pair.covariance * shrink + step) * (shrink * inverse))
 
-        return jax.jvp(value, (jnp.zeros_like(area),), (jnp.ones_like(area),))  # Price's theorem
+        zero = jnp.zeros_like(pair.determinant)
+        return jax.jvp(value, (zero,), (zero + shrink,))  # Price's theorem
 
 
-class Rbf(ClosedForm):
+class Rbf(Analytic):
     """√2·sin(√(2·gamma)·z + π/4), whose kernel is exp(−gamma·(K₁₁ + K₂₂ − 2K₁₂))."""
 
     gamma: Any
@@ -107,15 +119,18 @@ class Rbf(ClosedForm):
     def mean(self, std: Array) -> Array:
         return self.pair(std, 0 * std, 0 * std)[0]
 
-    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
-        parallel = correlation(covariance, std1, std2) == 1
-        distance = (std1 - std2) ** 2 + 2 * jnp.where(parallel, 0, std1 * std2 - covariance)
+    @property
+    def angle_sensitive(self) -> bool:
+        return True
+
+    def formula(self, pair: Pair) -> tuple[Array, Array]:
+        distance = pair.gap - 4 * jnp.where(pair.covariance < 0, pair.covariance, 0)
         gamma = jnp.asarray(self.gamma, distance.dtype)
         value = jnp.exp(-gamma * distance)
         return value, 2 * gamma * value
 
 
-class Polynomial(ClosedForm):
+class Polynomial(Analytic):
     """Σ coefficients[n]·zⁿ, with ⟨φφ⟩ = Σ ⟨φ⁽ⁿ⁾⟩₁⟨φ⁽ⁿ⁾⟩₂·K₁₂ⁿ/n!."""
 
     coefficients: Any
@@ -132,22 +147,25 @@ class Polynomial(ClosedForm):
     def landmarks(self) -> Landmarks:
         return _NO_BENDS
 
-    def _taylor(self, std: Array, n: int) -> Array:
+    def _taylor(self, variance: Array, n: int) -> Array:
         """⟨φ⁽ⁿ⁾⟩/n!."""
         terms = [
-            jnp.asarray(c, std.dtype)
+            jnp.asarray(c, variance.dtype)
             * float(math.comb(n + 2 * m, n) * math.prod(range(1, 2 * m, 2)))
             for m, c in enumerate(self.coefficients[n::2])
         ]
-        return polynomial(terms, std * std)
+        return polynomial(terms, variance)
 
     def mean(self, std: Array) -> Array:
-        return self._taylor(std, 0)
+        return self._taylor(std * std, 0)
 
-    def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:
+    def formula(self, pair: Pair) -> tuple[Array, Array]:
+        variance1, variance2, covariance = pair[:3]
         value = slope = jnp.zeros_like(covariance)
         for n in reversed(range(len(self.coefficients))):
-            term = float(math.factorial(n)) * self._taylor(std1, n) * self._taylor(std2, n)
+            term = (
+                float(math.factorial(n)) * self._taylor(variance1, n) * self._taylor(variance2, n)
+            )
             value, slope = value * covariance + term, slope * covariance + value
         return value, slope
 

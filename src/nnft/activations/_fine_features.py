@@ -94,7 +94,7 @@ def _special_places(function: Callable[[Array], Array]) -> np.ndarray:
         found = [each for each in _switches(program, {0: z}) if jnp.shape(each) == z.shape]
         return jnp.sign(jnp.stack([z, *found]))
 
-    # The two edges of a narrow pulse share one cell of the grid, but surround a place that it finds.
+    # The two edges of a narrow pulse share one cell of the grid, but surround a place it finds.
     centres = _zeros(signs, [_GRID])
     places = _zeros(signs, [_GRID, *(centre * (1 + 1e-14 * _GRID) for centre in centres if centre)])
     return places[np.diff(places, prepend=-np.inf) > 1e-13 * np.abs(places)]
@@ -103,10 +103,10 @@ def _special_places(function: Callable[[Array], Array]) -> np.ndarray:
 def _zeros(signs: Callable[[Any], Array], grids: list[np.ndarray]) -> np.ndarray:
     brackets = []
     for grid in map(np.sort, grids):
-        for which, sign in enumerate(np.asarray(signs(grid))):
+        for row, sign in enumerate(np.asarray(signs(grid))):
             cells = np.flatnonzero(sign[1:] * sign[:-1] < 0)
             nearest = cells[np.argsort(np.abs(grid[cells]))[:_MOST_CROSSINGS]]
-            brackets += [(which, sign[cell], grid[cell], grid[cell + 1]) for cell in nearest]
+            brackets += [(row, sign[cell], grid[cell], grid[cell + 1]) for cell in nearest]
     which, at_low, low, high = map(np.array, zip(*brackets[: len(_GRID)], strict=True))
     for _ in range(56):
         middle = (low + high) / 2

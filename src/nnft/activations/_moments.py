@@ -49,6 +49,15 @@ def unresolved(activation: Activation, variance: float, where: str = "") -> Nume
     )
 
 
+def inseparable(activation: Activation, variance: float, where: str) -> NumericalError:
+    """The error to raise where rounding hides the angle between two large inputs."""
+    return NumericalError(
+        f"{where}: two inputs are parallel to within rounding, and at variance {variance:.3g} "
+        f"{activation.name} depends on the angle that is lost. Standardise the inputs, lower "
+        "sigma_w, or use float64."
+    )
+
+
 def _moments(activation: Activation, variance: Array) -> Array:
     squares = activation.squares(jnp.sqrt(variance))
     std = jnp.minimum(jnp.sqrt(variance), activation.settled_std)

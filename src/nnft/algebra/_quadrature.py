@@ -149,7 +149,10 @@ def _level_rule(
     centred = level == 0 and marks.points == (0.0,)
     nodes = (16 + 8 * centred) * (1 if marks.continuous else 2) if coarse else 40
     limit = 7.0 if coarse else 8.5
-    halved = marks.crowded_at_both_ends and not coarse
+    # Between nearly parallel inputs, the next variable leaves every kink a narrow bend.
+    blurred_kinks = len(points) > 1 and len(means) > 1
+    halved = (marks.crowded_at_both_ends or blurred_kinks) and not coarse
+    nodes = 28 if halved and not marks.crowded_at_both_ends else nodes
     return line_rule(
         centres, widths, nodes * marks.resolution, limit, centred=centred, halved=halved
     )

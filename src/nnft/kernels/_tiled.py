@@ -124,7 +124,8 @@ def by_layer(net: nn.Sequential, x: ArrayLike | Inputs) -> dict[int, np.ndarray]
 
 
 def _by_layer(net: nn.Sequential, inputs: Inputs, points: int) -> dict[int, np.ndarray]:
-    limit, law = net.infinite(nn.law_of(inputs, points)._replace(full=False))
+    law = nn.law_of(inputs, points)._replace(full=False, separating=net.needs_separation(inputs))
+    limit, law = net.infinite(law)
     if net.deterministic:
         return {}
     size = len(inputs) ** 2 * 8 * (law.working + len(net.layers))
@@ -142,6 +143,7 @@ def _job(
     x2 = _checks.same_columns("x2", x2, x1)
     rows, columns = nn.matched(rows, rows if x2 is None else nn.checked_inputs("x2", x2, dtype))
     law = nn.law_of(rows, len(rows) + len(columns) * (x2 is not None))
+    law = law._replace(separating=net.needs_separation(rows, columns))
     hardware = sampling.hardware()
     whole = min(4 * hardware.tile_numbers, _checks.memory_bytes(memory) / 400)
     limit, law = net.infinite(law._replace(most_entries=whole))
@@ -270,6 +272,8 @@ def _explain(job: _Job, inputs: Inputs) -> NumericalError:
         if not np.isfinite(nngp).all():
             layer, place = job.net.layers[index], job.net.describe(index)
             culprit, phi = f"{place}: the kernel", getattr(layer, "activation", None)
+            if phi is not None and phi.angle_sensitive and np.isfinite(np.diagonal(nngp)).all():
+                return activations.inseparable(phi, before, place)
             integrated = phi is not None and not isinstance(phi, activations.ClosedForm)
             if integrated and before < np.finfo(dtype).max ** 0.25:
                 return activations.unresolved(layer.activation, before, place)  # type: ignore[attr-defined]

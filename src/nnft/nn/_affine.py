@@ -136,4 +136,5 @@ class Affine(Layer):
         nngp = gradients = weight * seen.nngp + bias
         if self.parameterization == "standard":
             gradients = jnp.asarray(self.finite_fan_in, dtype) * seen.nngp + int(self.bias)
-        return seen.holding(nngp, gradients + weight * seen.ntk)
+        separation = seen.separation and seen.separation.after_affine(weight, bias)
+        return replaced(seen.holding(nngp, gradients + weight * seen.ntk), separation=separation)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,6 +14,7 @@ from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Edges, Inputs
 from nnft.nn._layer import Layer
 from nnft.nn._repeats import Run, by_layer, find_runs, fold
+from nnft.nn._separation import Separation
 from nnft.nn._steps import FEW_CHANNELS, Diagonal, Fixed, Overlap, Sliced, Step
 from nnft.nn._tile import Law, Own, Shape, Tile
 
@@ -20,6 +23,8 @@ class Limit(Step):
     """The layers of a `Sequential` at infinite width, as `plan` leaves them."""
 
     runs: list[Run]
+    separating: bool = eqx.field(static=True, default=False)
+    """Whether tiles carry a `Separation`."""
 
     @property
     def slides(self) -> bool:
@@ -39,7 +44,7 @@ class Limit(Step):
 
     def between(self, left: Any, right: Any) -> Tile:
         """The kernels between two sets of inputs, from their summaries."""
-        return self.kernel_map(_blank(left, right), left[1], right[1])
+        return self.kernel_map(self._blank(left, right), left[1], right[1])
 
     def by_layer(self, summary: Any) -> Array:
         """The NNGP, averaged over equal positions, after each layer from the first random one."""
@@ -49,7 +54,16 @@ class Limit(Step):
                 return None
             return tile.diagonal().nngp.reshape(*tile.same.shape, -1).mean(-1)
 
-        return by_layer(self._pass(_blank(summary, summary), summary[1], summary[1], observe)[1])
+        start = self._blank(summary, summary)
+        return by_layer(self._pass(start, summary[1], summary[1], observe)[1])
+
+    def _blank(self, left: Any, right: Any) -> Tile:
+        same = left[0][:, None] == right[0]
+        separation = None
+        if self.separating:
+            dtype = next(filter(eqx.is_inexact_array, jax.tree.leaves(left))).dtype
+            separation = Separation.unknown(same.shape, dtype)
+        return Tile(None, None, same, own=False, separation=separation)
 
     def _pass(
         self, tile: Tile, left: Any, right: Any, observe: Callable[[Layer, Tile], Any]
@@ -60,10 +74,6 @@ class Limit(Step):
 
         summaries = [tuple(zip(*both, strict=True)) for both in zip(left, right, strict=True)]
         return fold(step, tile, self.runs, summaries)
-
-
-def _blank(left: Any, right: Any) -> Tile:
-    return Tile(None, None, left[0][:, None] == right[0], own=False)
 
 
 def law_of(inputs: Inputs, points: int) -> Law:
@@ -127,7 +137,8 @@ def plan(layers: Sequence[Layer], law: Law, describe: Callable[[int], str]) -> t
     work = sum(stage.entries for stage in stages)
     stages = _sliced(stages, start)
     largest = max(law.largest, *(stage.entries for stage in stages))
-    return _limit(stages, _form(start, True)), law._replace(largest=largest, work=law.work + work)
+    limit = Limit(_limit(stages, _form(start, True)).runs, start.separating)
+    return limit, law._replace(largest=largest, work=law.work + work)
 
 
 def _form(law: Law, full: bool) -> Any:

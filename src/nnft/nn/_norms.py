@@ -31,7 +31,7 @@ class _Norm(ContextLayer):
         return jnp.where(real, values, 0).sum(axes, keepdims=True) / count
 
     def _inverse_std(self, variance: Array) -> Array:
-        total = jnp.maximum(variance, 0) + jnp.asarray(self.eps, variance.dtype)
+        total = jnp.where(variance < 0, 0, variance) + jnp.asarray(self.eps, variance.dtype)
         return lax.rsqrt(jnp.where(total == 0, 1, total))
 
     def forward(self, params: None, inputs: Inputs) -> Inputs:

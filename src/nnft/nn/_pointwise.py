@@ -11,10 +11,9 @@ from jaxtyping import PRNGKeyArray
 from nnft import activations
 from nnft._checks import scalar
 from nnft.activations import Activation, ActivationLike
-from nnft.algebra import safe_sqrt
 from nnft.errors import NoTheoryError
 from nnft.nn._layer import SAMPLE_INSTEAD, Layer
-from nnft.nn._settings import as_call
+from nnft.nn._settings import as_call, replaced
 from nnft.nn._tile import Law, Own, Shape, Tile
 
 
@@ -55,16 +54,18 @@ class Pointwise(Layer):
         return True
 
     def own_map(self, own: Own) -> tuple[Own, Any]:
-        variance, tile = own.variance, own.tile
-        squares, summary = self.activation.summarise(variance)
+        found = activations.own_averages(self.activation, own.variance, own.inputs.mask)
+        tile, (square, slope_square) = own.tile, found.squares
         if tile.full:
-            tile = self.kernel_map(tile, summary, summary)
+            tile = self.kernel_map(tile, found.summary, found.summary)
         else:
-            tile = tile.holding(squares[0][:, None], squares[1][:, None] * tile.ntk)
-        return own.after(tile, self.activation.mean(safe_sqrt(variance))), summary
+            tile = tile.holding(square[:, None], slope_square[:, None] * tile.ntk)
+        return own.after(tile, found.mean), found.summary
 
     def kernel_map(self, tile: Tile, left: Any, right: Any) -> Tile:
-        value, slope = self.activation.table(tile.nngp, *tile.spread(left, right))
+        value, slope = activations.pair_averages(
+            self.activation, tile.nngp, *tile.spread(left, right), tile.identical, tile.determinant
+        )
         return tile.holding(value, slope * tile.ntk)
 
 
@@ -105,9 +106,10 @@ class Scale(Layer):
 
     def kernel_map(self, tile: Tile, left: Any, right: Any) -> Tile:
         factor = jnp.asarray(self.factor, tile.nngp.dtype)
+        separation = tile.separation and tile.separation.after_affine(factor**2, 0)
         tile = tile.map(lambda kernel: factor**2 * kernel)
         if self.shift is None:
-            return tile
+            return replaced(tile, separation=separation)
         shift = jnp.asarray(self.shift, factor.dtype)
         means = jnp.add(*tile.spread(left, right))
         return tile.holding(tile.nngp + shift * (factor * means + shift), tile.ntk)
@@ -144,6 +146,5 @@ class Dropout(Layer):
         return Own(own.inputs, self.kernel_map(own.tile, None, None)), None
 
     def kernel_map(self, tile: Tile, left: None, right: None) -> Tile:
-        one_mask = tile.same[..., *[None] * (tile.nngp.ndim - 2)] & tile.equal_positions()
-        gain = jnp.where(one_mask, 1 / jnp.asarray(1 - self.rate, tile.nngp.dtype), 1)
+        gain = jnp.where(tile.identical, 1 / jnp.asarray(1 - self.rate, tile.nngp.dtype), 1)
         return tile.map(lambda kernel: gain * kernel)

@@ -14,7 +14,6 @@ from jaxtyping import PRNGKeyArray
 from nnft import activations
 from nnft._checks import scalar
 from nnft.activations import Activation, ActivationLike
-from nnft.algebra import safe_sqrt
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import ContextLayer, Layer, positions_of
 from nnft.nn._settings import replaced, size
@@ -155,12 +154,12 @@ class Recurrent(_Cell):
 
         def step(fed: Array, now: tuple[Array, Array | None]) -> tuple[Array, Array]:
             variance = now[0] + sigma_w**2 * fed
-            square = self.activation.squares(safe_sqrt(variance))[0]
+            square = activations.own_averages(self.activation, variance).squares[0]
             return square if now[1] is None else jnp.where(now[1], square, fed), variance
 
         driven = (sigma_u**2 * own.variance + sigma_b**2).T
         variance = lax.scan(step, 0 * driven[0], (driven, None if mask is None else mask.T))[1].T
-        summary = self.activation.summarise(variance)[1], mask
+        summary = activations.own_averages(self.activation, variance, mask).summary, mask
         return own.after(self.kernel_map(own.tile, summary, summary)), summary
 
     def kernel_map(self, tile: Tile, left: Any, right: Any) -> Tile:
@@ -168,16 +167,17 @@ class Recurrent(_Cell):
         sigma_w, sigma_u, sigma_b = self._sigmas(tile.nngp.dtype)
         driven = sigma_u**2 * tile.nngp + sigma_b**2
         rows, columns = tile.spread(left, right)
-        steps = jnp.stack([driven, driven + sigma_u**2 * tile.ntk]), rows, columns
+        identical = jnp.broadcast_to(tile.identical, driven.shape)
+        steps = (jnp.stack([driven, driven + sigma_u**2 * tile.ntk]), identical), rows, columns
         axis = -2 if tile.full else -1
         steps = jax.tree.map(lambda a: jnp.moveaxis(a, axis, 0), steps)
         columns = jax.tree.map(lambda a: a[0], steps[2])
 
         def step(fed: Array, now: Any) -> tuple[Array, Array]:
-            driven, (row, real), (column, other) = now[0], now[1], now[2] or columns
+            (driven, same), (row, real), (column, other) = now[0], now[1], now[2] or columns
             nngp = driven[0] + sigma_w**2 * fed[0]
             ntk = driven[1] + sigma_w**2 * (fed[0] + fed[1])
-            value, slope = self.activation.table(nngp, row, column)
+            value, slope = activations.pair_averages(self.activation, nngp, row, column, same)
             following = jnp.stack([value, slope * ntk])
             following = _from_previous(following, other) if tile.full else following
             return following if real is None else jnp.where(real, following, fed), jnp.stack(
@@ -185,7 +185,7 @@ class Recurrent(_Cell):
             )
 
         scanned = (*steps[:2], None if tile.full else steps[2])
-        kernels = lax.scan(step, jnp.zeros_like(steps[0][0]), scanned)[1]
+        kernels = lax.scan(step, jnp.zeros_like(steps[0][0][0]), scanned)[1]
         return tile.holding(*jnp.moveaxis(kernels, 0, axis))
 
 

@@ -19,9 +19,11 @@ from nnft.nn._dense import Dense
 from nnft.nn._inputs import Inputs, as_inputs, check_rows, checked_inputs, matched
 from nnft.nn._layer import Kernel, Layer
 from nnft.nn._limit import Limit, law_of, pair_needs, plan
+from nnft.nn._missing_derivatives import with_missing_derivatives
 from nnft.nn._pointwise import Pointwise
 from nnft.nn._repeated_rows import RepeatedRows
 from nnft.nn._repeats import by_layer, by_run, find_runs, fold, periods, unstacked
+from nnft.nn._separation import may_cancel
 from nnft.nn._settings import replaced, sizes
 from nnft.nn._tile import Law, Shape
 from nnft.sampling import Cost, Ensemble, notice_edits
@@ -265,16 +267,23 @@ class Sequential(Layer, Ensemble):
         inputs, and checks its result.
         """
         first, second = self._kernel_inputs(x1, x2)
-        limit, _ = self.infinite(law_of(first, len(first) + len(second) * (x2 is not None)))
-        left = limit.summarise(first)[1]
-        tile = limit.between(left, left if x2 is None else limit.summarise(second)[1])
-        return Kernel(tile.nngp, tile.ntk)
+        sets = (first,) if x2 is None else (first, second)
+        law = law_of(first, sum(map(len, sets)))
+        limit, _ = self.infinite(law._replace(separating=self.needs_separation(*sets)))
+        summaries = [limit.summarise(inputs)[1] for inputs in sets]
+        tile = limit.between(summaries[0], summaries[-1])
+        return with_missing_derivatives(Kernel(tile.nngp, tile.ntk), limit, sets)
 
     def kernel_diagonal(self, x: ArrayLike | Inputs) -> Kernel:
         """The diagonals of `kernel(x)`, shape (P,), without the rest."""
         inputs, _ = self._kernel_inputs(x, None)
         own = self.infinite(law_of(inputs, len(inputs)))[0].summarise(inputs)[0]
         return Kernel(own.nngp[:, 0], own.ntk[:, 0])
+
+    def needs_separation(self, *sets: Inputs) -> bool:
+        """Whether these inputs may be so large that their kernel cannot tell them apart."""
+        used = [layer.activation for layer in self.walk() if hasattr(layer, "activation")]
+        return may_cancel(used, self, [inputs.x for inputs in sets])
 
     def _kernel_inputs(self, x1: Any, x2: Any) -> tuple[Inputs, Inputs]:
         first = as_inputs(x1)

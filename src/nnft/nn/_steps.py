@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nnft.nn._layer import Layer
+from nnft.nn._separation import Separation
+from nnft.nn._settings import replaced
 from nnft.nn._tile import Own, Tile
 from nnft.sampling import cpu_barrier
 
@@ -53,7 +55,10 @@ class Overlap(Step):
             result = "".join(dict.fromkeys(f"i{j}p{q}"))
             flat = (x.reshape(len(x), -1, channels) for x in (left, right))
             overlap = jnp.einsum(f"ipc,{j}{q}c->{result}", *flat, precision="highest")
-        return tile.holding(overlap.reshape(zeros.shape) * (1 / channels), zeros)
+        tile = tile.holding(overlap.reshape(zeros.shape) * (1 / channels), zeros)
+        if tile.separation is None or positions:
+            return tile
+        return replaced(tile, separation=Separation.of(left, right, tile.nngp, tile.same))
 
 
 class Diagonal(Step):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnft.nn._inputs import Inputs
+from nnft.nn._separation import Separation
 from nnft.nn._settings import replaced
 from nnft.sampling import cpu_barrier
 
@@ -38,6 +39,8 @@ class Law(NamedTuple):
     """New weights have mixed the channels since the enclosing branch began."""
     full: bool = False
     """The layers to come need every pair of positions, not only equal ones."""
+    separating: bool = False
+    """The inputs may be so large that tiles need a `Separation`."""
     most_entries: float = math.inf
     """Beyond this many for one pair of inputs, kernels are taken in slices where they can be."""
     largest: int = 1
@@ -102,6 +105,21 @@ class Tile(eqx.Module):
     own: bool = eqx.field(static=True)
     full: bool = eqx.field(static=True, default=False)
     offset: Any = None
+    separation: Separation | None = None
+    """Kept by the layers that know how to. After any other it is unknown."""
+
+    @property
+    def determinant(self) -> Array | None:
+        """That of the `separation`, ready to broadcast against the kernels."""
+        return self.separation and self._over_positions(self.separation.determinant)
+
+    @property
+    def identical(self) -> Array:
+        """True where both sides are one row at one position."""
+        return self._over_positions(self.same) & self.equal_positions()
+
+    def _over_positions(self, by_pair: Array) -> Array:
+        return by_pair[..., *[None] * (self.nngp.ndim - 2)]
 
     @property
     def rank(self) -> int:
@@ -138,7 +156,8 @@ class Tile(eqx.Module):
 
     def holding(self, nngp: Array, ntk: Array, full: bool | None = None) -> "Tile":
         full = self.full if full is None else full
-        return replaced(self, nngp=nngp, ntk=ntk, full=full and nngp.ndim > 2)
+        unknown = self.separation and Separation.unknown(self.same.shape, nngp.dtype)
+        return replaced(self, nngp=nngp, ntk=ntk, full=full and nngp.ndim > 2, separation=unknown)
 
     def map(self, function: Callable[[Array], Array], full: bool | None = None) -> "Tile":
         return self.holding(function(self.nngp), function(self.ntk), full)
