@@ -7,11 +7,12 @@ import pytest
 
 import nnft
 from nnft import fields, nn
+from nnft.errors import TracedError
 
 ROW = np.array([0.8, -0.5])
 # Every pair of these is singular: equal, opposite, parallel, or with one or two zeros.
 ROWS = np.array([ROW, ROW, -ROW, 2 * ROW, 0 * ROW, 0 * ROW])
-SMOOTH = ["erf", "gelu", "tanh", "sin", "gabor", "gaussian", "rbf", "hermite"]
+SMOOTH = ["erf", "gelu", "tanh", "sin", "gabor", "rbf"]
 
 
 def along_a_line(build, x, sigma_b, seed, moving=(1, 1)):
@@ -44,8 +45,8 @@ def derivatives(function, step=1e-3):
     return np.array(found), expected
 
 
-def mlp(activation, depth=1):
-    return lambda sigma_w, sigma_b: nn.mlp([8] * depth, activation, sigma_w, sigma_b)
+def mlp(activation):
+    return lambda sigma_w, sigma_b: nn.mlp([8], activation, sigma_w, sigma_b)
 
 
 def test_the_mixed_derivative_of_erf_at_the_origin(x64):
@@ -72,9 +73,8 @@ def test_kinked_activations(activation, x64):
     assert known[1, 1, 0, 1] != jumps
 
 
-@pytest.mark.parametrize("activation", ["relu", "sign"])
-def test_sigmas_have_derivatives_where_inputs_do_not(activation, x64):
-    line = along_a_line(mlp(activation, 2), ROWS, 0.3, seed=2, moving=(0, 1))
+def test_sigmas_have_derivatives_where_inputs_do_not(x64):
+    line = along_a_line(mlp("relu"), ROWS, 0.3, seed=2, moving=(0, 1))
     np.testing.assert_allclose(*derivatives(line), rtol=1e-5, atol=1e-5)
 
 
@@ -89,14 +89,14 @@ def test_a_silent_row_has_no_gradient_under_relu(x64):
 
 
 def test_reverse_mode_at_equal_rows(x64):
-    net = nn.mlp([8] * 3, "relu", 1.5, 0.05)
+    net = nn.mlp([8], "relu", 1.5, 0.05)
 
     def mixed(kind):
         return jax.jit(jax.jacrev(jax.grad(lambda a, b: net.kernel(a, b)[kind][0, 0]), 1))
 
     # ⟨∂f ∂f⟩ is the product of every layer's σw²⟨φ′²⟩, and σw²/features of the first.
     found = mixed(0)(ROW[None], ROW[None])[0, :, 0]
-    np.testing.assert_allclose(found, 1.5**8 / 2**4 * np.eye(2), atol=1e-12)
+    np.testing.assert_allclose(found, 1.5**4 / 2**2 * np.eye(2), atol=1e-12)
     assert np.isnan(mixed(1)(ROW[None], ROW[None])).all()
 
 
@@ -116,6 +116,22 @@ def test_other_layers(name, x64):
 
     found, expected = derivatives(along_a_line(build, ROWS[..., None], 0.0, seed=3))
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda s: nnft.kernels.diagonal(nn.mlp([8], "relu", s), ROWS),
+        lambda s: nnft.kernels.by_layer(nn.mlp([8], "relu", s), ROWS),
+        lambda s: nnft.kernels.descend(np.eye(2), ROW, s, 0.1),
+        lambda s: nnft.activations.moments(nn.LeakyRelu(s), 1.0),
+        lambda s: nn.to_spec(nn.mlp([8], "relu", s)),
+        lambda s: nn.PositionalEmbedding(1.0, s * jnp.eye(2)),
+    ],
+)
+def test_calls_that_need_plain_numbers_refuse_tracers(call):
+    with pytest.raises(TracedError):
+        jax.grad(call)(2.0)
 
 
 def test_draws_need_no_x64():

@@ -56,7 +56,7 @@ def test_a_steep_smooth_step_equals_its_closed_form():
     np.testing.assert_allclose(kernels_of(lambda z: erf(1e4 * z), X), expected, rtol=1e-6)
 
 
-def test_a_steep_smooth_step_away_from_zero():
+def test_a_steep_smooth_step_away_from_zero(optimised):
     gram, found = X @ X.T / 2, kernels_of(lambda z: (1 + erf(1e4 * (z - 0.7))) / 2, X)
     for i, j in (0, 0), (0, 1):
         # The step is P(z + noise > 0.7), and its slope the density of that.
@@ -67,8 +67,8 @@ def test_a_steep_smooth_step_away_from_zero():
 
 def test_narrow_bumps_are_found():
     density = stats.norm.pdf(0.7)
-    pulse = kernels_of(lambda z: 1.0 * (abs(z - 0.7) < 1e-4), X).nngp[0, 0]
-    bump = kernels_of(lambda z: jnp.exp(-1e8 * (z - 0.7) ** 2), X).nngp[0, 0]
+    pulse = kernels_of(lambda z: 1.0 * (abs(z - 0.7) < 1e-4), X[:1]).nngp[0, 0]
+    bump = kernels_of(lambda z: jnp.exp(-1e8 * (z - 0.7) ** 2), X[:1]).nngp[0, 0]
     assert (pulse, bump) == pytest.approx((2e-4 * density, (np.pi / 2e8) ** 0.5 * density), 1e-6)
 
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnft import _checks
+
 
 def map_rows(
     function: Callable[..., Array], shared: Any, *arrays: np.ndarray, per_call: int = 128
@@ -19,6 +21,7 @@ def map_rows(
     `function` should be defined at module level, since its identity keys the compiled code.
     Each call allocates `per_call` results, so lower that if they are large.
     """
+    _checks.concrete("activation", shared)  # the results are NumPy arrays
     parts = []
     for start in range(0, len(arrays[0]), per_call):
         count = min(len(arrays[0]) - start, per_call)

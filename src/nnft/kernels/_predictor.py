@@ -122,7 +122,6 @@ class Predictor:
         taken to be small, so that only learning_rate·steps matters. `kind="nngp"` trains the last
         layer alone. `momentum` is that of `optax.sgd`.
         """
-        _checks.concrete("steps", steps, _PURE_CALLS)
         _checks.concrete("learning_rate", learning_rate, _PURE_CALLS)
         steps, discrete = checked_steps(steps), _checks.flag("discrete", discrete)
         momentum = _checks.real("momentum", momentum, 0, 1 - 1e-9)
@@ -278,6 +277,7 @@ def targets(y: ArrayLike) -> np.ndarray:
 
 def checked_steps(steps: Any) -> np.ndarray:
     """One or several training times, which may be infinite."""
+    _checks.concrete("steps", steps, _PURE_CALLS)
     listed = steps.tolist() if hasattr(steps, "tolist") else steps
     several = isinstance(listed, list | tuple | range) and len(listed) > 0
     times = [_checks.real("steps", n, 0, math.inf) for n in (listed if several else [listed])]

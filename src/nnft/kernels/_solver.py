@@ -12,8 +12,8 @@ from nnft.errors import InputError, NumericalError
 _EPS = float(np.finfo(float).eps)
 # The eigenvalues of a kernel of low rank end this far above rounding. Others fade into it.
 _RANK_GAP = 1e5
-# Beyond this ratio of diagonal entries, the usual eigensolver loses the smaller rows.
-_GRADED = 1e4
+# Beyond these multiples of a typical diagonal entry, the usual eigensolver loses the smaller rows.
+_TINY, _HUGE = 1e-8, 1e4
 
 
 def fit_tolerance(precision: float) -> float:
@@ -54,7 +54,9 @@ class Solver:
         diagonal = np.abs(np.diagonal(gram) + noise)
         positive = diagonal[diagonal > 0] if diagonal.any() else np.ones(1)
         self._typical = float(np.quantile(positive, 0.25))
-        self._graded = positive.max() > _GRADED * positive.min()
+        self._graded = (
+            positive.min() < _TINY * self._typical or positive.max() > _HUGE * self._typical
+        )
         diagonal = np.where(diagonal > 0, diagonal, self._typical)
         # Powers of two, so that scaling adds no rounding.
         self._scale = np.exp2(-np.round(np.log2(diagonal) / 2))

@@ -103,6 +103,7 @@ def diagonal(
     memory: Memory = DEFAULT_MEMORY,
 ) -> Kernel:
     """The diagonals of `kernel(net, x)`, shape (P,), without the rest."""
+    _checks.concrete("net or x", (net, x), "net.kernel_diagonal")
     job = _job(net, x, None, dtype, memory)
     size, count = job.blocks.size, len(job.inputs[0])
 
@@ -118,6 +119,7 @@ def by_layer(net: nn.Sequential, x: ArrayLike | Inputs) -> dict[int, np.ndarray]
 
     Where a layer has positions, it is the mean over equal ones.
     """
+    _checks.concrete("net", net)
     net, inputs = nn.as_network(net), nn.checked_inputs("x", x)
     net.check_shape("x", inputs.shape)
     return _by_layer(net, nn.matched(inputs, inputs)[0], len(inputs))

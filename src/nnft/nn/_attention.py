@@ -40,6 +40,7 @@ class PositionalEmbedding(Layer):
     def __init__(self, sigma: float | Array = 1.0, covariance: ArrayLike | None = None) -> None:
         self.sigma, self.covariance, self.root = scalar("sigma", sigma), None, None
         if covariance is not None:
+            _checks.concrete("covariance", covariance, "a fixed matrix, and vary `sigma`")
             matrix = numbers("covariance", covariance)
             square = matrix.ndim == 2 and matrix.size and matrix.shape == matrix.T.shape
             values, vectors = np.linalg.eigh(matrix if square else [[-1]])

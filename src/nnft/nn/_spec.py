@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnft import activations
+from nnft import _checks, activations
 from nnft.errors import InputError
 from nnft.nn._inputs import Edges
 from nnft.nn._layer import Layer
@@ -45,6 +45,7 @@ def from_spec(spec: Any) -> Sequential:
 
 def to_spec(net: Sequential) -> dict[str, Any]:
     """The data from which `from_spec` rebuilds `net`. `json.dumps` makes a spec file of it."""
+    _checks.concrete("net", net)
     names = {kind: name for name, kind in _kinds().items()}
 
     def write(part: Any) -> Any:
