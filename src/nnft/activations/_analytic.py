@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from nnft.activations._base import ClosedForm
 from nnft.algebra import correlation
+from nnft.sampling import cpu_barrier
 
 
 def change_of(value: Array) -> Array:
@@ -32,7 +33,8 @@ class Pair(NamedTuple):
 
         `sine` is √(1 − c²) where that is known better than c, and negative elsewhere.
         """
-        c, variance1, variance2 = correlation(covariance, std1, std2), std1 * std1, std2 * std2
+        c = cpu_barrier(correlation(covariance, std1, std2))  # worked out once for all its uses
+        variance1, variance2 = std1 * std1, std2 * std2
         covariance = jnp.where(jnp.abs(c) == 1, c * std1 * std2, covariance)
         square, versine = (1 - c) * (1 + c), 1 - jnp.abs(c)
         if sine is not None:
