@@ -25,6 +25,10 @@ class WorkerError(NnftError):
     """An executor's workers died, or lack what the job needs."""
 
 
+class InternalError(NnftError):
+    """nnft failed on input that is in order. The fault is ours, so please report it."""
+
+
 class TooLargeError(NnftError):
     """A job would not fit in memory. Nothing has been allocated."""
 

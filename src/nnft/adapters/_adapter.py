@@ -4,17 +4,23 @@ import abc
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from nnft import _checks
 from nnft.adapters._batch import Batch
-from nnft.adapters._tape import Tape
-from nnft.errors import InputError, NnftError
+from nnft.adapters._objective import Targets
+from nnft.adapters._tape import Tape, split_rows
+from nnft.errors import InputError, InternalError, NnftError
 
 Call = Callable[[Any, Any], Any]
 """`call(model, batch)` runs a model that needs more than `model(batch)`."""
+
+Loss = Callable[[Any, Any], Any]
+"""`loss(model, batch)` is the scalar that training lowers."""
 
 
 class Settings(NamedTuple):
@@ -24,14 +30,26 @@ class Settings(NamedTuple):
     seed: Any = 0
     """Of dropout masks, and of a Flax module without variables. JAX models also take a key."""
     call: Call | None = None
+    loss: Loss | None = None
 
     @classmethod
-    def of(cls, mode: str, call: Call | None, seed: int) -> "Settings":
+    def of(cls, mode: str, call: Call | None, seed: int, loss: Loss | None = None) -> "Settings":
         """From a user's arguments."""
         _checks.instance("call", call, Callable | None, "a function call(model, batch)")
-        return cls(
-            _checks.choice("mode", mode, ("train", "eval")) == "train", _checks.seed(seed), call
-        )
+        _checks.instance("loss", loss, Callable | None, "a function loss(model, batch)")
+        training = _checks.choice("mode", mode, ("train", "eval")) == "train"
+        return cls(training, _checks.seed(seed), call or loss, loss)
+
+
+class Backward(NamedTuple):
+    """One forward and backward pass by the framework alone, as in the first step of training."""
+
+    loss: float | None
+    """The user's or the model's own. Without either, a random direction stood in for it."""
+    gradients: dict[str, np.ndarray | None]
+    """For each parameter that is trained. None where the framework found no path."""
+    logits: np.ndarray | None
+    """The model's first output, unless a loss function hid it."""
 
 
 class Recording(abc.ABC):
@@ -42,14 +60,26 @@ class Recording(abc.ABC):
 
     @abc.abstractmethod
     def pull(self, end: int, cotangent: np.ndarray, starts: Sequence[int]) -> list[np.ndarray]:
-        """The gradients of cotangent·value(end) with respect to earlier values."""
+        """The gradients of cotangent·value(end) with respect to earlier values.
+
+        They are NaN where the framework kept no graph, as under `torch.no_grad`.
+        """
+
+    def follows(self, number: int) -> bool:
+        """Whether gradients can be taken at this value."""
+        return True
+
+    @abc.abstractmethod
+    def witness_gradient(self) -> np.ndarray:
+        """What `Adapter.backward` should give for the run's `witness`, from the recorded steps."""
 
 
 Visit = Callable[[int, Recording], float]
 """Called as each kept value is reached. The pass goes on with the value times the result."""
 
-LossGradient = Callable[[np.ndarray], np.ndarray]
-"""The gradient of a loss with respect to the model's first output."""
+Glances = Mapping[int, Callable[[np.ndarray], None]]
+"""Functions that are shown a value as it is reached. They must neither keep nor change it."""
+NO_GLANCES: Glances = MappingProxyType({})
 
 
 class Adapter(abc.ABC):
@@ -70,14 +100,25 @@ class Adapter(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def names(cls, model: Any, part: Any) -> list[str]:
-        """The names under which `model` holds the module `part`."""
+        """The names under which `model` holds `part`, a module or a parameter."""
 
     @property
     @abc.abstractmethod
     def tape(self) -> Tape: ...
 
     @abc.abstractmethod
-    def run(self, keep: Collection[int], visit: Visit | None = None) -> Recording: ...
+    def run(
+        self,
+        keep: Collection[int],
+        visit: Visit | None = None,
+        glances: Glances = NO_GLANCES,
+        witness: str | None = None,
+    ) -> Recording:
+        """One forward pass. `witness` names a parameter whose gradient the recording can give."""
+
+    @abc.abstractmethod
+    def backward(self, replaced: Mapping[str, np.ndarray] = {}, seed: int = 0) -> Backward:
+        """With some parameters replaced, and with `seed` added to that of the random masks."""
 
     @abc.abstractmethod
     def output(self) -> Any:
@@ -109,12 +150,25 @@ class Adapter(abc.ABC):
         """A copy of the model with these parameters replaced."""
 
     @abc.abstractmethod
-    def optimizer(self, name: str, rate: float) -> Any:
-        """The framework's "adam" or "sgd"."""
+    def optimizer(self, name: str, rate: float, momentum: bool = False) -> Any:
+        """The framework's "adam" or "sgd". The latter's momentum is 0.9, if it has any."""
 
     @abc.abstractmethod
-    def after_steps(self, optimizer: Any, loss_gradient: LossGradient, steps: int) -> Any:
-        """The model after training on the batch. This alone may change the model in place."""
+    def after_steps(
+        self, optimizer: Any, steps: int, targets: Targets | None = None
+    ) -> tuple[Any, np.ndarray]:
+        """The model after training on the batch, and the loss before each step.
+
+        The loss is that of `targets`, or else that of `backward`. This alone may change the model
+        in place.
+        """
+
+    @abc.abstractmethod
+    def pasted(self, rows: bool) -> str:
+        """Code that applies a dict `RECIPE`, of functions of NumPy arrays by name, to `model`.
+
+        With `rows`, it also handles names such as "kernel[3]".
+        """
 
     def with_model(self, model: Any) -> "Adapter":
         """For a result of `written` or `after_steps`: the same model, with other parameters."""
@@ -123,6 +177,17 @@ class Adapter(abc.ABC):
     def on(self, batch: Batch) -> "Adapter":
         """The same model on another batch."""
         return type(self)(self.model, batch, self.settings)
+
+    def parameter_rows(self, name: str) -> list[str]:
+        """The names by which the tape knows a parameter: itself, or the rows that a scan takes."""
+        return self._rows.get(name, [name])
+
+    @cached_property
+    def _rows(self) -> dict[str, list[str]]:
+        rows: dict[str, list[str]] = {}
+        for name in dict.fromkeys(name for op in self.tape.ops for name in op.sources):
+            rows.setdefault(split_rows(name)[0], []).append(name)
+        return rows
 
     def axes_of_batch_size(self, number: int) -> list[int]:
         """The axes as long as the batch or, failing that, a first axis that is a multiple."""
@@ -133,11 +198,28 @@ class Adapter(abc.ABC):
     def explaining_failure(self) -> AbstractContextManager[None]:
         """Turn an error in the user's model into one that says how it was called."""
         return explaining(
-            "The model",
+            "The model or its `loss`" if self.settings.loss else "The model",
             lambda: f" on a batch of shape {self.batch.map(lambda array: tuple(array.shape))}",
-            " A tuple is passed as arguments and a dict as keywords, so leave the labels out. For "
-            "anything else, give call=lambda model, batch: …",
+            ""
+            if self.settings.call
+            else " A tuple is passed as arguments and a dict as keywords, so leave the labels out, "
+            "or give loss=lambda model, batch: …. For anything else, give `call`.",
         )
+
+
+@contextmanager
+def our_fault(doing: str) -> Iterator[None]:
+    """For work on a model that is known to run, where an error cannot be the user's."""
+    try:
+        yield
+    except (NnftError, Warning, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InternalError(
+            f"nnft failed while {doing} ({type(error).__name__}: {cause}). The model itself runs, "
+            "so this is a fault in nnft. Please report it."
+        ) from error
 
 
 @contextmanager

@@ -60,6 +60,12 @@ class Batch:
         arrays = map(to_numpy, filter(is_array, jax.tree.leaves(self.data)))
         return any((array != array[:1]).any() for array in arrays)
 
+    @property
+    def first_floats(self) -> Any:
+        """The first array, if it holds floats: the inputs proper, and neither masks nor labels."""
+        first = next(filter(is_array, jax.tree.leaves(_in_order(self.data))))
+        return first if "float" in str(first.dtype) else None
+
     def check_below(self, limit: float) -> None:
         """Refuse inputs that would overflow before the model has done anything."""
         first = to_numpy(next(filter(is_array, jax.tree.leaves(_in_order(self.data)))))

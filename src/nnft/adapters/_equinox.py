@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from nnft.adapters._adapter import Call
 from nnft.adapters._batch import arguments, is_array
 from nnft.adapters._jax import JaxAdapter
 from nnft.errors import InputError
@@ -44,10 +45,10 @@ class EquinoxAdapter(JaxAdapter):
         # Running a model uses its state up, so every model gets a copy.
         return (module, *jax.tree.map(lambda leaf: leaf, state)) if state else module
 
-    def apply(self, parameters: Any, data: Any, key: jax.Array) -> Any:
+    def apply(self, parameters: Any, data: Any, key: jax.Array, call: Call | None) -> Any:
         model = eqx.nn.inference_mode(self.rebuilt(parameters), not self.settings.training)
-        if self.settings.call:
-            return self.settings.call(model, data)
+        if call:
+            return call(model, data)
         module, *state = model if isinstance(model, tuple) else (model,)
         size = self.batch.size  # `batch_axis` also traces the model on one input fewer
         rows, shared = eqx.partition(data, lambda x: is_array(x) and len(x) in (size, size - 1))
@@ -64,6 +65,11 @@ class EquinoxAdapter(JaxAdapter):
         keys = jax.random.split(key, len(jax.tree.leaves(rows)[0]))
         axis = next((norm.axis_name for norm in self._batch_norms), "batch")
         return jax.vmap(one, axis_name=axis)(rows, keys)
+
+    @property
+    def pasted_parts(self) -> dict[str, str]:
+        name = 'jax.tree_util.keystr(path, simple=True, separator=".")'
+        return {"name": name, "apply": "model = jax.tree.map_with_path(repaired, model)"}
 
     @cached_property
     def _batch_norms(self) -> list[eqx.nn.BatchNorm]:

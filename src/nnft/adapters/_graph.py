@@ -77,6 +77,10 @@ class Graph:
             ancestors.append(found)
         return ancestors
 
+    @property
+    def reuses_weights(self) -> bool:
+        return bool(self._reused)
+
     def feeds(self, earlier: int, later: int) -> bool:
         return bool(self.ancestors[later] >> earlier & 1)
 

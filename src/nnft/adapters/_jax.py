@@ -11,13 +11,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnft.adapters._adapter import Adapter, LossGradient, Recording, Visit
+from nnft.adapters._adapter import (
+    NO_GLANCES,
+    Adapter,
+    Backward,
+    Call,
+    Glances,
+    Recording,
+    Visit,
+    explaining,
+    our_fault,
+)
 from nnft.adapters._batch import Batch, arguments, is_array, to_numpy
-from nnft.adapters._jax_recording import JaxRecording
+from nnft.adapters._jax_recording import JaxRecording, objective_of
 from nnft.adapters._jaxpr import Unrolled
-from nnft.adapters._tape import Tape
+from nnft.adapters._objective import Targets, loss_among
+from nnft.adapters._tape import Tape, split_rows
 from nnft.algebra import Traced
 from nnft.errors import InputError
+
+_TRACES = ("_traced", "_shorter_shapes", "_plain")
 
 
 class JaxAdapter(Adapter):
@@ -33,7 +46,8 @@ class JaxAdapter(Adapter):
         """A new model with these parameters."""
 
     @abc.abstractmethod
-    def apply(self, parameters: Any, data: Any, key: jax.Array) -> Any: ...
+    def apply(self, parameters: Any, data: Any, key: jax.Array, call: Call | None) -> Any:
+        """The model's result, by `call` if there is one."""
 
     @property
     @abc.abstractmethod
@@ -77,8 +91,8 @@ class JaxAdapter(Adapter):
         key = self.key  # made outside the trace, because it is kept
 
         def function(parameters: Any, arrays: Any) -> Any:
-            result = self.apply(parameters, eqx.combine(arrays, rest), key)
-            return eqx.filter(result, eqx.is_array)
+            result = self.apply(parameters, eqx.combine(arrays, rest), key, self.settings.call)
+            return _loss_first(result)
 
         with self.explaining_failure():
             return Unrolled.of(function, self.parameters, arrays)
@@ -91,7 +105,8 @@ class JaxAdapter(Adapter):
         outputs = tuple(numbers[slot] for slot in program.results if slot in numbers)
         dropout = any(step.name == "random_bits" for step in program.steps)
         batch_norm = self.settings.training and self.has_batch_norm
-        return program, slots, Tape(ops, outputs, batch_norm, dropout)
+        frozen = program.stopped(list(self._named))
+        return program, slots, Tape(ops, outputs, batch_norm, dropout, frozen)
 
     @property
     def tape(self) -> Tape:
@@ -100,43 +115,74 @@ class JaxAdapter(Adapter):
     def with_model(self, model: Any) -> Adapter:
         other = super().with_model(model)
         # A trace does not depend on the parameters' values, and takes longer than a run.
-        vars(other).update(
-            {n: v for n, v in vars(self).items() if n in ("_traced", "_shorter_shapes")}
-        )
+        vars(other).update({n: v for n, v in vars(self).items() if n in _TRACES})
         return other
 
     def on(self, batch: Batch) -> Adapter:
         return type(self)(self.rebuilt(self.parameters), batch, self.settings)
 
-    def run(self, keep: Collection[int], visit: Visit | None = None) -> Recording:
+    def run(
+        self,
+        keep: Collection[int],
+        visit: Visit | None = None,
+        glances: Glances = NO_GLANCES,
+        witness: str | None = None,
+    ) -> Recording:
         program, slots, _ = self._traced
         given = jax.tree.leaves((self.parameters, eqx.filter(self._data(self.batch), is_array)))
         recording = JaxRecording(slots, program.constants | dict(enumerate(given)))
         kept = {slots[number]: number for number in keep}
+        shown = {slots[number]: glance for number, glance in glances.items()}
+        wanted = [*kept, *shown]
+        if witness is not None:
+            recording.watch(list(self._named).index(witness), program.results)
+            wanted += program.results
 
         def reached(outputs: Sequence[int]) -> None:
             for slot in filter(kept.__contains__, outputs):
                 recording.varying.add(slot)
                 if visit is not None and (factor := visit(kept[slot], recording)) != 1:
                     recording.scale(slot, factor)
+            for slot in filter(shown.__contains__, outputs):
+                shown[slot](recording.at_slot(slot))
 
         reached(program.arguments)
-        with self.explaining_failure():
-            for step in program.needed(kept):
+        with our_fault("running the model step by step"):
+            for step in program.needed(wanted):
                 recording.take(step, [program.types[slot] for slot in step.outputs])
                 reached(step.outputs)
         return recording
 
-    def first_output(self, parameters: Any, key: jax.Array) -> jax.Array:
+    @cached_property
+    def _plain(self) -> Traced:
+        """The model, or the user's loss, as a function of its parameters and a key."""
+        data, call = self._data(self.batch), self.settings.loss or self.settings.call
+
+        def function(parameters: Any, key: jax.Array) -> list[jax.Array]:
+            return _loss_first(self.apply(parameters, data, key, call))
+
         with self.explaining_failure():
-            result = self.apply(parameters, self._data(self.batch), key)
-        for leaf in jax.tree.leaves(result):
-            if eqx.is_inexact_array(leaf) and leaf.ndim:
-                return leaf
-        raise InputError("The model returns no floating-point array. Choose one with `call`.")
+            return Traced(function, self.parameters, self.key)
+
+    def backward(self, replaced: Mapping[str, np.ndarray] = {}, seed: int = 0) -> Backward:
+        key = jax.random.fold_in(self.key, seed) if seed else self.key
+        from_loss = self.settings.loss is not None
+        is_loss = loss_among(None, self._plain.result, from_loss) is not None
+        with self.explaining_failure():
+            (value, outputs), found = _value_and_gradient(self._plain, self._with(replaced), key)
+        leaves = dict(zip(self._named, jax.tree.leaves(found), strict=True))
+        gradients = {n: to_numpy(g) for n, g in leaves.items() if n not in self.tape.frozen}
+        logits = next((to_numpy(output) for output in outputs if output.ndim), None)
+        return Backward(
+            float(value) if is_loss else None, {**gradients}, None if from_loss else logits
+        )
 
     def output(self) -> Any:
-        return self.first_output(self.parameters, self.key)
+        with self.explaining_failure():
+            result = self.apply(
+                self.parameters, self._data(self.batch), self.key, self.settings.call
+            )
+        return _first_output(_loss_first(result))
 
     def batch_axis(self, number: int) -> int | None:
         axes = self.axes_of_batch_size(number)
@@ -168,13 +214,16 @@ class JaxAdapter(Adapter):
         return float(jnp.finfo(first).max)
 
     def read(self, name: str) -> np.ndarray:
-        name, rows = _split_rows(name)
+        name, rows = split_rows(name)
         return to_numpy(self._named[name])[rows]
 
     def written(self, parameters: Mapping[str, np.ndarray]) -> Any:
+        return self.rebuilt(self._with(parameters))
+
+    def _with(self, parameters: Mapping[str, np.ndarray]) -> Any:
         changed: dict[str, np.ndarray] = {}
         for full_name, array in parameters.items():
-            name, rows = _split_rows(full_name)
+            name, rows = split_rows(full_name)
             if name not in changed:
                 changed[name] = np.array(self.read(name))
             changed[name][rows] = array
@@ -184,24 +233,78 @@ class JaxAdapter(Adapter):
             else leaf
             for name, leaf in self._named.items()
         ]
-        return self.rebuilt(jax.tree.unflatten(jax.tree.structure(self.parameters), leaves))
+        return jax.tree.unflatten(jax.tree.structure(self.parameters), leaves)
 
-    def optimizer(self, name: str, rate: float) -> Any:
+    def optimizer(self, name: str, rate: float, momentum: bool = False) -> Any:
         import optax
 
-        return {"adam": optax.adam, "sgd": optax.sgd}[name](rate)
+        return optax.adam(rate) if name == "adam" else optax.sgd(rate, 0.9 if momentum else None)
 
-    def after_steps(self, optimizer: Any, loss_gradient: LossGradient, steps: int) -> Any:
+    def after_steps(
+        self, optimizer: Any, steps: int, targets: Targets | None = None
+    ) -> tuple[Any, np.ndarray]:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise InputError("For a JAX model, `optimizer` must return an optax transformation.")
-        parameters = self.parameters
-        state = _called(Traced(optimizer.init, parameters), parameters)
-        step = Traced(partial(_stepped, optimizer), parameters, state, parameters)
-        for _ in range(steps):
-            output, pullback = jax.vjp(partial(self.first_output, key=self.key), parameters)
-            (gradients,) = pullback(jnp.asarray(loss_gradient(to_numpy(output)), output.dtype))
-            parameters, state = _called(step, parameters, state, gradients)
-        return self.rebuilt(parameters)
+        parameters, losses = self.parameters, []
+        with explaining("The optimiser"):
+            state = _called(Traced(optimizer.init, parameters), parameters)
+            stepped = partial(_stepped, optimizer, self._plain, targets)
+            step = Traced(stepped, parameters, state, self.key)
+        for number in range(steps):
+            key = jax.random.fold_in(self.key, number)
+            parameters, state, loss = _called(step, parameters, state, key)
+            losses.append(loss)
+        return self.rebuilt(parameters), np.array(losses, float)
+
+    def pasted(self, rows: bool) -> str:
+        return _PASTED.format(rows=_PASTED_ROWS if rows else "", **self.pasted_parts)
+
+    @property
+    @abc.abstractmethod
+    def pasted_parts(self) -> dict[str, str]:
+        """For `pasted`: the `name` of a leaf at `path`, and the lines that `apply` the function."""
+
+
+_PASTED = """\
+import jax
+
+
+def repaired(path, leaf):
+    name = {name}{rows}
+    if name not in RECIPE:
+        return leaf
+    return jax.numpy.asarray(RECIPE[name](np.asarray(leaf, float)), leaf.dtype)
+
+
+{apply}"""
+_PASTED_ROWS = """
+    for key in RECIPE:  # rows of weights that are stacked for a scan
+        if key.startswith(name + "["):
+            row = tuple(int(index) for index in key[len(name) + 1 : -1].split("]["))
+            leaf = jax.numpy.asarray(leaf).at[row].set(RECIPE[key](np.asarray(leaf[row], float)))"""
+
+
+def _loss_first(result: Any) -> list[jax.Array]:
+    """A result's floating-point arrays, beginning with the one that it calls its loss."""
+    outputs = [leaf for leaf in jax.tree.leaves(result) if eqx.is_inexact_array(leaf)]
+    loss = loss_among(result, outputs, False)
+    return sorted(outputs, key=lambda output: output is not loss)
+
+
+def _first_output(outputs: list[jax.Array]) -> jax.Array:
+    for output in outputs:
+        if output.ndim:
+            return output
+    raise InputError("The model returns no floating-point array. Choose one with `call`.")
+
+
+@jax.jit
+def _value_and_gradient(function: Traced, parameters: Any, key: jax.Array) -> Any:
+    def objective(parameters: Any) -> tuple[jax.Array, list[jax.Array]]:
+        outputs = function(parameters, key)
+        return objective_of(outputs), outputs
+
+    return jax.value_and_grad(objective, has_aux=True)(parameters)
 
 
 @jax.jit
@@ -210,12 +313,21 @@ def _called(function: Traced, *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def _stepped(optimizer: Any, parameters: Any, state: Any, gradients: Any) -> tuple[Any, Any]:
-    updates, state = optimizer.update(gradients, state, parameters)
-    return jax.tree.map(lambda p, u: (p + u).astype(p.dtype), parameters, updates), state
+def _stepped(
+    optimizer: Any, model: Traced, targets: Targets | None, parameters: Any, state: Any, key: Any
+) -> tuple[Any, Any, jax.Array]:
+    import optax
 
+    def loss(parameters: Any) -> jax.Array:
+        outputs = model(parameters, key)
+        if targets is None:
+            return objective_of(outputs)
+        output = _first_output(outputs)
+        return targets.loss(output, partial(jnp.asarray, dtype=output.dtype), jax.nn.log_softmax)
 
-def _split_rows(name: str) -> tuple[str, tuple[int, ...]]:
-    """ "kernel[3]" is row 3 of weights that are stacked for a scan."""
-    name, *rows = name.split("[")
-    return name, tuple(int(row.rstrip("]")) for row in rows)
+    value, gradients = jax.value_and_grad(loss)(parameters)
+    # Line searches, Polyak's step and schedules that watch the loss ask for these.
+    extras = {"value": value, "grad": gradients, "value_fn": loss}
+    update = optax.with_extra_args_support(optimizer).update
+    updates, state = update(gradients, state, parameters, **extras)
+    return optax.apply_updates(parameters, updates), state, value

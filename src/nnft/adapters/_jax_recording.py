@@ -10,6 +10,7 @@ import numpy as np
 
 from nnft.adapters._adapter import Recording
 from nnft.adapters._batch import to_numpy
+from nnft.adapters._objective import loss_among, random_direction
 from nnft.algebra import Step
 
 
@@ -38,6 +39,16 @@ _compiled_call = jax.jit(lambda pullback, incoming: pullback(incoming))
 @cache
 def _is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
+
+
+def objective_of(outputs: list[jax.Array]) -> jax.Array:
+    """The loss, which comes first if there is one, or else a random direction of the outputs."""
+    if (loss := loss_among(None, outputs, False)) is not None:
+        return loss.reshape(())
+    return random_direction(outputs, lambda signs, like: jnp.asarray(signs, like.dtype))
+
+
+_objective_gradient = jax.jit(jax.grad(objective_of))
 
 
 class JaxRecording(Recording):
@@ -69,11 +80,29 @@ class JaxRecording(Recording):
         self._pullbacks.append(([slot], [slot], lambda incoming: [incoming[0] * factor]))
 
     def value(self, number: int) -> np.ndarray:
-        return to_numpy(self._values[self._slots[number]])
+        return self.at_slot(self._slots[number])
+
+    def at_slot(self, slot: int) -> np.ndarray:
+        return to_numpy(self._values[slot])
+
+    def watch(self, parameter: int, results: Sequence[int]) -> None:
+        """Follow this parameter too, for `witness_gradient`."""
+        self.varying.add(parameter)
+        self._witness = parameter, results
+
+    def witness_gradient(self) -> np.ndarray:
+        parameter, results = self._witness
+        pending: dict[int, Any] = {}
+        cotangents = _objective_gradient([self._values[slot] for slot in results])
+        for slot, cotangent in zip(results, cotangents, strict=True):
+            pending[slot] = pending.get(slot, 0) + cotangent
+        return self._pulled(pending, [parameter])[0]
 
     def pull(self, end: int, cotangent: np.ndarray, starts: Sequence[int]) -> list[np.ndarray]:
         last, wanted = self._slots[end], [self._slots[start] for start in starts]
-        pending = {last: cotangent.astype(self._values[last].dtype)}
+        return self._pulled({last: cotangent.astype(self._values[last].dtype)}, wanted)
+
+    def _pulled(self, pending: dict[int, Any], wanted: list[int]) -> list[np.ndarray]:
         found: dict[int, Any] = {}
         for inputs, outputs, pullback in reversed(self._pullbacks):
             if outputs[-1] <= min(wanted):
@@ -90,6 +119,6 @@ class JaxRecording(Recording):
             found = {slot: found[slot] for slot in wanted if slot in found}
         found = pending | found
         return [
-            to_numpy(found[slot]) if slot in found else np.zeros_like(self.value(start))
-            for start, slot in zip(starts, wanted, strict=True)
+            to_numpy(found[slot]) if slot in found else np.zeros_like(self.at_slot(slot))
+            for slot in wanted
         ]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nnft.adapters._tape import Convolution, Kind, Op, Origin, Weight
+from nnft.adapters._tape import Convolution, Kind, Op, Origin, Weight, opaque, sources_of
 from nnft.algebra import Program, Step, scan_parts
 
 _CASTS = {"convert_element_type", "copy", "name", "sharding_constraint"}
@@ -44,6 +44,16 @@ class Unrolled(Program):
         columns = zip(zip(*rows[::order], strict=True), types[len(carry) :], strict=True)
         return carry + [self.append("stack", _stack, {}, each, [kind])[0] for each, kind in columns]
 
+    def stopped(self, names: Sequence[str]) -> frozenset[str]:
+        """The parameters that are only read through `stop_gradient`, which is how JAX freezes."""
+        readers: dict[int, set[str]] = {}
+        for step in self.steps:
+            for slot in step.inputs:
+                readers.setdefault(slot, set()).add(step.name)
+        return frozenset(
+            n for slot, n in enumerate(names) if readers.get(slot) == {"stop_gradient"}
+        )
+
     def describe(self, names: Sequence[str]) -> tuple[list[Op], list[int]]:
         """The tape, and the slot of each of its values. `names` are those of the parameters."""
         ops: list[Op] = []
@@ -56,7 +66,7 @@ class Unrolled(Program):
 
         for slot, name in enumerate(names):
             shape = self.types[slot].shape
-            origins[slot] = Origin(name, shape, tuple(range(len(shape))))
+            origins[slot] = Origin(name, shape, tuple(range(len(shape))), (name,))
         for slot in self.arguments[len(names) :]:
             ops.append(plain("input", "input", (), slot))
         for step in self.steps:
@@ -99,24 +109,26 @@ def _stack(*rows: jax.Array) -> list[jax.Array]:
 
 
 def _derived(step: Step, used: list[Origin]) -> Origin:
-    origin = max(used, key=lambda origin: len(origin.shape))
+    origin = max(used, key=lambda origin: len(origin.shape))._replace(sources=sources_of(used))
     if origin.axes is None or step.name in _CASTS:
         return origin
     if step.name == "transpose":
         return origin._replace(axes=tuple(origin.axes[a] for a in step.settings["permutation"]))
     if step.name == "row" and origin.axes == tuple(range(len(origin.shape))):
         name = f"{origin.name}[{step.settings['index']}]"
-        return Origin(name, origin.shape[1:], origin.axes[:-1])
+        return Origin(name, origin.shape[1:], origin.axes[:-1], (name,))
     return origin._replace(axes=None)
 
 
 def _classify(op: Op, step: Step, used: list[Origin], parameter_first: bool) -> Op:
-    op = op._replace(parameters=tuple(origin.name for origin in used))
+    op = op._replace(parameters=tuple(origin.name for origin in used), sources=sources_of(used))
     if not used:
         if step.name in ("add", "add_any") and len(op.inputs) == 2:
             return op._replace(kind="add")
         root = step.name in ("sqrt", "rsqrt")
         return op._replace(kind="root" if root else "move" if step.name in _MOVES else "other")
+    if step.nested:
+        return opaque(op, used)
     if step.name == "dot_general":
         return _dense(op, step, used[0], parameter_first)
     if step.name == "conv_general_dilated":

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax.core import FrozenDict
 
+from nnft.adapters._adapter import Call
 from nnft.adapters._batch import arguments, to_numpy
 from nnft.adapters._jax import JaxAdapter
 from nnft.errors import InputError
@@ -37,11 +38,11 @@ class LinenAdapter(JaxAdapter):
     def initial(self, key: jax.Array) -> Any:
         data = self.batch.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(to_numpy(x)))
         with self.explaining_failure():
-            return self.model.init(key, data, method=self._method)
+            return self.model.init(key, data, method=partial(self._method, self.settings.call))
 
-    def _method(self, module: Any, data: Any) -> Any:
-        if self.settings.call:
-            return self.settings.call(module, data)
+    def _method(self, call: Call | None, module: Any, data: Any) -> Any:
+        if call:
+            return call(module, data)
         return module(*arguments(data)[0], **self.mode_keywords(module.__call__, data))
 
     @property
@@ -60,14 +61,23 @@ class LinenAdapter(JaxAdapter):
             return module.bind(variables)
         return module, FrozenDict(variables) if isinstance(old, FrozenDict) else variables
 
-    def apply(self, parameters: Any, data: Any, key: jax.Array) -> Any:
+    def apply(self, parameters: Any, data: Any, key: jax.Array, call: Call | None) -> Any:
         module, variables = self._parts
         modes = {"train", "training", "is_training"} & {f.name for f in dataclasses.fields(module)}
         module = module.clone(**dict.fromkeys(modes, self.settings.training))
         state = [name for name in variables if name != "params"]
         variables = {**variables, "params": parameters}
         # A stream that is not given, such as "dropout", falls back on "params".
-        return module.apply(variables, data, method=self._method, rngs=key, mutable=state)[0]
+        method = partial(self._method, call)
+        return module.apply(variables, data, method=method, rngs=key, mutable=state)[0]
+
+    @property
+    def pasted_parts(self) -> dict[str, str]:
+        mapped = 'jax.tree.map_with_path(repaired, variables["params"])'
+        return {
+            "name": 'jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")',
+            "apply": f'variables = {{**variables, "params": {mapped}}}',
+        }
 
     @property
     def has_batch_norm(self) -> bool:

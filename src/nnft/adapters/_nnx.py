@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from nnft.adapters._adapter import Call
 from nnft.adapters._batch import arguments
 from nnft.adapters._jax import JaxAdapter
 
@@ -33,15 +34,23 @@ class NnxAdapter(JaxAdapter):
         graph, _, rest = self._parts
         return nnx.merge(graph, _snapshot(parameters), _snapshot(rest))
 
-    def apply(self, parameters: Any, data: Any, key: jax.Array) -> Any:
+    def apply(self, parameters: Any, data: Any, key: jax.Array, call: Call | None) -> Any:
         model = self.rebuilt(parameters)
         model.train() if self.settings.training else model.eval()
         for index, (_, node) in enumerate(nnx.iter_graph(model)):
             if isinstance(node, nnx.RngKey) and node.shape == ():
                 node.set_value(jax.random.fold_in(key, index))
-        if self.settings.call:
-            return self.settings.call(model, data)
+        if call:
+            return call(model, data)
         return model(*arguments(data)[0], **self.mode_keywords(model.__call__, data))
+
+    @property
+    def pasted_parts(self) -> dict[str, str]:
+        return {
+            "name": 'jax.tree_util.keystr(path[:-1], simple=True, separator=".")',
+            "apply": "from flax import nnx\n\n"
+            "nnx.update(model, jax.tree.map_with_path(repaired, nnx.state(model, nnx.Param)))",
+        }
 
     @property
     def has_batch_norm(self) -> bool:

@@ -63,7 +63,7 @@ def built(make: Callable[..., Any], seed: Any, *args: Any) -> Any:
     keywords = {"seed": seed % 2**32} if source else {}
     if "torch" not in sys.modules or not isinstance(seed, int):
         return make(*args, **keywords)
-    with import_module("nnft.adapters._torch").seeded(seed):
+    with import_module("nnft.adapters._torch_state").seeded(seed):
         return make(*args, **keywords)
 
 

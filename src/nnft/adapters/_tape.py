@@ -1,10 +1,8 @@
 """What a model did on one batch, in words that no framework owns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
-
-import numpy as np
 
 Kind = Literal[
     "input",  # an array of the batch
@@ -40,11 +38,6 @@ class Weight(NamedTuple):
         rows, columns, taps = (math.prod(self.shape[a] for a in axes) for axes in groups)
         return rows, columns, taps
 
-    def stored(self, array: np.ndarray) -> np.ndarray:
-        """An array of shape `sizes`, rearranged as the model stores this weight."""
-        order = self.outputs + self.inputs + self.taps
-        return array.reshape([self.shape[a] for a in order]).transpose(np.argsort(order))
-
 
 class Origin(NamedTuple):
     """The parameter behind a value that does not depend on the batch."""
@@ -53,11 +46,17 @@ class Origin(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[int, ...] | None
     """The parameter's axis for each of the value's, if it is only transposed or cast."""
+    sources: tuple[str, ...]
+    """Every parameter that the value depends on, as both factors of a weight normalisation."""
 
     @property
     def is_vector(self) -> bool:
         """Whether it can be a bias or a gain, unlike a table of positions."""
         return sum(length > 1 for length in self.shape) <= 1
+
+
+def sources_of(origins: Iterable[Origin]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for origin in origins for name in origin.sources))
 
 
 class Convolution(NamedTuple):
@@ -83,6 +82,12 @@ class Op(NamedTuple):
     gain: str | None = None
     bias: str | None = None
     convolution: Convolution | None = None
+    sources: tuple[str, ...] = ()
+    """`parameters`, and any others from which the arrays that it reads were calculated."""
+    opaque: bool = False
+    """Whether it stands for many operations that cannot be listed, as in TorchScript."""
+    scale: float | None = None
+    """The factor on the scores of fused attention, if that is not 1/√(head size)."""
 
     @property
     def size(self) -> int:
@@ -98,3 +103,17 @@ class Tape(NamedTuple):
     """Whether some layer normalises over the batch."""
     dropout: bool
     """Whether some layer draws random masks."""
+    frozen: frozenset[str] = frozenset()
+    """The parameters that the model itself keeps from being trained."""
+
+
+def opaque(op: Op, origins: Iterable[Origin]) -> Op:
+    """An operation whose inside is unknown. If it has matrices, it counts as one weight layer."""
+    weights = tuple(Weight(origin.name, origin.shape) for origin in origins if not origin.is_vector)
+    return op._replace(kind="matrix" if weights else "other", weights=weights, opaque=True)
+
+
+def split_rows(name: str) -> tuple[str, tuple[int, ...]]:
+    """A name such as "kernel[3]" is row 3 of weights that are stacked for a scan."""
+    name, *rows = name.split("[")
+    return name, tuple(int(row.rstrip("]")) for row in rows)

@@ -1,10 +1,8 @@
 """PyTorch models."""
 
 import copy
-import random
-import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,39 +11,29 @@ import torch
 from torch.autograd.graph import disable_saved_tensors_hooks, get_gradient_edge
 
 from nnft import _checks
-from nnft.adapters._adapter import Adapter, LossGradient, Recording, Settings, Visit
+from nnft.adapters._adapter import (
+    NO_GLANCES,
+    Adapter,
+    Backward,
+    Glances,
+    Recording,
+    Settings,
+    Visit,
+    our_fault,
+)
 from nnft.adapters._batch import Batch, arguments, to_numpy
+from nnft.adapters._objective import Targets, loss_among, random_direction
 from nnft.adapters._tape import Tape
+from nnft.adapters._torch_state import borrowed, seeded, without_recomputation
 from nnft.adapters._torch_tape import Watcher, tensors
 from nnft.errors import InputError
 
-_GLOBAL_GENERATORS = threading.RLock()
-_NO_GRAPH = (
-    "A block runs under gradient checkpointing, torch.no_grad or a custom autograd function, where "
-    "its gradients cannot be followed. Turn that off for the check, or choose other `blocks`."
-)
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators of PyTorch, NumPy and Python, and put them back afterwards."""
-    if device is None and torch.cuda.is_initialized():
-        device = torch.device("cuda")
-    devices = [] if device is None or device.type == "cpu" else [device]
-    kind = devices[0].type if devices else "cpu"
-    with _GLOBAL_GENERATORS, torch.random.fork_rng(devices, device_type=kind):
-        states = random.getstate(), np.random.get_state()  # noqa: NPY002
-        try:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)  # noqa: NPY002
-            torch.default_generator.manual_seed(seed)
-            for used in devices:
-                state = torch.Generator(used).manual_seed(seed).get_state()
-                torch.get_device_module(kind).set_rng_state(state, used)
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])  # noqa: NPY002
+_CHECKPOINTS = "The model uses activation checkpointing."
+_PASTED = """\
+with torch.no_grad():
+    for name, parameter in getattr(model, "_orig_mod", model).named_parameters():
+        if name in RECIPE:
+            parameter.copy_(torch.tensor(RECIPE[name](parameter.double().cpu().numpy())))"""
 
 
 class TorchAdapter(Adapter):
@@ -62,6 +50,7 @@ class TorchAdapter(Adapter):
             )
         floats = (p for p in self._parameters.values() if p.is_floating_point())
         self._like = next(floats, torch.empty(0))
+        self._checkpoints = False
 
     @classmethod
     def pretrained(cls, model: Any) -> bool:
@@ -70,50 +59,64 @@ class TorchAdapter(Adapter):
 
     @classmethod
     def names(cls, model: Any, part: Any) -> list[str]:
-        return [name for name, module in _uncompiled(model).named_modules() if module is part]
+        parts = *_uncompiled(model).named_modules(), *_uncompiled(model).named_parameters()
+        return [name for name, candidate in parts if candidate is part]
 
     @cached_property
     def tape(self) -> Tape:
-        watcher = Watcher(self._parameters)
-        with torch.no_grad(), self.explaining_failure():
-            numbers = [watcher.number(tensor) for tensor in tensors([self._watched(watcher)])]
+        watcher, _, result = self._watched()
+        numbers = (watcher.number(tensor) for tensor in tensors([result]))
         outputs = tuple(number for number in numbers if number is not None)
-        return Tape(watcher.ops, outputs, watcher.batch_norm, watcher.dropout)
+        frozen = frozenset(n for n, tensor in self._parameters.items() if not tensor.requires_grad)
+        return Tape(watcher.ops, outputs, watcher.batch_norm, watcher.dropout, frozen)
 
-    def run(self, keep: Collection[int], visit: Visit | None = None) -> Recording:
+    def run(
+        self,
+        keep: Collection[int],
+        visit: Visit | None = None,
+        glances: Glances = NO_GLANCES,
+        witness: str | None = None,
+    ) -> Recording:
         recording, ops = _TorchRecording(), self.tape.ops
 
         def reached(number: int, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
-            if number not in keep:
+            if number not in keep and number not in glances:
                 return tensor
             if tensor.shape != ops[number].shape:
                 raise _not_repeatable()
-            if not torch.is_grad_enabled():
-                raise InputError(_NO_GRAPH)
-            tensor = recording.keep(number, tensor, in_place)
-            if visit is not None and (factor := visit(number, recording)) != 1:
-                tensor = recording.keep(number, tensor.mul_(factor), True)
+            if number in keep:
+                tensor = recording.keep(number, tensor, in_place)
+                if visit is not None and (factor := visit(number, recording)) != 1:
+                    tensor = recording.keep(number, tensor.mul_(factor), True)
+            if number in glances:
+                glances[number](to_numpy(tensor))
             return tensor
 
-        watcher = Watcher(self._parameters, reached)
-        with (
-            self.explaining_failure(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            disable_saved_tensors_hooks(_NO_GRAPH),  # a recomputation would touch the real buffers
-        ):
-            self._watched(watcher)
+        watcher, copies, result = self._watched(reached)
+        for tensor in tensors([result]):
+            watcher.recognised(tensor)
         if watcher.count != len(ops):
             raise _not_repeatable()
+        if witness is not None:
+            with _with_gradients():
+                objective = _objective(result)[0]
+            recording.witness = objective, [copies[witness], self._parameters[witness]]
         return recording
 
+    def backward(self, replaced: Mapping[str, np.ndarray] = {}, seed: int = 0) -> Backward:
+        names = [name for name, tensor in self._parameters.items() if tensor.requires_grad]
+        with self._running(seed) as copies, without_recomputation(), self.explaining_failure():
+            for name, array in replaced.items():
+                copies[name].detach().copy_(torch.tensor(array))
+            result = self._called(self.batch.map(self._tensor), self.settings.loss)
+            objective, is_loss, logits = _objective(result, self.settings.loss is not None)
+            pairs = [[copies[name], self._parameters[name]] for name in names]
+            gradients = dict(zip(names, _gradients(objective, pairs), strict=True))
+        return Backward(objective.item() if is_loss else None, gradients, logits)
+
     def output(self) -> Any:
-        with self.explaining_failure():
-            result = self._call(self.batch.map(self._tensor))
-        for tensor in tensors([result]):
-            if tensor.is_floating_point() and tensor.ndim:
-                return tensor
-        raise InputError("The model returns no floating-point array. Choose one with `call`.")
+        with self._running(), self.explaining_failure():
+            return _first_output(self._called(self.batch.map(self._tensor)))
 
     def batch_axis(self, number: int) -> int | None:
         axes = self.axes_of_batch_size(number)
@@ -133,26 +136,48 @@ class TorchAdapter(Adapter):
         return to_numpy(self._parameters[name])
 
     def written(self, parameters: Mapping[str, np.ndarray]) -> Any:
-        model = copy.deepcopy(self.model)
+        # Pruning and the older weight normalisation leave a weight in a graph, which has no copy.
+        attributes = (value for module in self.model.modules() for value in vars(module).values())
+        in_graphs = (v for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf)
+        model = copy.deepcopy(self.model, {id(v): v.detach().clone() for v in in_graphs})
         with torch.no_grad():
             for name, tensor in _uncompiled(model).named_parameters():
                 if name in parameters:
                     tensor.copy_(torch.tensor(parameters[name]))
         return model
 
-    def optimizer(self, name: str, rate: float) -> Any:
+    def optimizer(self, name: str, rate: float, momentum: bool = False) -> Any:
         kind = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}[name]
-        return kind(self._parameters.values(), lr=rate)
+        return kind(self._parameters.values(), lr=rate, **{"momentum": 0.9} if momentum else {})
 
-    def after_steps(self, optimizer: Any, loss_gradient: LossGradient, steps: int) -> Any:
+    def after_steps(
+        self, optimizer: Any, steps: int, targets: Targets | None = None
+    ) -> tuple[Any, np.ndarray]:
         _checks.instance("optimizer(…)", optimizer, torch.optim.Optimizer, "a PyTorch optimiser")
-        with torch.enable_grad():
-            for _ in range(steps):
-                optimizer.zero_grad()
-                output = self.output()
-                output.backward(torch.tensor(loss_gradient(to_numpy(output))).to(output))
-                optimizer.step()
-        return self.model
+        if callable(getattr(optimizer, "train", None)):  # schedule-free optimisers have modes
+            optimizer.train()
+        losses: dict[int, float] = {}
+
+        def closure() -> torch.Tensor:
+            optimizer.zero_grad()
+            with _with_gradients(), self.explaining_failure():
+                result = self._called(self.batch.map(self._tensor), self.settings.loss)
+                if targets is None:
+                    loss = _objective(result, self.settings.loss is not None)[0]
+                else:
+                    output = _first_output(result)
+                    loss = targets.loss(output, output.new_tensor, torch.log_softmax)
+                loss.backward()
+            losses.setdefault(step, loss.item())
+            return loss
+
+        with self._running(copies=False):
+            for step in range(steps):  # noqa: B007
+                optimizer.step(closure)
+        return self.model, np.array(list(losses.values()))
+
+    def pasted(self, rows: bool) -> str:
+        return "import torch\n\n" + _PASTED
 
     def _tensor(self, array: Any) -> torch.Tensor:
         """A private copy on the model's device: an in-place layer may overwrite its input."""
@@ -161,31 +186,108 @@ class TorchAdapter(Adapter):
         dtype = self._like.dtype if array.is_floating_point() else None
         return array.detach().to(self._like.device, dtype, copy=True)
 
-    def _watched(self, watcher: Watcher) -> Any:
-        return self._call(self.batch.map(lambda array: watcher.enter(self._tensor(array))), watcher)
-
-    def _call(self, data: Any, watcher: Watcher | None = None) -> Any:
-        args, kwargs = arguments(data)
-        call = self.settings.call or (lambda model, _: model(*args, **kwargs))
-        with _restoring(self._module), seeded(self.settings.seed, self._like.device):
+    @contextmanager
+    def _running(self, seed: int = 0, copies: bool = True) -> Iterator[dict[str, torch.Tensor]]:
+        """The model in its mode, on copies of its tensors, which are given by name."""
+        with (
+            _with_gradients(),
+            borrowed(self._module, copies) as twins,
+            seeded(self.settings.seed + seed, self._like.device),
+        ):
             self._module.train(self.settings.training)
-            if watcher is None:
-                return call(self._module, data)
+            yield {name: twins[id(tensor)] for name, tensor in self._parameters.items()}
+
+    def _called(self, data: Any, call: Any = None) -> Any:
+        args, kwargs = arguments(data)
+        if call := call or self.settings.call:
+            return call(self._module, data)
+        return self._module(*args, **kwargs)
+
+    def _watched(self, reached: Any = None) -> tuple[Watcher, dict[str, torch.Tensor], Any]:
+        """One pass under a `Watcher`. If it fails, a plain pass says whose fault that is."""
+        try:
+            return self._watched_once(reached)
+        except Exception as error:
+            if _CHECKPOINTS in str(error) and not self._checkpoints:
+                self._checkpoints = True
+                return self._watched(reached)
+            with self._running(), self.explaining_failure():
+                self._called(self.batch.map(self._tensor))
+            with our_fault("following the model's operations"):
+                raise
+
+    def _watched_once(self, reached: Any) -> tuple[Watcher, dict[str, torch.Tensor], Any]:
+        watcher = Watcher(reached)
+        watcher.checkpoints = self._checkpoints
+        # Keeping checkpointed values slows every operation, so it waits until it is needed.
+        detecting = (
+            nullcontext() if self._checkpoints else disable_saved_tensors_hooks(_CHECKPOINTS)
+        )
+        with self._running() as copies, without_recomputation(), detecting:
+            for tensor in copies.values():  # frozen weights too, so that every value has a graph
+                tensor.requires_grad_(tensor.is_floating_point())
+            watcher.declare([*self._parameters.items(), *copies.items()])
+            first = self.batch.first_floats
+
+            def entered(array: Any) -> torch.Tensor:
+                tensor = self._tensor(array)
+                return watcher.enter(tensor.requires_grad_().clone() if array is first else tensor)
+
+            data = self.batch.map(entered)
             with watcher:
-                return call(self._module, data)
+                return watcher, copies, self._called(data)
+
+
+@contextmanager
+def _with_gradients() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def _floats(result: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors([result]) if tensor.is_floating_point()]
+
+
+def _first_output(result: Any) -> torch.Tensor:
+    for tensor in _floats(result):
+        if tensor.ndim:
+            return tensor
+    raise InputError("The model returns no floating-point array. Choose one with `call`.")
+
+
+def _objective(result: Any, from_loss: bool = False) -> tuple[torch.Tensor, bool, Any]:
+    """The scalar to differentiate, whether it is a loss, and the first output."""
+    outputs = _floats(result)
+    logits = next((to_numpy(output) for output in outputs if output.ndim), None)
+    if (loss := loss_among(result, outputs, from_loss)) is not None:
+        return loss, True, None if from_loss else logits
+    return random_direction(outputs, lambda signs, like: like.new_tensor(signs)), False, logits
+
+
+def _gradients(objective: torch.Tensor, pairs: list[list[torch.Tensor]]) -> list[Any]:
+    """For each parameter and its copy. A model may hold the original in a plain list."""
+    wanted = [tensor for pair in pairs for tensor in pair if tensor.requires_grad]
+    if not (wanted and objective.requires_grad):
+        return [None] * len(pairs)
+    found = torch.autograd.grad(objective, wanted, allow_unused=True, retain_graph=True)
+    by_tensor = {id(t): g for t, g in zip(wanted, found, strict=True) if g is not None}
+    gradients = (by_tensor.get(id(copy), by_tensor.get(id(original))) for copy, original in pairs)
+    return [None if gradient is None else to_numpy(gradient.to_dense()) for gradient in gradients]
 
 
 class _TorchRecording(Recording):
     def __init__(self) -> None:
         self._values: dict[int, torch.Tensor] = {}
         self._edges: dict[int, Any] = {}
+        self.witness: tuple[torch.Tensor, list[torch.Tensor]]
 
     def keep(self, number: int, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
         """Record a value, and return the tensor to go on with, which later layers may overwrite."""
-        if not tensor.requires_grad:  # integer inputs and frozen weights start no graph
-            zero = tensor.new_zeros((), requires_grad=True)
-            tensor = tensor.add_(zero) if in_place else tensor + zero
-        self._edges[number] = get_gradient_edge(tensor)
+        if torch.is_grad_enabled():
+            if not tensor.requires_grad:
+                zero = tensor.new_zeros((), requires_grad=True)
+                tensor = tensor.add_(zero) if in_place else tensor + zero
+            self._edges[number] = get_gradient_edge(tensor)
         self._values[number] = tensor.detach().clone() if in_place else tensor.detach()
         return tensor if in_place else tensor.clone()
 
@@ -193,6 +295,8 @@ class _TorchRecording(Recording):
         return to_numpy(self._values[number])
 
     def pull(self, end: int, cotangent: np.ndarray, starts: Sequence[int]) -> list[np.ndarray]:
+        if not all(map(self.follows, [end, *starts])):
+            return [np.full_like(self.value(start), np.nan) for start in starts]
         gradients = torch.autograd.grad(
             [self._edges[end]],
             [self._edges[start] for start in starts],
@@ -205,24 +309,13 @@ class _TorchRecording(Recording):
             for start, gradient in zip(starts, gradients, strict=True)
         ]
 
+    def follows(self, number: int) -> bool:
+        return number in self._edges
 
-@contextmanager
-def _restoring(model: Any) -> Iterator[None]:
-    """Run on copies of the buffers; afterwards each module has its old attributes and mode."""
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        for attributes, _ in saved:
-            if attributes.get("gradient_checkpointing") is True:  # Hugging Face's switch
-                attributes["gradient_checkpointing"] = False
-            attributes["_buffers"] = {
-                name: None if buffer is None else buffer.clone()
-                for name, buffer in attributes["_buffers"].items()
-            }
-        yield
-    finally:
-        for attributes, before in saved:
-            attributes.clear()
-            attributes.update(before)
+    def witness_gradient(self) -> np.ndarray:
+        objective, pair = self.witness
+        (gradient,) = _gradients(objective, [pair])
+        return np.zeros(()) if gradient is None else gradient
 
 
 def _uncompiled(model: Any) -> Any:

@@ -1,7 +1,7 @@
 """PyTorch's fused recurrent layers, written out so that each time step shows on the tape.
 
 The arguments are those that `nn.RNN`, `nn.GRU`, `nn.LSTM` and their cells pass to the fused
-functions. None means that a form is not covered, and the fused function runs instead.
+functions.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,30 +43,55 @@ def _cell(step: Step, x: Tensor, hidden: Any, *weights: Tensor | None) -> Any:
     return state[0] if len(state) == 1 else state
 
 
-def _layers(step: Step, x: Tensor, hidden: Any, weights: Any, biased: Any, *options: Any) -> Any:
-    if not isinstance(biased, bool):  # a packed sequence
-        return None
-    layers, dropout, training, both_ways, batch_first = options
+def _layers(step: Step, x: Tensor, *arguments: Any) -> Any:
+    if isinstance(arguments[2], bool):
+        *stack, batch_first = arguments
+        outputs, finals = _stacked(step, x.unbind(int(batch_first)), None, *stack)
+        return torch.stack(outputs, int(batch_first)), *finals
+    # A packed sequence: step t has rows for the longest `sizes[t]` inputs, and the others wait.
+    sizes, *stack = arguments[0].tolist(), *arguments[1:]
+    steps = [functional.pad(rows, (0, 0, 0, sizes[0] - len(rows))) for rows in x.split(sizes)]
+    running = [torch.arange(sizes[0], device=x.device)[:, None] < size for size in sizes]
+    outputs, finals = _stacked(step, steps, running, *stack)
+    return torch.cat([rows[:size] for rows, size in zip(outputs, sizes, strict=True)]), *finals
+
+
+def _stacked(
+    step: Step,
+    sequence: Sequence[Tensor],
+    running: list[Tensor] | None,
+    hidden: Any,
+    weights: Sequence[Tensor],
+    biased: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    both_ways: bool,
+) -> tuple[Sequence[Tensor], list[Tensor]]:
+    """The last layer's output at each step, and the final states of all layers."""
     initial = (hidden,) if isinstance(hidden, Tensor) else hidden
-    directions, each = 1 + both_ways, 4 if biased else 2
-    if len(weights) != layers * directions * each:  # an LSTM with projections
-        return None
-    sequence, finals = x.unbind(int(batch_first)), []
+    directions, finals = 2 if both_ways else 1, []
+    each = len(weights) // (layers * directions)
     for layer in range(layers):
         if layer and dropout:
             sequence = [functional.dropout(h, dropout, training) for h in sequence]
         passes = []
         for direction in range(directions):
             index, order = layer * directions + direction, -1 if direction else 1
+            own = weights[index * each :][:each]
             state, outputs = tuple(part[index] for part in initial), []
-            for h in sequence[::order]:
-                state = _advance(step, h, state, weights[index * each :][:each])
+            for time in range(len(sequence))[::order]:
+                new = _advance(step, sequence[time], state, own[: 4 if biased else 2])
+                if each % 2:  # an LSTM with projections
+                    new = functional.linear(new[0], own[-1]), new[1]
+                if running is not None:
+                    new = tuple(map(partial(torch.where, running[time]), new, state))
+                state = new
                 outputs.append(state[0])
             passes.append(outputs[::order])
             finals.append(state)
         sequence = [torch.cat(h, -1) if both_ways else h[0] for h in zip(*passes, strict=True)]
-    output = torch.stack(sequence, int(batch_first))
-    return output, *(torch.stack(parts) for parts in zip(*finals, strict=True))
+    return sequence, [torch.stack(parts) for parts in zip(*finals, strict=True)]
 
 
 _STEPS = {

@@ -1,13 +1,16 @@
 """The tape of a PyTorch model, written by watching every torch function that it calls."""
 
+import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from nnft.adapters._tape import Convolution, Kind, Op, Origin, Weight
+from nnft.adapters._tape import Convolution, Kind, Op, Origin, Weight, opaque, sources_of
 from nnft.adapters._torch_rnn import UNROLLED
 
 _CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -16,18 +19,21 @@ _MATRICES = _CONVOLUTIONS | _PRODUCTS | {"linear", "bilinear", "multi_head_atten
 _SHAPED_LIKE = {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")}
 _SHAPED_LIKE |= {"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"}
 _NORMS = {"layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm", "normalize"}
+_JOINS = {"cat", "concat", "concatenate", "stack", "where", "addcmul"}
 _ROOTS = {"sqrt", "rsqrt", "std", "norm"}
 _CASTS = {"to", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous", "clone"}
 _MOVES = _CASTS | {"view", "reshape", "permute", "transpose", "flatten", "squeeze", "unsqueeze"}
 
 
 class Watcher(TorchFunctionMode):
-    """Numbers the tensors that depend on the batch, and hands each to `reached`."""
+    """Numbers the tensors that depend on the batch, and hands each to `reached`.
+
+    Some code calls no torch function that can be watched: TorchScript, extensions, and the wrappers
+    of backward hooks. What it returns is traced back through autograd's graph instead.
+    """
 
     def __init__(
-        self,
-        parameters: Mapping[str, torch.Tensor],
-        reached: Callable[[int, torch.Tensor, bool], torch.Tensor] | None = None,
+        self, reached: Callable[[int, torch.Tensor, bool], torch.Tensor] | None = None
     ) -> None:
         super().__init__()
         self.reached = reached
@@ -35,13 +41,18 @@ class Watcher(TorchFunctionMode):
         self.ops: list[Op] = []
         """Filled only without `reached`."""
         self.batch_norm = self.dropout = False
+        self.checkpoints = False
+        """Whether the model is known to use activation checkpointing."""
         self._known: dict[int, tuple[weakref.ref, int | Origin]] = {}
-        if reached is None:
-            for name, tensor in parameters.items():
-                self._remember(tensor, Origin(name, tuple(tensor.shape), (*range(tensor.ndim),)))
+        self._nodes: dict[tuple[Any, int], int | Origin] = {}
+
+    def declare(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for name, tensor in parameters:
+            axes = tuple(range(tensor.ndim))
+            self._remember(tensor, Origin(name, tuple(tensor.shape), axes, (name,)))
 
     def number(self, tensor: torch.Tensor) -> int | None:
-        found = self._recall(tensor)
+        found = self._recall(self.recognised(tensor))
         return found if isinstance(found, int) else None
 
     def enter(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -56,24 +67,27 @@ class Watcher(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "function")
         if name in UNROLLED:
             with self:
-                if (result := UNROLLED[name](*args)) is not None:
-                    return result
-        if name == "embedding" and kwargs.get("max_norm") is not None:
-            args = (args[0], args[1].clone())  # it would renormalise the model's own weight
-        result = func(*args, **kwargs)
+                return UNROLLED[name](*args)
+        operands = [self.recognised(tensor) for tensor in tensors((*args, *kwargs.values()))]
+        if self.checkpoints:  # the innermost hooks win, so all is kept and nothing is run again
+            with saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
         made = args[0] if name == "__setitem__" else result
         if not isinstance(made, torch.Tensor | tuple | list) or isinstance(made, torch.Size):
             return result
         if name in _SHAPED_LIKE:
             return result
-        given = [(tensor, self._recall(tensor)) for tensor in tensors((*args, *kwargs.values()))]
+        given = [(tensor, self._recall(tensor)) for tensor in operands]
         if name in ("to", "type_as", "expand_as", "view_as", "reshape_as"):
             del given[1:]  # these lend only their type or shape
         inputs = tuple(found for _, found in given if isinstance(found, int))
         origins = [(tensor, found) for tensor, found in given if isinstance(found, Origin)]
         if not inputs:
-            if origins and isinstance(made, torch.Tensor):
-                self._remember(made, _derived(name, made, origins))
+            for part in tensors([made]) if origins else ():
+                if not any(part is tensor for tensor, _ in origins):
+                    self._remember(part, _derived(name, part, origins))
             return result
 
         def numbered(tensor: Any) -> Any:
@@ -89,6 +103,38 @@ class Watcher(TorchFunctionMode):
             return passed if made is result else result
         return type(made)([numbered(part) for part in made])
 
+    def recognised(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Give a number or an origin to a tensor that unwatched code has made."""
+        if tensor.grad_fn is None or self._recall(tensor) is not None:
+            return tensor
+        inputs, origins = self._ancestry(tensor)
+        if inputs:
+            if self.reached is None:
+                names = tuple(origin.name for origin in origins)
+                op = Op("unwatched code", "other", inputs, tuple(tensor.shape), True, names)
+                self.ops.append(opaque(op._replace(sources=sources_of(origins)), origins))
+            return self._numbered(tensor, True)
+        if origins:
+            largest = max(origins, key=lambda origin: math.prod(origin.shape))
+            self._remember(tensor, largest._replace(axes=None, sources=sources_of(origins)))
+        return tensor
+
+    def _ancestry(self, tensor: torch.Tensor) -> tuple[tuple[int, ...], list[Origin]]:
+        """The nearest known values and parameters in its graph, the earliest first."""
+        found: dict[int | Origin, None] = {}
+        pending, seen = deque([(tensor.grad_fn, tensor.output_nr)]), set()
+        while pending:
+            if (edge := pending.popleft()) in seen or (node := edge[0]) is None:
+                continue
+            seen.add(edge)
+            leaf = getattr(node, "variable", None)
+            if (fact := self._nodes.get(edge) if leaf is None else self._recall(leaf)) is not None:
+                found[fact] = None
+            else:
+                pending.extend(node.next_functions)
+        inputs = tuple(sorted(fact for fact in found if isinstance(fact, int)))
+        return inputs, [fact for fact in reversed(found) if isinstance(fact, Origin)]
+
     def _numbered(self, tensor: torch.Tensor, in_place: bool) -> torch.Tensor:
         if self.reached is not None:
             tensor = self.reached(self.count, tensor, in_place)
@@ -103,6 +149,8 @@ class Watcher(TorchFunctionMode):
 
     def _remember(self, tensor: torch.Tensor, fact: int | Origin) -> None:
         self._known[id(tensor)] = weakref.ref(tensor), fact
+        if tensor.grad_fn is not None:
+            self._nodes[tensor.grad_fn, tensor.output_nr] = fact
 
     def _recall(self, tensor: torch.Tensor) -> int | Origin | None:
         reference, fact = self._known.get(id(tensor), (None, None))
@@ -126,15 +174,16 @@ def tensors(parts: Iterable[Any]) -> list[torch.Tensor]:
 
 def _derived(name: str, made: torch.Tensor, origins: list[tuple[torch.Tensor, Origin]]) -> Origin:
     source, origin = max(origins, key=lambda pair: pair[0].numel())
+    sources = sources_of(origin for _, origin in origins)
     if name == "_weight_norm":  # the second argument sets the size
-        return origins[-1][1]._replace(axes=None)
+        return origins[-1][1]._replace(axes=None, sources=sources)
     axes = None
     if origin.axes is not None and name in _CASTS:
         axes = origin.axes
     elif origin.axes is not None and made.ndim == source.ndim == 2:
         transposed = (made.data_ptr(), made.stride()) == (source.data_ptr(), source.stride()[::-1])
         axes = origin.axes[::-1] if transposed and made.numel() == source.numel() else None
-    return origin._replace(axes=axes)
+    return origin._replace(axes=axes, sources=sources)
 
 
 def _describe(
@@ -148,6 +197,9 @@ def _describe(
     name = name.strip("_")
     names = tuple(origin.name for _, origin in origins)
     op = Op(name, "other", inputs, tuple(made.shape), made.is_floating_point(), names)
+    op = op._replace(sources=sources_of(origin for _, origin in origins))
+    if name == "scaled_dot_product_attention":
+        return op._replace(scale=kwargs.get("scale"))
     matrices = [(tensor, origin) for tensor, origin in origins if tensor.ndim > 1]
     if matrices and (name in _MATRICES or "grouped_mm" in name):
         biases = [origin.name for tensor, origin in origins if tensor.ndim == 1]
@@ -159,6 +211,8 @@ def _describe(
     if name in _NORMS:
         gain, bias = (*names, None, None)[:2]
         return op._replace(kind="norm", gain=gain, bias=bias)
+    if name not in _JOINS and sum(not origin.is_vector for _, origin in origins) > 1:
+        return opaque(op, (origin for _, origin in origins))
     vector = bool(origins) and origins[0][1].is_vector
     if vector and name in ("mul", "rmul", "imul"):
         return op._replace(kind="gain", gain=names[0])

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Annotated, Literal
 
 import typer
@@ -57,15 +58,26 @@ def check(
         typer.Option(
             "--trained/--fresh",
             help="Describe without judging, or judge. With hf:, --fresh initialises the "
-            "architecture anew.  [default: trained for hf]",
+            "architecture anew.  [default: trained for hf, else read from the weights]",
         ),
     ] = None,
     mode: Annotated[
         Literal["train", "eval"] | None, typer.Option(help="[default: train, unless trained]")
     ] = None,
     tune: Annotated[
-        bool, typer.Option("--tune", help="Also find a repair, and print its recipe.")
+        bool, typer.Option("--tune", help="Also find a repair, and print it as code.")
     ] = False,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Parameters that --tune leaves alone. Repeatable."),
+    ] = None,
+    loss: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:NAME",
+            help="A function loss(model, inputs) that gives a scalar. It makes its own labels.",
+        ),
+    ] = None,
     widths: Annotated[
         str | None,
         typer.Option(
@@ -82,7 +94,8 @@ def check(
     This RUNS the named Python file, so name only a file that you trust. From Hugging Face it reads
     safetensors weights alone, and never runs remote code or unpickles.
 
-    The exit status is 1 if the check finds a fault, 2 for a mistake in the command, else 0.
+    The exit status is 1 for a fault that holds Adam back or stops SGD, 2 for a mistake in the
+    command, and otherwise 0.
     """
     from nnft.cli import _check_inputs, _check_model
 
@@ -91,8 +104,12 @@ def check(
     shape = options.whole_numbers("--input-shape", input_shape)
     scanned = options.whole_numbers("--widths", widths)
     from_hub = model.startswith("hf:")
-    if scanned and (tune or from_hub or trained):
-        raise InputError("--widths needs FILE.py:NAME, and goes without --tune and --trained.")
+    if scanned and (tune or from_hub or trained or loss):
+        raise InputError(
+            "--widths needs FILE.py:NAME, and goes without --tune, --trained or --loss."
+        )
+    if exclude and not tune:
+        raise InputError("--exclude says what --tune leaves alone. Add --tune.")
     if shape and tokens:
         raise InputError("Give --input-shape for real inputs or --tokens for integers, not both.")
     if not (shape or tokens or data or from_hub):
@@ -129,9 +146,12 @@ def check(
             report: options.Result = WidthReport(scaling, name, inputs.notes)
             failed = scaling.verdict == "fail"
         else:
-            job = models.tune if tune else models.check
-            result = job(built, batch, blocks=blocks, trained=trained, mode=mode, seed=seed)
+            job = partial(models.tune, exclude=exclude or ()) if tune else models.check
+            function = _check_model.named("--loss", loss) if loss else None
+            result = job(
+                built, batch, function, blocks=blocks, trained=trained, mode=mode, seed=seed
+            )
             report = ModelReport(result, name, inputs.notes)
-            failed = not (result.before if isinstance(result, models.Repair) else result).healthy
+            failed = (result.before if isinstance(result, models.Repair) else result).faulty
     options.deliver(report, out, as_json)
     raise typer.Exit(int(failed))

@@ -1,14 +1,13 @@
 """The model of `nnft check`: a name in a Python file, or a Hugging Face model."""
 
 import inspect
-import os
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nnft import adapters
 from nnft.cli import _user_code
+from nnft.cli._check_hub import hub_model
 from nnft.cli._data import Inputs
 from nnft.errors import InputError
 
@@ -29,14 +28,20 @@ class Source(NamedTuple):
 
 def load(text: str, fresh: bool) -> Source:
     if text.startswith("hf:"):
-        return Source(text, _hub_factory(text.removeprefix("hf:"), fresh))
+        return Source(text, lambda: hub_model(text.removeprefix("hf:"), fresh))
+    advice = (
+        " It may also be hf:NAME. Checkpoint files are never unpickled; write a function that "
+        "builds the model and loads its weights."
+    )
+    return Source(text, named("MODEL", text, advice))
+
+
+def named(what: str, text: str, advice: str = "") -> Any:
+    """The object that FILE.py:NAME stands for."""
     file, _, name = text.rpartition(":")
     if not (file.endswith(".py") and name.isidentifier()):
-        raise InputError(
-            f"MODEL must be FILE.py:NAME or hf:NAME, but got {text!r}. Checkpoint files are never "
-            "unpickled; write a function that builds the model and loads its weights."
-        )
-    return Source(text, _user_code.load(file, name))
+        raise InputError(f"{what} must be FILE.py:NAME, but got {text!r}.{advice}")
+    return _user_code.load(file, name)
 
 
 def _is_model(candidate: Any) -> bool:
@@ -44,33 +49,6 @@ def _is_model(candidate: Any) -> bool:
         return bool(adapters.adapter_type(candidate))
     except InputError:
         return False
-
-
-def _hub_factory(name: str, fresh: bool) -> Callable[[], Any]:
-    # Otherwise transformers asks the hub to convert a repository that has only pickled weights.
-    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
-    adapters.need("torch")
-    transformers = adapters.need("transformers")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    auto = transformers.AutoModel
-
-    def make() -> Any:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if fresh:
-            return auto.from_config(config, trust_remote_code=False)
-        # A config can name its own weights file, which `use_safetensors` would not overrule.
-        if not (getattr(config, "transformers_weights", None) or ".safetensors").endswith(
-            (".safetensors", ".safetensors.index.json")
-        ):
-            raise InputError(f"hf:{name} has no safetensors weights, and pickles are never loaded.")
-        if transformers.utils.find_adapter_config_file(name):  # its weights may be pickled too
-            raise InputError(f"hf:{name} is an adapter. Merge it, or check its base model.")
-        return auto.from_pretrained(
-            name, config=config, trust_remote_code=False, use_safetensors=True
-        )
-
-    return make
 
 
 def usual_input(model: Any, rows: Inputs | None) -> tuple[tuple[int, ...], int | None]:

@@ -5,7 +5,7 @@ residual sum that the layer feeds. Blocks take their names from their parameters
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from nnft.adapters import Adapter, Graph, Join, Layer, members
 from nnft.errors import InputError
 
 _MOST_BRANCHES = 3  # a decoder block has two attentions and an MLP
+_MOST_TOWERS = 3
 _PRODUCTS = ("mul", "addcmul", "lerp")
 _NUMBERED = re.compile(r"\d+$")
 
@@ -33,8 +34,8 @@ class Stack(NamedTuple):
     start: int
     """The first block's input."""
     blocks: list[Block]
-    beside: list[str]
-    """Residual blocks that are not on this chain, such as an encoder's beside a decoder."""
+    towers: tuple["Stack", ...] = ()
+    """Chains that run beside this one, as an encoder does beside a decoder."""
 
     @property
     def boundaries(self) -> list[int]:
@@ -71,14 +72,13 @@ def find_stack(adapter: Adapter, chosen: Any = None, *, whole: bool = False) -> 
     if not graph.layers:
         raise InputError(
             "No dense or convolutional weight acts on the batch on its way to the output, so there "
-            "are no blocks to measure. For a TorchScript model, pass the module it was made from."
+            "are no blocks to measure."
         )
-    beside: list[str] = []
+    towers: list[list[Block]] = []
     if chosen is None:
         found = [b for b in _smallest_blocks(graph) if adapter.batch_axis(b.end) is not None]
         chain = _longest_chain(graph, found)
-        ends = {block.end for block in chain}
-        beside = [block.name for block in found if block.joins and block.end not in ends]
+        towers = [_merged(_trimmed(graph, tower)) for tower in _towers(graph, found, chain)]
         blocks = _merged(chain if whole else _trimmed(graph, chain))
     else:
         blocks = _chosen_blocks(graph, _patterns(adapter, chosen))
@@ -87,9 +87,27 @@ def find_stack(adapter: Adapter, chosen: Any = None, *, whole: bool = False) -> 
             f"No layer's output has an axis of length {adapter.batch.size}. The first axis of "
             "`batch` must run over the inputs; if the model wants another, transpose in `call`."
         )
-    return Stack(
-        graph, _input_of(graph, blocks[0], adapter), _numbered(blocks), [*dict.fromkeys(beside)]
+    main, *others = (
+        Stack(graph, _input_of(graph, chain[0], adapter), _numbered(chain))
+        for chain in (blocks, *towers)
     )
+    return main._replace(towers=tuple(others))
+
+
+def _towers(graph: Graph, blocks: list[Block], chain: list[Block]) -> Iterator[list[Block]]:
+    """The chains whose trunks do not grow from that of `chain`, nor from one another's."""
+    trunk = _trunk_ancestors(graph)
+    for _ in range(_MOST_TOWERS):
+        taken = sum(1 << block.end for block in chain)
+        blocks = [block for block in blocks if not trunk[block.end] & taken]
+        chain = _longest_chain(graph, blocks)
+        if sum(len(block.layers) for block in chain) < 3:
+            return
+        yield chain
+
+
+def _trunk_ancestors(graph: Graph) -> list[int]:
+    return graph.reach({join.output: join.skip for join in graph.joins})
 
 
 def _smallest_blocks(graph: Graph) -> list[Block]:
@@ -186,7 +204,7 @@ def _numbered(blocks: list[Block]) -> list[Block]:
 
 def _longest_chain(graph: Graph, blocks: list[Block]) -> list[Block]:
     """Leave out side towers and extra heads: each block that stays feeds the next one's trunk."""
-    trunk = graph.reach({join.output: join.skip for join in graph.joins})
+    trunk = _trunk_ancestors(graph)
     lengths: list[int] = []
     previous: list[int | None] = []
     for i, block in enumerate(blocks):

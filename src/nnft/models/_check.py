@@ -1,136 +1,37 @@
 """`models.check`."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from nnft import _checks, _terminal, adapters
-from nnft.adapters import Adapter, Batch, Call, Settings
+from nnft import _checks, adapters
+from nnft.adapters import Adapter, Batch, Call, Graph, Loss, Settings
 from nnft.errors import InputError
-from nnft.models import _text
-from nnft.models._blocks import Stack, find_stack
+from nnft.models import _audit
+from nnft.models._audit import Activity, Subject
+from nnft.models._blocks import Block, Stack, find_stack
+from nnft.models._checked import Check
+from nnft.models._finding import Finding
 from nnft.models._notes import notes
 from nnft.models._profile import Profile, measure_profile
-from nnft.models._verdict import Finding, Phase, judge, power_of_ten
+from nnft.models._text import shortened
+from nnft.models._trained import is_trained
+from nnft.models._verdict import Verdict, judge
 
 _ENOUGH_INPUTS = 32  # each input has its own probe, so with this many one round is enough
-
-
-@dataclass(frozen=True, repr=False)
-class Check:
-    """The measurements of one model on one batch, and what they mean. Print it for a table."""
-
-    phase: Phase
-    """"undetermined" for a trained model, and where the batch is too small to tell."""
-    summary: str
-    findings: list[Finding]
-    """What is wrong: the phase unless it is critical, and the flags."""
-    blocks: list[str]
-    """The names of the blocks between which it was measured."""
-    profile: Profile
-    residual: bool
-    trained: bool
-    framework: str
-    mode: str
-    inputs: int
-    notes: list[str]
-
-    @property
-    def flags(self) -> list[str]:
-        """Among "exploding variance", "input collapse" and "token collapse"."""
-        return [finding.name for finding in self.findings if finding.name != self.phase]
-
-    @property
-    def healthy(self) -> bool:
-        """Whether nothing was found to repair."""
-        return not self.findings
-
-    @property
-    def trainable(self) -> bool | None:
-        """False if a fault is so severe that training should fail; None for a trained model."""
-        return None if self.trained else not any(finding.fatal for finding in self.findings)
-
-    @property
-    def first_bad_block(self) -> str | None:
-        """The name of the block at which a fault first shows."""
-        first = min((finding.block for finding in self.findings), default=None)
-        return None if first is None else self.blocks[first - 1]
-
-    @property
-    def reason(self) -> str:
-        """The verdict in plain words."""
-        return " ".join(dict.fromkeys([self.summary, *(f.reason for f in self.findings)]))
-
-    @property
-    def headline(self) -> str:
-        """The verdict in one line."""
-        if self.trained:
-            return "A trained model: described, not judged"
-        state = " with ".join(filter(None, [self.phase.capitalize(), " and ".join(self.flags)]))
-        if self.healthy:
-            return state + (": the initialisation is sound" if self.phase == "critical" else "")
-        outlook = "may train, but poorly" if self.trainable else "is unlikely to train"
-        return f"{state}: this model {outlook}"
-
-    def facts(self) -> list[tuple[str, str]]:
-        """The key results as (name, text) pairs."""
-        profile, kind = self.profile, "residual" if self.residual else "plain"
-        gain, relative = profile.log10_gain, profile.log10_relative_gain
-        facts = [
-            ("Model", f"{self.framework}, in {self.mode} mode, on {self.inputs} inputs"),
-            ("Blocks", f"{len(self.blocks)}, {kind}: {_text.shortened(self.blocks)}"),
-            ("Gain G", f"{power_of_ten(gain.value)} (log₁₀ G = {gain})"),
-            ("Relative gain", f"{power_of_ten(relative.value)} (G·q_first/q_last)"),
-            ("Late J", f"{profile.chi} (geometric mean over the second half)"),
-        ]
-        if (name := self.first_bad_block) is not None:
-            facts.append(("First bad block", f"{name} (number {self.blocks.index(name) + 1})"))
-        return facts
-
-    def table(self, most: int | None = None) -> tuple[list[str], list[list[str]]]:
-        """Column names and rows of text: all boundaries, or `most` that include the bad ones."""
-        profile, count = self.profile, len(self.blocks) + 1
-        most = count if most is None else min(_checks.integer("most", most), count)
-        shown = set(np.linspace(0, count - 1, most).round().astype(int))
-        rows = []
-        for at in sorted(shown | {1} | {finding.block for finding in self.findings}):
-            cells = {
-                "block": self.blocks[at - 1] if at else "(input)",
-                "q": _text.cell(profile.variance[at]),
-                "median q": f"{profile.median_variance[at]:.3g}",
-                "input cos": _text.cell(profile.correlation[at]),
-            }
-            if profile.token_correlation is None:
-                del cells["median q"]
-            else:
-                cells["token cos"] = _text.cell(profile.token_correlation[at])
-            cells["J"] = _text.cell(profile.jacobian[at - 1]) if at else ""
-            cells["log₁₀ G to end"] = (
-                _text.cell(profile.log10_gradient[at]) if at < count - 1 else ""
-            )
-            rows.append(list(cells.values()))
-        return list(cells), rows
-
-    def __str__(self) -> str:
-        return _terminal.paragraphs(
-            self.headline,
-            _terminal.facts(self.facts()),
-            _terminal.wrap(self.reason),
-            _terminal.table(*self.table(most=14)),
-            *(_terminal.wrap(note, "Note: ") for note in self.notes),
-        )
-
-    __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        facts = [f"{name}: {text}" for name, text in self.facts()]
-        return _text.html(self.headline, [self.reason], self.table(most=14), facts + self.notes)
+_UNDERFLOW = -25.0
+"""The log₁₀ G below which a real gradient may round to zero."""
+_NOT_JUDGED = (
+    "The limits for initialisations do not apply to trained weights: working models often look "
+    "ordered or chaotic. If these weights are new, pass trained=False, or --fresh."
+)
 
 
 def check(
     model: Any,
     batch: Any,
+    loss: Loss | None = None,
     *,
     blocks: Any = None,
     trained: bool | None = None,
@@ -140,7 +41,7 @@ def check(
     probes: int | None = None,
     seed: int = 0,
 ) -> Check:
-    """Say whether signals and gradients survive a model's depth, and where they stop doing so.
+    """Say whether a model will train from its initialisation and, if not, which parameter is why.
 
     The model, its buffers, its mode and the global random state are left as they were.
 
@@ -148,23 +49,31 @@ def check(
         model: A PyTorch, Flax NNX or Equinox module. Flax linen takes (module, variables) or a
             bound module, and Equinox with state (model, state).
         batch: Real inputs, one in each row: an array, a tuple of arguments or a dict of keywords.
-            They are moved to the model's dtype and device.
+            They are moved to the model's dtype and device. With `loss`, it also holds the labels.
+        loss: `loss(model, batch)` gives a scalar. Without it, the model's own loss is used if it
+            returns one, and otherwise a random direction of its outputs.
         blocks: The blocks to measure between, if not those that are found: modules, their names,
             a container, or a pattern such as "layers.*".
-        trained: Describe without judging. Implied by Hugging Face's `from_pretrained`.
+        trained: Describe without judging. Left out, it is read from the weights.
         mode: "train" or "eval". By default "train", unless the model is trained.
         mask: True at real tokens, of shape (inputs, tokens). A dict's `attention_mask` or
             `src_key_padding_mask` is used without it.
-        call: `call(model, batch)` runs the model, if `model(batch)` does not.
+        call: `call(model, batch)` runs the model, if neither `model(batch)` nor `loss` does.
         probes: Random-sign backward probes for each input: 1, or 2 for under 32 inputs.
         seed: Of the probes and of dropout masks.
     """
-    adapter, trained = opened(model, Batch.of(batch, mask), trained, mode, call, seed)
+    adapter, trained = opened(model, Batch.of(batch, mask), trained, mode, call, seed, loss)
     return examine(adapter, find_stack(adapter, blocks), trained, probes)
 
 
 def opened(
-    model: Any, batch: Batch, trained: bool | None, mode: str | None, call: Call | None, seed: int
+    model: Any,
+    batch: Batch,
+    trained: bool | None,
+    mode: str | None,
+    call: Call | None,
+    seed: int,
+    loss: Loss | None,
 ) -> tuple[Adapter, bool]:
     """The adapter for a user's arguments, and whether the model counts as trained."""
     if not batch.varies:
@@ -172,37 +81,126 @@ def opened(
             "All inputs in `batch` are equal, so nothing can be said about how they differ later. "
             "Pass real inputs, or random ones."
         )
-    if trained is None:
-        trained = adapters.adapter_type(model).pretrained(model)
-    trained = _checks.flag("trained", trained)
-    mode = ("eval" if trained else "train") if mode is None else mode
-    adapter = adapters.adapt(model, batch, Settings.of(mode, call, seed))
+    settings = Settings.of(mode or "train", call, seed, loss)
+    adapter = adapters.adapt(model, batch, settings)
     batch.check_below(adapter.largest_number)
+    trained = is_trained(adapter) if trained is None else _checks.flag("trained", trained)
+    if trained and mode is None:
+        adapter = adapters.adapt(model, batch, settings._replace(training=False))
     return adapter, trained
 
 
+@np.errstate(all="ignore")
 def examine(adapter: Adapter, stack: Stack, trained: bool, probes: int | None) -> Check:
     if probes is None:
         probes = 1 if adapter.batch.size >= _ENOUGH_INPUTS else 2
     probes = _checks.integer("probes", probes, 1, 10_000)
-    profile = measure_profile(adapter, stack, probes, adapter.settings.seed)
-    phase, summary, findings = judge(profile, stack)
+    subject = Subject(adapter, stack.graph, adapter.backward())
+    activity, stacks = Activity(subject), (stack, *stack.towers)
+    boundaries = [number for each in stacks for number in each.boundaries]
+    witness = _witness(subject, stack)
+    recording = adapter.run(set(boundaries), glances=activity.glances, witness=witness)
+    profiles = [measure_profile(adapter, each, recording, probes) for each in stacks]
+    unseen = _audit.unseen_parts(subject, recording, boundaries, witness)
+    del recording  # the audit may run further passes
+
+    faults = _faults(subject, activity, profiles[0], trained)
     if trained:
-        phase, findings = "undetermined", []
-        summary = (
-            "The limits for initialisations do not apply to trained weights: working models "
-            "often look ordered or chaotic."
-        )
-    return Check(
+        phase, summary, findings = Verdict("undetermined", _NOT_JUDGED, [])
+    else:
+        phase, summary, findings = _verdict(subject, stacks, profiles, faults, unseen)
+    found = Check(
         phase,
         summary,
-        findings,
+        _in_order([_placed(fault, stack) for fault in faults], findings),
         [block.name for block in stack.blocks],
-        profile,
+        profiles[0],
+        subject.parameters(),
+        subject.backward.loss,
         stack.residual,
         trained,
         adapter.framework,
         "train" if adapter.settings.training else "eval",
         adapter.batch.size,
-        notes(adapter, stack, profile),
+        notes(adapter, stack, profiles[0]),
     )
+    return replace(found, notes=found.notes + unseen) if trained else found
+
+
+def _witness(subject: Subject, stack: Stack) -> str | None:
+    """An early weight, whose gradient has come through all the blocks."""
+    names = (layer.weight.name for block in stack.blocks for layer in block.layers)
+    moving = (name for name in names if subject.gradient_sizes[name] > 0)
+    return next((adapters.split_rows(name)[0] for name in moving), None)
+
+
+def _faults(subject: Subject, activity: Activity, profile: Profile, trained: bool) -> list[Finding]:
+    """The audit's findings, with causes before their effects."""
+    if faults := list(_audit.non_finite(subject)):
+        return faults
+    underflows = -np.inf < profile.log10_gain.value < _UNDERFLOW
+    if trained:
+        faults = [*_audit.scale_faults(subject, trained), *_audit.gradient_faults(subject, True)]
+        return faults if subject.tensors.keys() - subject.adapter.tape.frozen else faults[:-1]
+    faults = [
+        *_audit.symmetry_faults(subject),
+        *_audit.scale_faults(subject, trained),
+        *activity.faults(),
+        *_audit.loss_faults(subject, activity.head_rms),
+    ]
+    if not any(fault.name.endswith("not finite") for fault in faults):
+        faults += _audit.gradient_faults(subject, underflows)
+    return faults
+
+
+def _verdict(
+    subject: Subject,
+    stacks: tuple[Stack, ...],
+    profiles: list[Profile],
+    faults: list[Finding],
+    unseen: list[str],
+) -> Verdict:
+    """The judgement of the blocks, as far as their measurements are their own."""
+    main, *towers = map(judge, profiles, stacks)
+    for fault in faults:
+        number = subject.tensors[fault.parameters[0]].number if fault.parameters else None
+        spoils = fault.name == "not finite" and not np.isfinite(profiles[0].variance.value).all()
+        starves = fault.name in ("zero", "dead activation") and number in subject.trunk
+        if spoils or (starves and number is not None and number <= stacks[0].start):
+            summary = f"The blocks cannot be judged until {fault.parameters[0]} is mended."
+            return Verdict("undetermined", summary, [])
+    # Whatever happens in an unseen part, gradients that vanish on the way through it do vanish.
+    if unseen and not (main.phase == "ordered" and main.findings and main.findings[0].fatal):
+        parts = [Finding("unseen", sentence, "trains", "trains") for sentence in unseen]
+        return Verdict("undetermined", "What was not seen is not judged.", parts)
+    findings = list(main.findings)
+    for stack, tower in zip(stacks[1:], towers, strict=True):
+        lead = f"In the tower {shortened([block.name for block in stack.blocks])}: "
+        findings += [
+            finding._replace(name=f"{finding.name} tower", reason=lead + finding.reason, block=0)
+            for finding in tower.findings
+            if finding.serious
+        ]
+    return main._replace(findings=findings)
+
+
+def _placed(fault: Finding, stack: Stack) -> Finding:
+    """With the number of the block that holds its first suspect."""
+    for number, block in enumerate(stack.blocks, 1):
+        if fault.parameters and fault.parameters[0] in _parameters_of(block, stack.graph):
+            return fault._replace(block=number)
+    return fault
+
+
+def _parameters_of(block: Block, graph: Graph) -> set[str]:
+    values = [number for layer in block.layers for number in (layer.product, layer.output)]
+    values += [number for join in block.joins for number in adapters.members(join.inside)]
+    return {name for number in (*values, block.end) for name in graph.ops[number].sources}
+
+
+def _in_order(faults: list[Finding], findings: list[Finding]) -> list[Finding]:
+    """One parameter at fault explains a phase. But a phase explains a high loss, and saturation."""
+    effects = ("initial loss", "saturated activation", "output not finite", "loss not finite")
+    is_effect = any(finding.serious for finding in findings)
+    late = [f for f in faults if not f.serious or (is_effect and f.name in effects)]
+    return [fault for fault in faults if fault not in late] + findings + late

@@ -58,11 +58,13 @@ def notes(adapter: Adapter, stack: Stack, profile: Profile) -> list[str]:
             f"Other paths bypass {np.count_nonzero(~profile.on_trunk)} of the blocks. J follows "
             "the longest path, and G takes all paths."
         )
-    if stack.beside:
+    for tower in stack.towers:
         found.append(
-            f"Another tower ({shortened(stack.beside)}) is not measured. Choose it as the blocks "
-            "to check it too."
+            f"Another tower ({shortened([block.name for block in tower.blocks])}) is judged too. "
+            "Choose it as the blocks to see its measurements."
         )
+    if frozen := [name for name in adapter.parameter_shapes if name in tape.frozen]:
+        found.append(f"{len(frozen)} parameters are frozen: {shortened(frozen)}.")
     with np.errstate(all="ignore"):
         massive = np.nan_to_num(profile.largest_variance / profile.median_variance, posinf=0)
     if profile.token_correlation is not None and massive[at := int(massive.argmax())] > _MASSIVE:

@@ -66,10 +66,11 @@ def block_norms(
 
 
 @np.errstate(all="ignore")
-def measure_profile(adapter: Adapter, stack: Stack, probes: int, seed: int) -> Profile:
+def measure_profile(adapter: Adapter, stack: Stack, recording: Recording, probes: int) -> Profile:
+    """From a recording that has kept the stack's boundaries."""
+    seed = adapter.settings.seed
     numbers, views = stack.boundaries, layouts(adapter, stack)
     points, generator = list(zip(numbers, views, strict=True)), np.random.default_rng(seed)
-    recording = adapter.run(set(numbers))
     tables, outliers = zip(*(view.summary(recording.value(n)) for n, view in points), strict=True)
     jacobian = np.zeros((adapter.batch.size, len(stack.blocks)))
     for block, (start, end) in enumerate(pairwise(points)):

@@ -2,15 +2,17 @@
 
 import math
 from collections import Counter
-from typing import Any, Literal, NamedTuple
+from collections.abc import Set
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from nnft.adapters import Adapter, Graph, Layer, Recording
 from nnft.models._blocks import Stack, is_read_out
+from nnft.models._change import Change, Draw
 from nnft.models._notes import copies, embeddings
 from nnft.models._profile import block_norms
-from nnft.models._recipe import Change, Draw, Recipe
+from nnft.models._recipe import Recipe
 from nnft.models._signals import Layout
 
 METHODS = ("rescale", "orthogonal", "mirrored", "branches")
@@ -34,10 +36,10 @@ class _Target(NamedTuple):
     """The value that the Jacobian starts from, or the skip."""
 
 
-def repair(adapter: Adapter, stack: Stack, method: str) -> tuple[Recipe, Any]:
-    """The recipe, and the model that it gives."""
+def repair(adapter: Adapter, stack: Stack, method: str, protected: Set[str]) -> dict[str, Change]:
+    """The changes to all blocks, which leave the `protected` parameters alone."""
     graph, seed = stack.graph, adapter.settings.seed
-    untouchable = embeddings(graph)
+    untouchable = embeddings(graph) | protected
     layers = [layer for layer in graph.layers if layer.weight.name not in untouchable]
     trunk = [] if method == "branches" else [x for x in layers if not graph.enclosing(x.product)]
     changes = {weight.name: Change("shuffle") for weight in copies(adapter, graph)}
@@ -45,22 +47,31 @@ def repair(adapter: Adapter, stack: Stack, method: str) -> tuple[Recipe, Any]:
         changes |= _draws(graph, trunk, method == "mirrored")
     changes |= {layer.bias: Change("keep", 0.0) for layer in trunk if layer.bias}
     changes |= _fused_weights(adapter, graph, changes)
-    targets = _targets(graph, layers, trunk, changes)
+    changes = {name: change for name, change in changes.items() if name not in untouchable}
+    targets = {
+        number: target._replace(
+            parameters=tuple(n for n in target.parameters if n not in untouchable)
+        )
+        for number, target in _targets(graph, layers, trunk, changes).items()
+        if target.parameters[0] not in untouchable
+    }
 
     # A weight that is used many times needs one scale for all its uses, so it takes several sweeps.
     uses = Counter(target.parameters[0] for target in targets.values())
     shared = {name for name, count in uses.items() if count > 1}
     drawn = Recipe(changes).drawn(adapter.read, seed)
-    for _ in range(_MOST_SWEEPS):
+    late: dict[int, float] = {}
+    for sweep in range(_MOST_SWEEPS):
         trial = adapter.with_model(Recipe(changes).written(adapter, drawn))
-        factors = _sweep(trial, targets, shared)
+        if not sweep and any((target.other or 0) > number for number, target in targets.items()):
+            _sweep(trial, targets, shared, late)
+        factors = _sweep(trial, targets, shared, late)
         for name, factor in factors.items():
             start, before = changes.get(name, Change("keep"))
             changes[name] = Change(start, before * factor)
         if all(abs(math.log(factors[name])) < _SETTLED for name in shared):
             break
-    recipe = Recipe({name: new for name, new in changes.items() if new.alters(adapter.read(name))})
-    return recipe, recipe.written(adapter, drawn)
+    return changes
 
 
 def has_odd_activations(adapter: Adapter, stack: Stack) -> bool:
@@ -166,12 +177,19 @@ def _trunk_target(
     return _Target("jacobian", names, other=parents[0].output)
 
 
-def _sweep(adapter: Adapter, targets: dict[int, _Target], shared: set[str]) -> dict[str, float]:
-    """The factor for each parameter. Each layer is set as it is reached, so one pass is enough."""
+def _sweep(
+    adapter: Adapter, targets: dict[int, _Target], shared: set[str], skips: dict[int, float]
+) -> dict[str, float]:
+    """The factor for each parameter. Each layer is set as it is reached, so one pass is enough.
+
+    A projection shortcut may run after its branch, so `skips` keeps the mean squares of the skips
+    from one sweep for the next.
+    """
     numbers = {*targets, *(t.other for t in targets.values() if t.other is not None)}
     views = {number: Layout(adapter, number) for number in numbers}
     generator = np.random.default_rng(adapter.settings.seed)
     logs: dict[str, list[float]] = {}
+    skip_numbers = {target.other for target in targets.values() if target.rule == "branch"}
 
     def wanted(number: int, recording: Recording, target: _Target) -> float:
         """The factor by which the value's mean square should change."""
@@ -181,20 +199,22 @@ def _sweep(adapter: Adapter, targets: dict[int, _Target], shared: set[str]) -> d
             tame = target.rule == "tame" and target.size <= variance <= _LARGEST_VARIANCE
             return 1.0 if tame else (target.size if target.rule == "variance" else 1) / variance
         if target.rule == "branch":
-            share = target.size * views[other].mean_square(recording.value(other)) / variance
-            return min(share, 1.0)
+            return min(target.size * skips.get(other, math.inf) / variance, 1.0)
         norms = block_norms(recording, (other, views[other]), (number, view), view.signs(generator))
         return min(target.size / norms.mean(), _LARGEST_VARIANCE / variance)
 
     def visit(number: int, recording: Recording) -> float:
-        if (target := targets.get(number)) is None:
-            return 1.0
+        applied = 1.0
         with np.errstate(all="ignore"):
-            square = wanted(number, recording, target)
-        factor = math.sqrt(square) if 0 < square < math.inf else 1.0
-        for name in target.parameters:
-            logs.setdefault(name, []).append(math.log(factor))
-        return 1.0 if target.parameters[0] in shared else factor
+            if (target := targets.get(number)) is not None:
+                square = wanted(number, recording, target)
+                factor = math.sqrt(square) if 0 < square < math.inf else 1.0
+                for name in target.parameters:
+                    logs.setdefault(name, []).append(math.log(factor))
+                applied = 1.0 if target.parameters[0] in shared else factor
+            if number in skip_numbers:
+                skips[number] = applied**2 * views[number].mean_square(recording.value(number))
+        return applied
 
     adapter.run(numbers, visit)
     return {name: math.exp(np.mean(found)) for name, found in logs.items()}

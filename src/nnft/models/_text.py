@@ -20,6 +20,7 @@ def html(
     paragraphs: Sequence[str],
     table: tuple[Sequence[str], Sequence[Sequence[str]]] | None = None,
     items: Sequence[str] = (),
+    code: str = "",
 ) -> str:
     """For a notebook. Names stay text: the classes keep MathJax from reading $…$ in them."""
 
@@ -31,6 +32,7 @@ def html(
         rows = "".join(f"<tr>{each('td', row)}</tr>" for row in table[1])
         parts.append(f"<table><thead><tr>{each('th', table[0])}</tr></thead>{rows}</table>")
     parts.append(f"<ul>{each('li', items)}</ul>")
+    parts.append(each("pre", [code] if code else []))
     return f'<div class="mathjax_ignore tex2jax_ignore">{"".join(parts)}</div>'
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nnft.models._blocks import Stack
+from nnft.models._finding import Finding, Outlook, graded
 from nnft.models._profile import Profile
 
 Phase = Literal["ordered", "critical", "chaotic", "undetermined"]
@@ -16,24 +17,23 @@ STEEPEST_POWER = 3.0
 """Growth faster than this power of the depth counts as exponential in a residual network."""
 VARIANCE_DECADES = 2.0
 _STAGE_DECADES = 3.0
+FLAGS = ("exploding variance", "input collapse", "token collapse")
 COLLAPSED = 0.95
 """The cosine above which inputs, or tokens, count as one."""
 
-# Training is predicted to fail beyond these, and anywhere in the ordered phase.
-FATAL_GROWTH, FATAL_VARIANCE = 5.0, 4.0
-FATAL_INPUT_COSINE, FATAL_TOKEN_COSINE = 0.999, 0.9999
-
-
-class Finding(NamedTuple):
-    """One fault of an initialisation."""
-
-    name: str
-    """A phase or a flag."""
-    block: int
-    """Where it first shows; 1 is the first block."""
-    fatal: bool
-    """Whether training is predicted to fail."""
-    reason: str
+# Where training slows and where it fails, in decades: first for Adam, and then for SGD.
+_LIMITS = {
+    "ordered": ((6.0, 9.0), (3.5, 5.0)),
+    "chaotic": ((3.0, 5.0), (3.0, 4.5)),
+    "chaotic with skips": ((4.0, 8.0), (2.0, 4.5)),
+    "chaotic with skips and norms": ((8.0, 12.0), (5.0, 9.0)),
+    "exploding variance": ((3.0, 8.0), (2.0, 3.5)),
+    "input collapse": ((4.5, 7.5), (2.0, 3.5)),
+    "token collapse": ((2.0, 4.0), (2.0, 4.0)),
+}
+_FEWEST_FOR_COLLAPSE = 10
+"""Fewer blocks than this soon learn to part their inputs again."""
+_MOST_BLAMED = 3
 
 
 class Verdict(NamedTuple):
@@ -56,12 +56,32 @@ def power_of_ten(log10: Any) -> str:
 def judge(profile: Profile, stack: Stack) -> Verdict:
     findings = [
         _variance(profile, stack.residual),
-        _collapse("input", profile.correlation.value, FATAL_INPUT_COSINE),
+        _collapse("input", profile.correlation.value),
     ]
     if profile.token_correlation is not None:
-        findings.append(_collapse("token", profile.token_correlation.value, FATAL_TOKEN_COSINE))
+        findings.append(_collapse("token", profile.token_correlation.value))
     phase, summary, fault = _phase(profile, stack)
-    return Verdict(phase, summary, [finding for finding in (fault, *findings) if finding])
+    found = [_blamed(finding, profile, stack) for finding in (fault, *findings) if finding]
+    return Verdict(phase, summary, found)
+
+
+def _outlooks(kind: str, decades: float) -> tuple[Outlook, Outlook]:
+    adam, sgd = _LIMITS[kind]
+    return graded(decades, *adam), graded(decades, *sgd)
+
+
+def _blamed(finding: Finding, profile: Profile, stack: Stack) -> Finding:
+    """With the weights of the first bad block and, for a phase, of those that pull it hardest."""
+    if not finding.serious:
+        return finding
+    blocks = [finding.block - 1]
+    if sign := {"ordered": 1, "chaotic": -1}.get(finding.name):
+        pull = np.nan_to_num(sign * np.log10(profile.jacobian.value), nan=np.inf)
+        hardest = np.argsort(pull, stable=True)[:_MOST_BLAMED].tolist()
+        stands_out = pull[hardest[0]] < np.median(pull) - 1
+        blocks = hardest[:1] + blocks + hardest[1:] if stands_out else blocks + hardest
+    names = (layer.weight.name for block in blocks for layer in stack.blocks[block].layers[::-1])
+    return finding._replace(parameters=tuple(dict.fromkeys(names)))
 
 
 def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
@@ -71,11 +91,11 @@ def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
     if not (logs < np.inf).all():
         broken = ~np.isfinite(profile.variance.value[1:] + profile.jacobian.value)
         reason = "Activations or gradients overflow: they are infinite or NaN."
-        return "chaotic", reason, Finding("chaotic", _first(broken), True, reason)
+        return "chaotic", reason, Finding("chaotic", reason, "fails", "fails", _first(broken))
     if logs[0] == -np.inf:
         reason = "No gradient gets through: a block's output does not depend on its input."
         block = _first(profile.jacobian.value == 0)
-        return "ordered", reason, Finding("ordered", block, True, reason)
+        return "ordered", reason, Finding("ordered", reason, "fails", "fails", block)
 
     # A plain net is judged at its worst boundary, so that two opposite faults do not cancel.
     judged = np.where(profile.on_trunk & (np.arange(depth + 1) >= first), abs(logs), -1)
@@ -108,8 +128,15 @@ def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
     block = _first(gathered[1:] > CRITICAL_DECADES)
     if not 0.01 < profile.jacobian.value[worst : worst + 1].prod() < 100:
         block = worst + 1
-    fatal = not forgetful if phase == "ordered" else bool(decades > FATAL_GROWTH)
-    return phase, reason, Finding(phase, block, fatal, reason)
+    kind: str = phase
+    if phase == "chaotic" and residual:
+        kind += " with skips and norms" if stack.graph.norms else " with skips"
+    adam, sgd = ("trains", "slow") if forgetful else _outlooks(kind, abs(decades))
+    if sgd == "trains":
+        change = "shrink" if phase == "ordered" else "grow"
+        factor = power_of_ten(abs(decades))
+        return phase, f"Squared gradients {change} by {factor}, which training overcomes.", None
+    return phase, reason, Finding(phase, reason, adam, sgd, block)  # type: ignore[arg-type]
 
 
 def _exponential(second_half_decades: float, depth: int) -> bool:
@@ -121,7 +148,7 @@ def _variance(profile: Profile, residual: bool) -> Finding | None:
     logs = np.log10(profile.median_variance)
     if not (logs < np.inf).all():
         reason = "Activations overflow on the way forward."
-        return Finding("exploding variance", _first(~(logs[1:] < np.inf)), True, reason)
+        return Finding("exploding variance", reason, "fails", "fails", _first(~(logs[1:] < np.inf)))
     # Small inputs, such as embeddings, may grow to order 1 without harm.
     excess, depth = logs[1:] - max(logs[0], 0), len(logs) - 1
     steady = residual and not _exponential(logs[-1] - logs[depth // 2], depth)
@@ -131,19 +158,21 @@ def _variance(profile: Profile, residual: bool) -> Finding | None:
         f"The mean squared activation grows from {power_of_ten(logs[0])} to "
         f"{power_of_ten(logs[1:].max())}."
     )
-    fatal = bool(excess.max() > FATAL_VARIANCE and not steady)
-    return Finding("exploding variance", _first(excess > VARIANCE_DECADES), fatal, reason)
+    adam, sgd = _outlooks("exploding variance", min(excess.max(), 3.0 if steady else math.inf))
+    return Finding("exploding variance", reason, adam, sgd, _first(excess > VARIANCE_DECADES))
 
 
-def _collapse(what: str, cosines: np.ndarray, fatal_cosine: float) -> Finding | None:
+def _collapse(what: str, cosines: np.ndarray) -> Finding | None:
     start, end = cosines[0], cosines[~np.isnan(cosines)][-1:].sum()
     # Inputs that were alike to begin with are not the initialisation's fault.
     if end < COLLAPSED or 1 - end > (1 - start) / 4:
         return None
     subject = "Different inputs" if what == "input" else "The tokens of a sequence"
     reason = f"{subject} become alike: their mean cosine goes from {start:z.3f} to {end:.4f}."
-    block = _first(cosines[1:] >= COLLAPSED)
-    return Finding(f"{what} collapse", block, bool(end > fatal_cosine), reason)
+    adam, sgd = _outlooks(f"{what} collapse", -math.log10(max(1 - end, 1e-16)))
+    if sgd != "fails" and len(cosines) <= _FEWEST_FOR_COLLAPSE:
+        return None
+    return Finding(f"{what} collapse", reason, adam, sgd, _first(cosines[1:] >= COLLAPSED))
 
 
 def _first(bad: np.ndarray) -> int:

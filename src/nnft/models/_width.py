@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from nnft import _checks, _terminal, adapters, sampling
-from nnft.adapters import Adapter, Batch, Call, Settings
+from nnft.adapters import Adapter, Batch, Call, Settings, Targets
 from nnft.errors import InputError
 from nnft.models import _text
 from nnft.models._blocks import find_stack
@@ -20,6 +20,9 @@ Outcome = Literal["pass", "fail", "inconclusive"]
 STAGES = ("at the start", "after training", "change")
 """What the first axis of a `WidthCheck`'s sizes and exponents runs over."""
 _CONFIDENCE = 0.975
+_IGNORED = -100
+_LAZY = 0.5
+"""Hidden features change as width to the minus this where a model learns by its NTK alone."""
 _RATES = {"adam": 1e-3, "sgd": 0.1}
 
 
@@ -95,15 +98,17 @@ def check_width(
     """Check that activations keep their size as a model gets wider, before and after training.
 
     A block fails if its activations or their change grow faster than width^tolerance, or if its
-    activations shrink faster than that. The output may shrink at the start, as it does under μP.
+    activations shrink faster than that. The output may shrink at the start, as it does under μP,
+    but its change may not. A hidden block's change may shrink as width^−½, as in the lazy regime.
 
     Args:
         make: `make(width)` builds a model. It may take a `key` or `rngs` as well; see `Factory`.
         batch: As for `check`. It serves for training and for measuring.
         targets: Class numbers for cross-entropy, or floats of the output's shape for half the
-            squared error. By default, random signs.
+            squared error. The class −100 is left out. By default, random signs.
         optimizer: "adam", "sgd", or `optimizer(model, width)`, which returns a PyTorch optimiser
-            or an optax transformation, for learning rates that depend on the width.
+            or an optax transformation, for learning rates that depend on the width. It is
+            given the closure, or the `value`, `grad` and `value_fn`, that it may need.
         learning_rate: For "adam" (0.001 by default) or "sgd" (0.1).
         seeds: The models at each width. The errors come from their spread.
         tolerance: The largest exponent that counts as zero.
@@ -131,13 +136,13 @@ def check_width(
         adapter = adapters.adapt(model, inputs, settings._replace(seed=number ^ 1))
         size = adapter.parameter_count
         names, before = _activations(adapter, blocks)
-        gradient = _loss_gradient(targets, adapters.to_numpy(adapter.output()).shape, settings.seed)
+        wanted = _targets(targets, tuple(adapter.output().shape), settings.seed)
         if callable(optimizer):
             with adapters.explaining("`optimizer(model, width)`"):
                 chosen = optimizer(model, width)
         else:
             chosen = adapter.optimizer(optimizer, rate)
-        trained = adapter.with_model(adapter.after_steps(chosen, gradient, steps))
+        trained = adapter.with_model(adapter.after_steps(chosen, steps, wanted)[0])
         squares = [
             [view.mean_square(value) for value in (old, new, new - old)]
             for (view, old), (_, new) in zip(before, _activations(trained, blocks)[1], strict=True)
@@ -172,23 +177,26 @@ def _activations(adapter: Adapter, blocks: Any) -> tuple[list[str], list[tuple[L
     return list(ends), [(Layout(adapter, n), np.array(recording.value(n))) for n in ends.values()]
 
 
-def _loss_gradient(targets: Any, shape: tuple[int, ...], seed: int) -> Callable[[Any], np.ndarray]:
+def _targets(targets: Any, shape: tuple[int, ...], seed: int) -> Targets:
     if targets is None:
         targets = np.random.default_rng(seed).choice([-1.0, 1.0], shape)
     targets = adapters.to_numpy(targets) if hasattr(targets, "shape") else targets
     _checks.array("targets", targets)
-    targets, rows = np.asarray(targets), np.prod(shape[:-1])
+    targets = np.asarray(targets)
     if targets.dtype.kind in "iu" and targets.shape == shape[:-1] and shape[-1] > 1:
-        if targets.min() < 0 or targets.max() >= shape[-1]:
-            raise InputError(f"`targets` must be class numbers from 0 to {shape[-1] - 1}.")
-        wanted = targets[..., None] == np.arange(shape[-1])
-        return lambda output: (scipy.special.softmax(output, -1) - wanted) / rows
+        real = targets[targets != _IGNORED]
+        if not real.size or real.min() < 0 or real.max() >= shape[-1]:
+            raise InputError(
+                f"`targets` must be class numbers from 0 to {shape[-1] - 1}, with {_IGNORED} for "
+                "those to leave out."
+            )
+        return Targets(targets[..., None] == np.arange(shape[-1]), classes=True)
     if targets.shape not in (shape, shape[:-1] if shape[-1] == 1 else shape):
         raise InputError(
             f"`targets` has shape {targets.shape}, but the output has shape {shape}. Give floats "
             f"of that shape, or class numbers of shape {shape[:-1]}."
         )
-    return lambda output: (output - targets.reshape(shape)) / rows
+    return Targets(targets.reshape(shape), classes=False)
 
 
 @np.errstate(all="ignore")
@@ -203,13 +211,17 @@ def _judged(
         exponents.value,
         scipy.special.stdtrit(len(sizes) - 1, _CONFIDENCE) * exponents.error,
     )
-    # Updates may shrink, as in the lazy regime, and so may the output before it is trained.
     excess = abs(value)
-    excess[2] = value[2]
+    excess[2] = np.maximum(value[2], -value[2] - _LAZY)
+    # The output may start small, as under μP, but training must move it at every width.
     if names[-1] == "(output)":
-        excess[:, -1] = value[:, -1]
+        excess[:2, -1] = value[:2, -1]
+    excess[2, -1] = abs(value[2, -1]) if names[-1] == "(output)" else excess[2, -1]
     diverged = ~np.isfinite(sizes).all((0, 3))
-    failed = (excess - margin > tolerance) | diverged
+    vanished = np.zeros_like(diverged)  # below rounding at some widths, or for the output at all
+    vanished[2] = (sizes[:, 2] == 0).any((0, 2)) & sizes[:, 2].any((0, 2))
+    vanished[2, -1] |= not sizes[:, 2, -1].any()
+    failed = (excess - margin > tolerance) | diverged | vanished
     passed = (excess + margin <= tolerance) | (sizes == 0).all((0, 3))
     cells = np.where(failed, "fail", np.where(passed, "pass", "inconclusive"))
     outcomes = [_worst(column.tolist()) for column in cells.T]
@@ -219,7 +231,10 @@ def _judged(
         stage = int(failed[:, block].argmax())
         what = "its change in training" if stage == 2 else f"its size {STAGES[stage]}"
         law = "overflows" if diverged[stage, block] else f"goes as width^{exponents[stage, block]}"
+        law = "vanishes" if vanished[stage, block] else law
         cure = "Scale its initial weights by 1/√fan_in." if stage == 0 else _CURE_FOR_UPDATES
+        if stage == 2 and (vanished[stage, block] or value[stage, block] < 0):
+            cure = "A wide model will not learn: let its learning rate fall more slowly with width."
         reason = f"The first block to fail is {names[block]}: {what} {law}. {cure}"
     elif "inconclusive" in outcomes:
         reason = (
@@ -227,7 +242,7 @@ def _judged(
             f"±{tolerance:g} to tell. Use more seeds, or a wider range of widths."
         )
     else:
-        reason = "No activation grows or shrinks with width, and no update grows."
+        reason = "No activation grows or shrinks with width, and no update grows or dies."
         if (value[2] + margin[2] < -tolerance)[:-1].any():
             reason += " Some updates shrink, so a very wide model will learn fewer features."
     means = sampling.of_means(sizes, student=False)

@@ -28,6 +28,37 @@ from nnft.plot._style import (
 from nnft.sampling import Estimate
 
 _BAND = "#DDF1EA"
+_KINDS = {
+    "weights": (BLUE, ["matrix"]),
+    "embeddings": (ORANGE, ["embedding", "table"]),
+    "gains": (GREEN, ["gain"]),
+    "biases and others": (GREY, ["bias", "other", "unused"]),
+}
+
+
+@checked
+def parameters(found: Check, axes: Panels = None) -> Figure:
+    """The size of every parameter, and of its gradient. The worst suspects are ringed."""
+    figure, left, right = two_panels(axes)
+    names, roles, _, sizes, gradients = map(list, zip(*found.parameters, strict=True))
+    frozen = np.isnan(gradients) & np.isfinite(sizes) & ~np.isin(names, found.suspects)
+    worst = [names.index(name) for name in found.suspects[:3]]
+    for ax, values, title in (left, sizes, "Parameters"), (right, gradients, "Their gradients"):
+        log_range(ax, values, 3)
+        low, high = ax.get_ylim()
+        heights = np.clip(np.nan_to_num(values, nan=high), low, high)
+        for kind, (colour, members) in _KINDS.items():
+            places = np.flatnonzero(np.isin(roles, members) & ~(frozen & (ax is right)))
+            if len(places):
+                style = {"ms": 3.5, "color": colour, "label": kind if ax is left else None}
+                ax.plot(places + 1, heights[places], "o", clip_on=False, **style)
+        for place in worst:
+            name = plain(names[place]) if place == worst[0] and ax is right else None
+            ring = {"ms": 11, "mfc": "none", "color": RED, "clip_on": False, "label": name}
+            ax.plot(place + 1, heights[place], "o", **ring)
+        whole_numbers(ax)
+        label(ax, title, "parameter", "root mean square", loc="best")
+    return figure
 
 
 @checked
@@ -101,7 +132,7 @@ def _trace(ax: Axes, values: Estimate, colour: str, name: str, first: int = 0) -
 
 
 def _finish(ax: Axes, found: Check, title: str, quantity: str) -> None:
-    if found.findings:
-        mark(ax, min(finding.block for finding in found.findings), "first bad block")
+    if found.first_bad_block is not None:
+        mark(ax, found.blocks.index(found.first_bad_block) + 1, "first bad block")
     whole_numbers(ax)
     label(ax, title, "blocks passed", quantity, loc="best")

@@ -36,11 +36,14 @@ class Table(NamedTuple):
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[object]]
+    marked: Sequence[int] = ()
+    """The places of the rows to highlight."""
+    note: str = ""
 
 
 @dataclass(frozen=True, repr=False)
 class Page:
-    """A self-contained web page, with its parts in this order. All text is escaped."""
+    """A self-contained web page. All text is escaped."""
 
     command: str
     headline: str
@@ -51,6 +54,10 @@ class Page:
     legend: str = ""
     pictures: Sequence[Picture] = ()
     footer: Sequence[str] = ()
+    lead: Sequence[Table | Picture] = ()
+    """What comes straight after the paragraphs."""
+    code: str = ""
+    """Shown with the advice."""
     tone: str = ""
     """Colours the headline: green for "critical", orange for "chaotic" and "unstable"."""
 

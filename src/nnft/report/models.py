@@ -9,6 +9,7 @@ from nnft._terminal import Shown, wrap
 from nnft.models import Check, Repair, WidthCheck
 from nnft.report._page import RESULT_VERSION, Page, Picture, Table, as_image, strict_json
 
+_MOST_BLOCKS = 40
 _LEGEND = (
     "q is the mean squared activation. J is a block's squared Jacobian norm per output unit, and G "
     "the same from a boundary to the last one. 0.973(45) means 0.973 ± 0.045. The errors cover the "
@@ -49,6 +50,8 @@ class ModelReport(Shown):
                 "succeeded": repair.succeeded,
                 "summary": repair.summary,
                 "recipe": repair.recipe.steps(),
+                "code": repair.recipe.code,
+                "losses": repair.losses,
                 "after": _record(repair.after),
             }
         return strict_json(data)
@@ -59,13 +62,22 @@ class ModelReport(Shown):
 
         found, repair = self._parts
         after = repair.after if repair and repair.recipe else None
-        paragraphs, advice, tables = [found.reason], [], [Table("Blocks", *found.table(most=24))]
+        paragraphs, advice = [found.reason], []
+        tables = [_table("Blocks", found.block_rows(_MOST_BLOCKS))]
         if repair:
             paragraphs.append(repair.summary)
             advice = repair.recipe.steps()
-            tables = [Table("Before and after", *repair.table())] * bool(after) + tables
-        elif not found.healthy:
+            tables = [Table("Before and after", *repair.table()), *tables] if after else tables
+        elif found.faulty:
             advice = ["Run nnft check --tune, or models.tune, for a repair and its recipe."]
+        overview = Picture(
+            "Every parameter",
+            "In the order in which the model uses them. Look for one that stands apart from its "
+            "kind, or for gradients that fade towards the start. Zeros lie on the lower edge, and "
+            "values that are not finite on the upper one.",
+            _drawn(plots.parameters, found),
+        )
+        suspects = [_table("Suspects", found.suspect_rows())] if found.suspects else []
         notes = [("Note", note) for note in (*found.notes, *self.notes)]
         return Page(
             "nnft check",
@@ -89,7 +101,9 @@ class ModelReport(Shown):
                     _drawn(plots.gradients, found, after),
                 ),
             ],
-            tone=found.phase if found.healthy else "chaotic",
+            lead=[*suspects, overview],
+            code=repair.recipe.code if repair and repair.recipe else "",
+            tone="chaotic" if found.faulty else "critical" if found.trainable else "",
         ).html()
 
 
@@ -130,10 +144,21 @@ class WidthReport(Shown):
         ).html()
 
 
+def _table(title: str, found: Any) -> Table:
+    note = f"{found.left_out} rows are left out; --json has all." if found.left_out else ""
+    return Table(title, found.columns, found.rows, found.bad, note)
+
+
 def _record(found: Check) -> dict[str, Any]:
     names = "phase flags healthy trainable trained first_bad_block reason framework mode inputs"
     return {
         **{name: getattr(found, name) for name in names.split()},
+        **{name: getattr(found, name) for name in ("faulty", "outlook", "suspects", "loss")},
+        "findings": [
+            {name: value for name, value in finding._asdict().items() if name != "mends"}
+            for finding in found.findings
+        ],
+        "parameters": [parameter._asdict() for parameter in found.parameters],
         "residual": found.residual,
         "blocks": found.blocks,
         "log10_gain": found.profile.log10_gain,

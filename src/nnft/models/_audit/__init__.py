@@ -1,0 +1,23 @@
+"""The audit of every parameter, from a real forward and backward pass.
+
+Each module looks for one family of faults. They are listed with causes before their effects, so the
+first finding names the likeliest culprit.
+"""
+
+from nnft.models._audit._activity import Activity
+from nnft.models._audit._gradients import gradient_faults, unseen_parts
+from nnft.models._audit._loss import loss_faults
+from nnft.models._audit._subject import Parameter, Subject
+from nnft.models._audit._values import non_finite, scale_faults, symmetry_faults
+
+__all__ = [
+    "Activity",
+    "Parameter",
+    "Subject",
+    "gradient_faults",
+    "loss_faults",
+    "non_finite",
+    "scale_faults",
+    "symmetry_faults",
+    "unseen_parts",
+]

@@ -1,0 +1,88 @@
+"""A first loss that is far from chance, or not finite."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import scipy
+
+from nnft.models._audit._subject import Subject
+from nnft.models._change import Change
+from nnft.models._finding import Finding, graded
+
+_QUIET_HEAD = 2.0
+"""Outputs of a smaller root mean square cannot be what raises the loss."""
+_FAR_FROM_CHANCE, _FAR_IF_UNKNOWN = 4.0, 8.0
+"""Ratios to chance. Without a loss, the outputs may be no logits, so they get more room."""
+_MOST_ROWS = 256
+
+
+def loss_faults(subject: Subject, head_rms: float) -> Iterator[Finding]:
+    loss, logits = subject.backward.loss, subject.backward.logits
+    if not np.isfinite(logits if loss is None else loss).all():
+        yield _overflow(subject)
+    elif head_rms > _QUIET_HEAD and (found := _against_chance(subject)):
+        ratio, reason = found
+        head = subject.head
+        names = (head.weight.name, head.bias)
+        tensors = [subject.tensors[name] for name in names if name]
+        before = subject.feeding(subject.ops[head.product].inputs[0])
+        tensors += [tensor for tensor in before if tensor.role == "gain"][:1]
+        blamed = tuple(t.name for t in sorted(tensors, key=lambda tensor: -tensor.gain))
+        mends = {blamed[0]: Change("keep", 1 / head_rms)}
+        sgd = graded(ratio, 1, 30)
+        yield Finding("initial loss", reason, "slow", sgd, 0, blamed, mends)
+
+
+def _against_chance(subject: Subject) -> tuple[float, str] | None:
+    """The loss over that of a model with no opinion, and a sentence, if that is large."""
+    loss, logits, head = subject.backward.loss, subject.backward.logits, subject.head
+    if loss is not None:
+        names = filter(None, (head.weight.name, head.bias))
+        silent = {name: np.zeros_like(subject.tensors[name].values) for name in names}
+        chance = subject.adapter.backward(silent).loss or 0.0
+        if not loss - chance > max((_FAR_FROM_CHANCE - 1) * abs(chance), 2):
+            return None
+        reason = f"The first loss is {loss:.3g}, where a silent last layer would give {chance:.3g}."
+        return loss / max(abs(chance), 1), reason
+    if logits is None:
+        return None
+    rows = logits.reshape(-1, logits.shape[-1])
+    rows = rows[:: -(-len(rows) // _MOST_ROWS)].astype(float)
+    if rows.shape[1] == 1:  # one logit stands for two classes
+        rows = np.hstack([rows, np.zeros_like(rows)])
+    # Against labels that know nothing of the model, the cross-entropy is ln Σ exp z − mean z.
+    loss = float(np.mean(scipy.special.logsumexp(rows, axis=1) - rows.mean(1)))
+    chance = math.log(rows.shape[1])
+    vocabularies = {len(subject.tensors[name].values) for name in subject.embeddings}
+    limit = _FAR_FROM_CHANCE if rows.shape[1] in vocabularies else _FAR_IF_UNKNOWN
+    if loss <= limit * max(chance, 2):
+        return None
+    return loss / chance, (
+        f"The outputs have size {np.sqrt(np.mean(rows**2)):.3g}. As logits they give a first loss "
+        f"of {loss:.3g}, where chance is {chance:.3g}."
+    )
+
+
+def _overflow(subject: Subject) -> Finding:
+    """Name the first operation whose result is not finite."""
+    live = subject.graph.live
+    broken = subject.measured(live, lambda value: float(not _is_finite(value)))
+    # A mask's −∞ does no harm, so only a value that spoils all after it counts.
+    first = next((n for n in live if broken[n] and _spreads(subject, n, broken)), live[-1])
+    names = tuple(tensor.name for tensor in subject.feeding(first))[:2]
+    place = f"`{subject.ops[first].name}`" + (f", after {names[0]}" if names else "")
+    what = "output" if subject.backward.loss is None else "loss"
+    reason = f"The {what} is not finite. The first value that is not comes from {place}."
+    return Finding(f"{what} not finite", reason, "fails", "fails", 0, names)
+
+
+def _is_finite(value: np.ndarray) -> bool:
+    return bool(np.isfinite(value).all())
+
+
+def _spreads(subject: Subject, number: int, broken: dict[int, float]) -> bool:
+    while users := subject.graph.users[number]:
+        if (number := next((user for user in users if broken[user]), -1)) < 0:
+            return False
+    return True
