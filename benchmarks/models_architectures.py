@@ -25,6 +25,7 @@ from flax import linen, nnx
 from torch.nn import functional
 
 BATCH, TOKENS, VOCABULARY = 16, 24, 256
+_RATE_FOR_TEXT = 3e-3
 
 
 class Case(NamedTuple):
@@ -34,6 +35,7 @@ class Case(NamedTuple):
     loss: Callable[[Any, Any], Any]
     chance: float
     """The loss of the best constant prediction."""
+    rate: float = 1e-3
 
 
 def images(size: int, channels: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,7 +103,7 @@ def language_model(kind: str, name: str, **options: Any) -> Case:
         inputs = tokens if kind == "CausalLM" else tokens.masked_fill(hidden, 3)
         return {"input_ids": inputs, "labels": tokens}
 
-    return Case(make, batch, lambda model, batch: model(**batch).loss, byte_entropy())
+    return Case(make, batch, lambda model, batch: model(**batch).loss, byte_entropy(), _RATE_FOR_TEXT)
 
 
 def denoiser(make: Callable[[], Any], **conditions: Callable[[torch.Tensor], Any]) -> Case:
@@ -243,7 +245,9 @@ def in_jax(make: Callable[[], Any], inputs: str) -> Case:
         logits = (jax.vmap(model) if isinstance(model, eqx.Module) else model)(batch[0])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
-    return Case(built, batch, loss, byte_entropy() if inputs == "tokens" else np.log(10))
+    if inputs == "tokens":
+        return Case(built, batch, loss, byte_entropy(), _RATE_FOR_TEXT)
+    return Case(built, batch, loss, np.log(10))
 
 
 def _lenet() -> torch.nn.Module:

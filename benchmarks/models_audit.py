@@ -28,7 +28,7 @@ from models_architectures import Case
 
 from nnft import models
 
-STEPS, RATE = 80, 1e-3
+STEPS = 80
 TRAINS, HARM = 0.95, 0.05
 """A model trains if its loss ends below this share of chance. Harm is a rise by this share of it."""
 
@@ -39,7 +39,7 @@ def losses(model: Any, case: Case) -> list[float]:
     if not isinstance(model, torch.nn.Module):
         return _jax_losses(model, case, batches)
     model, found = copy.deepcopy(model).train(), []
-    optimizer = torch.optim.Adam(model.parameters(), RATE, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), case.rate, fused=True)
     torch.manual_seed(0)
     for batch in batches:
         optimizer.zero_grad()
@@ -60,7 +60,7 @@ def _jax_losses(model: Any, case: Case, batches: Any) -> list[float]:
     else:
         parameters, rest = eqx.partition(model, eqx.is_inexact_array)
         rebuilt = lambda values: eqx.combine(values, rest)  # noqa: E731
-    optimizer, found = optax.adam(RATE), []
+    optimizer, found = optax.adam(case.rate), []
 
     @jax.jit
     def step(parameters: Any, state: Any, batch: Any) -> Any:

@@ -147,8 +147,9 @@ class TorchAdapter(Adapter):
         return model
 
     def optimizer(self, name: str, rate: float, momentum: bool = False) -> Any:
-        kind = {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}[name]
-        return kind(self._parameters.values(), lr=rate, **{"momentum": 0.9} if momentum else {})
+        if name == "adam":
+            return torch.optim.Adam(self._parameters.values(), rate, foreach=True)
+        return torch.optim.SGD(self._parameters.values(), rate, 0.9 if momentum else 0)
 
     def after_steps(
         self, optimizer: Any, steps: int, targets: Targets | None = None

@@ -199,8 +199,8 @@ def _parameters_of(block: Block, graph: Graph) -> set[str]:
 
 
 def _in_order(faults: list[Finding], findings: list[Finding]) -> list[Finding]:
-    """One parameter at fault explains a phase. But a phase explains a high loss, and saturation."""
+    """A parameter at fault explains a phase. But a signal that grows explains what it overwhelms."""
     effects = ("initial loss", "saturated activation", "output not finite", "loss not finite")
-    is_effect = any(finding.serious for finding in findings)
-    late = [f for f in faults if not f.serious or (is_effect and f.name in effects)]
+    grows = any(f.serious and f.name in ("chaotic", "exploding variance") for f in findings)
+    late = [f for f in faults if not f.serious or (grows and f.name in effects)]
     return [fault for fault in faults if fault not in late] + findings + late

@@ -129,7 +129,7 @@ def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
     if not 0.01 < profile.jacobian.value[worst : worst + 1].prod() < 100:
         block = worst + 1
     kind: str = phase
-    if phase == "chaotic" and residual:
+    if phase == "chaotic" and (residual or not profile.on_trunk.all()):
         kind += " with skips and norms" if stack.graph.norms else " with skips"
     adam, sgd = ("trains", "slow") if forgetful else _outlooks(kind, abs(decades))
     if sgd == "trains":

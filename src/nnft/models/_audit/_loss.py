@@ -23,15 +23,20 @@ def loss_faults(subject: Subject, head_rms: float) -> Iterator[Finding]:
         yield _overflow(subject)
     elif head_rms > _QUIET_HEAD and (found := _against_chance(subject)):
         ratio, reason = found
-        head = subject.head
-        names = (head.weight.name, head.bias)
-        tensors = [subject.tensors[name] for name in names if name]
-        before = subject.feeding(subject.ops[head.product].inputs[0])
-        tensors += [tensor for tensor in before if tensor.role == "gain"][:1]
-        blamed = tuple(t.name for t in sorted(tensors, key=lambda tensor: -tensor.gain))
+        blamed = _loudest(subject, head_rms)
         mends = {blamed[0]: Change("keep", 1 / head_rms)}
         sgd = graded(ratio, 1, 30)
         yield Finding("initial loss", reason, "slow", sgd, 0, blamed, mends)
+
+
+def _loudest(subject: Subject, head_rms: float) -> tuple[str, ...]:
+    """The head's weight, after its bias or the gain before it if one of those is what is large."""
+    head = subject.head
+    before = subject.feeding(subject.ops[head.product].inputs[0])
+    large = [tensor.name for tensor in before if tensor.role == "gain" and tensor.rms > 3]
+    if head.bias and subject.tensors[head.bias].rms > head_rms / 2:
+        large.insert(0, head.bias)
+    return *large, head.weight.name
 
 
 def _against_chance(subject: Subject) -> tuple[float, str] | None:
@@ -54,7 +59,7 @@ def _against_chance(subject: Subject) -> tuple[float, str] | None:
     # Against labels that know nothing of the model, the cross-entropy is ln Σ exp z − mean z.
     loss = float(np.mean(scipy.special.logsumexp(rows, axis=1) - rows.mean(1)))
     chance = math.log(rows.shape[1])
-    vocabularies = {len(subject.tensors[name].values) for name in subject.embeddings}
+    vocabularies = {len(t.values) for t in subject.tensors.values() if t.role == "embedding"}
     limit = _FAR_FROM_CHANCE if rows.shape[1] in vocabularies else _FAR_IF_UNKNOWN
     if loss <= limit * max(chance, 2):
         return None

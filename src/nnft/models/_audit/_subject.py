@@ -164,12 +164,10 @@ class Subject:
     def usual_gain(self, tensor: Tensor) -> float:
         """The gain that it would have if it were like the rest of the model."""
         sibling = self.sibling_gain(tensor)
-        if tensor.role == "matrix" and tensor.name not in self.embeddings:
+        if tensor.role == "matrix":
             usual = sibling or self._median_gains.get(("matrix",), 1.0)
             return usual if 1e-3 < usual < 10 else 1.0
-        if tensor.role == "gain":
-            return 1.0
-        return _USUAL_EMBEDDING**2 * tensor.fan_in
+        return 1.0 if tensor.role == "gain" else _USUAL_EMBEDDING**2
 
     def fresh(self, tensor: Tensor) -> Change:
         """New values for a parameter whose own are beyond use."""
@@ -184,10 +182,6 @@ class Subject:
         if tensor.role == "bias" or not 0 < tensor.gain < math.inf:
             return self.fresh(tensor)
         return Change("keep", math.sqrt(self.usual_gain(tensor) / tensor.gain))
-
-    @cached_property
-    def embeddings(self) -> set[str]:
-        return {name for op in self.ops if op.kind == "lookup" for name in op.parameters}
 
     @cached_property
     def _median_gains(self) -> dict[tuple[object, ...], float]:

@@ -11,8 +11,10 @@ from nnft.models._finding import Finding, Outlook
 # Limits on σw², absolute and as a ratio to the median of a matrix's counterparts.
 _LARGE_GAIN, _LARGE_BESIDE_SIBLINGS, _NOTABLE_GAIN = 300.0, 80.0, 20.0
 _TINY_GAIN, _TINY_BESIDE_SIBLINGS = 2e-5, 2500.0
+_TRAINED_BESIDE_SIBLINGS = 1e4
 # Limits on the root mean square of anything else.
-_LARGE_RMS = {"embedding": 15.0, "table": 15.0, "bias": 8.0, "gain": 8.0}
+_NOTABLE_TABLE = 0.3
+_LARGE_RMS = {"embedding": 15.0, "bias": 8.0, "gain": 8.0}
 _TINY_RMS = {"embedding": 1e-4, "gain": 3e-3}
 _SWAMPING = 900.0
 """The ratio of mean squares at which a table drowns the signal that it is added to."""
@@ -114,24 +116,25 @@ def scale_faults(subject: Subject, trained: bool) -> list[Finding]:
 
 def _excess(subject: Subject, tensor: Tensor, trained: bool) -> float | None:
     """Its gain over the usual one, if that is suspicious."""
-    gain, sibling, on_trunk = tensor.gain, subject.sibling_gain(tensor), False
-    if tensor.role in ("other", "unused") or (tensor.role == "matrix" and not gain):
+    gain, sibling, role = tensor.gain, subject.sibling_gain(tensor), tensor.role
+    if role in ("other", "unused") or (role in ("matrix", "embedding") and not gain):
         return None
     excess = max(gain / subject.usual_gain(tensor), 1e-300)
     if trained:  # training moves sizes far, but not so far from their counterparts
-        return (
-            gain / sibling if sibling and tensor.role == "matrix" and gain > 1e4 * sibling else None
-        )
-    if gain < 1e-2:
-        on_trunk = tensor.number in subject.trunk
-    if tensor.role == "matrix" and tensor.name not in subject.embeddings:
-        large = gain > _LARGE_GAIN or (gain > _NOTABLE_GAIN and excess > _LARGE_BESIDE_SIBLINGS)
-        tiny = gain < _TINY_GAIN or gain < (sibling or 0) / _TINY_BESIDE_SIBLINGS
-        return excess if large or (tiny and on_trunk) else None
-    role = "embedding" if tensor.role == "matrix" else tensor.role
-    large = tensor.rms > (0.3 if role == "table" and not tensor.frozen else _LARGE_RMS[role])
-    tiny = tensor.rms < _TINY_RMS.get(role, 0) and (gain > 0 or role == "gain")
-    return excess if (large and tensor.values.size > 1) or (tiny and on_trunk) else None
+        stands_out = role == "matrix" and sibling and gain > _TRAINED_BESIDE_SIBLINGS * sibling
+        return excess if stands_out else None
+    if role == "matrix":
+        # Heads are often drawn by their fan-out, and are judged by the first loss instead.
+        is_head = tensor.name == subject.head.weight.name
+        notable = gain > _NOTABLE_GAIN and excess > _LARGE_BESIDE_SIBLINGS and not is_head
+        large = gain > _LARGE_GAIN or notable
+        tiny = gain < max(_TINY_GAIN, (sibling or 0) / _TINY_BESIDE_SIBLINGS)
+    else:
+        # Fixed tables, such as sinusoids, are often large by design.
+        large = tensor.rms > (_NOTABLE_TABLE if role == "table" else _LARGE_RMS[role])
+        large = large and tensor.values.size > 1 and not (role == "table" and tensor.frozen)
+        tiny = tensor.rms < _TINY_RMS.get(role, 0)
+    return excess if large or (tiny and tensor.number in subject.trunk) else None
 
 
 def _ends(subject: Subject, tensor: Tensor) -> tuple[int, int]:
