@@ -103,7 +103,9 @@ def language_model(kind: str, name: str, **options: Any) -> Case:
         inputs = tokens if kind == "CausalLM" else tokens.masked_fill(hidden, 3)
         return {"input_ids": inputs, "labels": tokens}
 
-    return Case(make, batch, lambda model, batch: model(**batch).loss, byte_entropy(), _RATE_FOR_TEXT)
+    return Case(
+        make, batch, lambda model, batch: model(**batch).loss, byte_entropy(), _RATE_FOR_TEXT
+    )
 
 
 def denoiser(make: Callable[[], Any], **conditions: Callable[[torch.Tensor], Any]) -> Case:

@@ -2,8 +2,8 @@
 
     python benchmarks/models_audit.py {sound,bugs} [--calibration] [--cache FILE] [PATTERN …]
 
-It needs torchvision, timm, diffusers, transformers and Flax. Every model is trained by the plain loop
-below, with Adam. `--cache` keeps the losses of the models that `tune` has not touched.
+It needs torchvision, timm, diffusers, transformers and Flax. Every model is trained by the plain
+loop below, with Adam. `--cache` keeps the losses of the models that `tune` has not touched.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from nnft import models
 
 STEPS = 80
 TRAINS, HARM = 0.95, 0.05
-"""A model trains if its loss ends below this share of chance. Harm is a rise by this share of it."""
+"""A model trains if it ends below this share of chance. Harm is a rise by this much of it."""
 
 
 def losses(model: Any, case: Case) -> list[float]:
@@ -151,8 +151,9 @@ def planted(bench: Bench, bugs: list[models_bugs.Bug]) -> None:
         worse += bench.row(f"{label} ({state})", bug.host, found, start)
     kinds, caught, named = zip(*harmful, strict=True)
     print(
-        f"\n{len(harmful)} of {len(bugs)} bugs do harm, of {len(set(kinds))} kinds. {sum(caught)} are "
-        f"found, and {sum(named)} among the first three suspects. tune made {worse} worse."
+        f"\n{len(harmful)} of {len(bugs)} bugs do harm, of {len(set(kinds))} kinds. "
+        f"{sum(caught)} are found, and {sum(named)} among the first three suspects. "
+        f"tune made {worse} worse."
     )
 
 

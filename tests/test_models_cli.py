@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch_models import X, bert, drawn
+from torch_models import X, bert, drawn, edited, llama
 
 MODELS = """
 from torch import nn
@@ -21,6 +21,12 @@ def shallow(width=32):
 
 def broken():
     return 1 / 0
+
+def middling():
+    return deep(32, 5)
+
+def square(model, x):
+    return model(x).square().mean()
 
 words = nn.Sequential(nn.Embedding(7, 8), nn.Linear(8, 8))
 odd = nn.Sequential()
@@ -46,7 +52,21 @@ def test_a_failed_check_with_its_repair_as_json_and_as_a_page(check):
     assert len(result["blocks"]) == len(result["profile"]["jacobian"]["error"]) == 20
     assert result["repair"]["after"]["phase"] == "critical"
     page = Path("page.html").read_text()
-    assert page.count("data:image/svg") == 2 and "set to zero" in page
+    assert page.count("data:image/svg") == 3 and "set to zero" in page
+    assert result["suspects"][0] in page.partition("</h1>")[0] and 'class="bad"' in page
+    assert page.index("Suspects") < page.index("data:image/svg") < page.index("What to change")
+    assert "RECIPE" in result["repair"]["code"]
+
+
+def test_the_terminal_says_when_it_leaves_rows_out(check):
+    status, out, _ = check("net.py:deep --input-shape 32")
+    shown = [line for line in out.partition("G to end")[2].splitlines() if "(" in line]
+    assert status == 1 and f"{21 - len(shown)} rows are left out" in out
+
+
+def test_a_mild_phase_passes_and_a_loss_can_be_named(check):
+    status, out, _ = check("net.py:middling --input-shape 32 --loss net.py:square")
+    assert status == 0 and out.startswith("Mildly ordered") and "First loss" in out
 
 
 def test_a_passed_check_on_a_data_file(check):
@@ -93,6 +113,38 @@ def test_hugging_face_models_load_without_pickles_or_their_code(check):
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}
     Path("saved/config.json").write_text(json.dumps(config))
     assert check("hf:saved")[0] == 2 and not Path("ran").exists()
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_config_cannot_name_code_on_the_hub(check, monkeypatch, key):
+    from transformers.integrations import hub_kernels
+
+    fetched = []
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda *a, **_: fetched.append(a))
+    bert(2).save_pretrained("saved")
+    config = json.loads(Path("saved/config.json").read_text())
+    Path("saved/config.json").write_text(json.dumps(config | {key: "kernels-community/attention"}))
+    assert check("hf:saved --tokens 8")[0] == check("hf:saved --tokens 8 --fresh")[0] == 0
+    assert not fetched
+
+
+def test_an_index_cannot_name_a_pickle(check, monkeypatch):
+    model = bert(2)
+    model.config.save_pretrained("saved")
+    torch.save(model.state_dict(), "saved/shard.bin")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(model.state_dict(), "shard.bin")}
+    Path("saved/model.safetensors.index.json").write_text(json.dumps(index))
+    monkeypatch.setattr(torch.serialization, "_load", lambda *_, **__: pytest.fail("unpickled"))
+    status, _, error = check("hf:saved --tokens 8")
+    assert status == 2 and "Pickles are never loaded" in error
+
+
+def test_a_hub_model_is_checked_with_its_head(check):
+    edited(llama(), "lm_head.weight", lambda w: w * np.nan)[0].save_pretrained(
+        "saved", max_shard_size="100kB"
+    )
+    status, out, _ = check("hf:saved --tokens 8")
+    assert status == 1 and out.startswith("Not finite in lm_head.weight")
 
 
 @pytest.mark.parametrize(

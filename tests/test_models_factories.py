@@ -118,6 +118,39 @@ def test_weights_of_a_fixed_size_grow_as_the_root_of_the_width():
     assert "its size at the start" in found.reason
 
 
+@pytest.mark.parametrize("power", [1.5, 3])
+def test_updates_that_vanish_with_width_fail(power):
+    def optimizer(model, width):
+        return torch.optim.Adam(model.parameters(), 1e-3 * (32 / width) ** power)
+
+    found = models.check_width(maximal_update, X, widths=WIDTHS, optimizer=optimizer, seeds=3)
+    assert found.verdict == "fail" and "will not learn" in found.reason
+
+
+def test_ignored_labels_count_for_nothing():
+    def outputs(rows, labels):
+        options = dict(widths=(16, 32), seeds=2, optimizer="sgd", steps=1)
+        return models.check_width(standard, X[rows], labels, **options).sizes.value
+
+    twice, labels = np.arange(64) % 32, np.arange(32) % 4
+    found = outputs(twice, np.append(labels, np.full(32, -100)))
+    np.testing.assert_allclose(found, outputs(np.arange(32), labels), rtol=1e-4)
+
+
+def test_optimisers_that_need_a_closure_or_the_loss():
+    def lbfgs(model, width):
+        return torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def make(width, key):
+        return eqx.nn.Linear(32, width, key=key)
+
+    options = dict(widths=(8, 16), seeds=2, steps=1)
+    assert models.check_width(standard, X, optimizer=lbfgs, **options).sizes.value[2].all()
+    for optimizer in optax.lbfgs(), optax.polyak_sgd():
+        found = models.check_width(make, X, optimizer=lambda *_, o=optimizer: o, **options)
+        assert found.sizes.value[2].all()
+
+
 def test_too_few_models_are_inconclusive():
     found = models.check_width(maximal_update, X, widths=(32, 36), optimizer=scaled_adam, seeds=2)
     assert found.verdict == "inconclusive" and "more seeds" in found.reason

@@ -1,5 +1,7 @@
 """Small PyTorch models, and inputs for them."""
 
+from fnmatch import fnmatchcase
+
 import numpy as np
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ torch.set_num_threads(1)
 
 X = np.random.default_rng(0).normal(size=(64, 32)).astype("float32")
 TOKENS = np.random.default_rng(0).integers(1, 100, size=(8, 12))
+LABELS = X[:, :10].argmax(1)
 
 
 def drawn(model, sigma_w, sigma_b=0.0, seed=0):
@@ -70,3 +73,33 @@ def bert(layers=4):
         attention_probs_dropout_prob=0.0,
     )
     return BertModel(config)
+
+
+def llama(**changes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=100, hidden_size=64, intermediate_size=96, num_hidden_layers=3)
+    return LlamaForCausalLM(LlamaConfig(num_attention_heads=4, **sizes | changes))
+
+
+@torch.no_grad()
+def edited(model, patterns, edit):
+    """The model with `edit` applied to some of its parameters, and their names."""
+    names = []
+    for name, parameter in model.named_parameters():
+        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+            parameter.copy_(edit(parameter.clone()))
+            names.append(name)
+    assert names
+    return model, names
+
+
+def cross_entropy(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def same_measurements(one, other, rtol=1e-5):
+    for name in "variance", "correlation", "jacobian", "log10_gradient":
+        values = (getattr(found.profile, name).value for found in (one, other))
+        np.testing.assert_allclose(*values, rtol=rtol, atol=rtol, err_msg=name)

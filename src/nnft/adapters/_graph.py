@@ -11,6 +11,7 @@ from nnft.adapters._tape import Op, Tape, Weight
 
 # A sum that bypasses more layers than this is a long skip, as in a U-Net, and no residual block.
 _DEEPEST_BRANCH = 6
+_SCALINGS = ("mul", "rmul", "imul", "div", "truediv", "itruediv")
 
 
 class Layer(NamedTuple):
@@ -120,6 +121,17 @@ class Graph:
             if self.ops[later].kind != "move" and later not in self.norms:
                 break
         return number, None
+
+    def after_multiplier(self, number: int) -> int:
+        """The value once any fixed factor has been applied, as in the NTK parameterisation."""
+        end = later = number
+        while len(self.users[later]) == 1:
+            op = self.ops[later := self.users[later][0]]
+            if op.name in _SCALINGS and len(op.inputs) == 1 and not op.parameters:
+                end = later
+            elif op.kind != "move":
+                break
+        return end
 
     def cuts(self, start: int, end: int) -> set[int]:
         """The values through which every path from `start` to `end` goes."""

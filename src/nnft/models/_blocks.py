@@ -115,7 +115,8 @@ def _smallest_blocks(graph: Graph) -> list[Block]:
     groups: dict[int, list[Layer]] = {}
     for layer in graph.layers:
         join = graph.enclosing(layer.product)
-        groups.setdefault(join.output if join else layer.output, []).append(layer)
+        end = join.output if join else graph.after_multiplier(layer.output)
+        groups.setdefault(end, []).append(layer)
     joins = {join.output: join for join in graph.joins}
     beyond = graph.products
     for join in graph.joins:

@@ -199,7 +199,7 @@ def _parameters_of(block: Block, graph: Graph) -> set[str]:
 
 
 def _in_order(faults: list[Finding], findings: list[Finding]) -> list[Finding]:
-    """A parameter at fault explains a phase. But a signal that grows explains what it overwhelms."""
+    """A parameter at fault explains a phase. But a growing signal explains what it overwhelms."""
     effects = ("initial loss", "saturated activation", "output not finite", "loss not finite")
     grows = any(f.serious and f.name in ("chaotic", "exploding variance") for f in findings)
     late = [f for f in faults if not f.serious or (grows and f.name in effects)]

@@ -3,13 +3,15 @@
 from fnmatch import fnmatchcase
 from typing import Any
 
-from nnft.adapters import Adapter
+from nnft.adapters import Adapter, Graph, members, split_rows
 from nnft.errors import InputError
 from nnft.models._text import shortened
 from nnft.models._trained import has_learnt
 
 
-def protected_parameters(adapter: Adapter, exclude: Any, fresh: bool) -> frozenset[str]:
+def protected_parameters(
+    adapter: Adapter, graph: Graph, exclude: Any, fresh: bool
+) -> frozenset[str]:
     """Frozen and excluded ones and, unless all are said to be `fresh`, any that have learnt."""
     names = list(adapter.parameter_shapes)
     protected = set(adapter.tape.frozen)
@@ -23,9 +25,7 @@ def protected_parameters(adapter: Adapter, exclude: Any, fresh: bool) -> frozens
             )
         protected.update(found)
     if not fresh:
-        # A pretrained layer's bias belongs with its weight.
-        learnt = {_module(name) for name in names if has_learnt(adapter.read(name))}
-        protected.update(name for name in names if _module(name) in learnt)
+        protected |= _trained_part(adapter, graph)
     return frozenset(row for name in protected for row in adapter.parameter_rows(name))
 
 
@@ -33,5 +33,13 @@ def _covers(pattern: str, name: str) -> bool:
     return not pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _module(name: str) -> str:
-    return name.rpartition(".")[0] or name
+def _trained_part(adapter: Adapter, graph: Graph) -> set[str]:
+    """The matrices that have learnt, with their modules and all that they have learnt to read."""
+    learnt = {name for name in adapter.parameter_shapes if has_learnt(adapter.read(name))}
+    feeding = 0
+    for number in graph.live:
+        if any(split_rows(name)[0] in learnt for name in graph.ops[number].sources):
+            feeding |= graph.ancestors[number]
+    modules = {name.rpartition(".")[0] or name for name in learnt}
+    found = {name for name in adapter.parameter_shapes if name.rpartition(".")[0] in modules}
+    return found | {name for number in members(feeding) for name in graph.ops[number].sources}

@@ -40,13 +40,15 @@ def final(losses: np.ndarray) -> float:
 
 
 def is_worse(after: np.ndarray, before: np.ndarray) -> bool:
-    """Whether a run ends higher, or is higher on the whole. A run that diverges is always worse.
+    """Whether a run is higher on the whole, or ends higher without having learnt.
 
-    A batch is soon learnt by heart, so ends that differ by a small part of the way are equal.
+    The ends alone would mislead, since oversized weights learn one batch by heart the fastest.
     """
     if not np.isfinite(after).all():
         return True
     if not np.isfinite(before).all():
         return False
-    fallen = max(min(before[0], after[0]) - final(before), 0)
-    return bool(final(after) > final(before) + 0.02 * fallen or after.mean() > before.mean())
+    margin = 0.05 * max(min(before[0], after[0]) - final(before), 0)
+    has_learnt = final(after) < after[0] - 0.1 * abs(after[0])
+    ends_higher = final(after) > final(before) + margin
+    return bool(after.mean() > before.mean() + margin or (ends_higher and not has_learnt))

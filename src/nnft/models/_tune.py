@@ -93,7 +93,7 @@ def tune(
     fresh = trained is False
     given, trained = opened(model, whole, trained, mode, call, seed, loss)
     stack = find_stack(given, blocks)
-    protected = protected_parameters(given, exclude, fresh)
+    protected = protected_parameters(given, stack.graph, exclude, fresh)
     before = examine(given, stack, trained, probes)
 
     def unchanged(why: str, losses: np.ndarray | None = None) -> Repair:

@@ -56,8 +56,9 @@ def power_of_ten(log10: Any) -> str:
 def judge(profile: Profile, stack: Stack) -> Verdict:
     findings = [
         _variance(profile, stack.residual),
-        _collapse("input", profile.correlation.value),
     ]
+    if not stack.recurrent:  # there each step brings new inputs, which its weight has yet to see
+        findings.append(_collapse("input", profile.correlation.value))
     if profile.token_correlation is not None:
         findings.append(_collapse("token", profile.token_correlation.value))
     phase, summary, fault = _phase(profile, stack)
@@ -99,6 +100,7 @@ def _phase(profile: Profile, stack: Stack) -> tuple[Phase, str, Finding | None]:
 
     # A plain net is judged at its worst boundary, so that two opposite faults do not cancel.
     judged = np.where(profile.on_trunk & (np.arange(depth + 1) >= first), abs(logs), -1)
+    judged[first] = abs(logs[first])
     worst = first if residual else int(judged.argmax())
     decades, error = logs[worst], profile.log10_gradient.error[worst]
     factor = power_of_ten(decades)

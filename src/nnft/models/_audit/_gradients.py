@@ -80,7 +80,8 @@ def _cut_off(subject: Subject, stuck: list[Tensor], weights: int) -> Finding:
     cause = "Look after it for a detach, a stop_gradient, a no_grad or a step that is flat."
     if zeros:
         cause = "They start at zero, and each is multiplied by another zero."
-    outlook: Outlook = "fails" if 2 * len(stuck) >= weights else "slow"
+    blocked = any(tensor.number in subject.trunk for tensor in zeros)
+    outlook: Outlook = "fails" if 2 * len(stuck) >= weights or blocked else "slow"
     return Finding(
         "no gradient",
         f"{subject_of}, and never will. {cause}",

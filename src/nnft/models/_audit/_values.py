@@ -125,7 +125,7 @@ def _excess(subject: Subject, tensor: Tensor, trained: bool) -> float | None:
         return excess if stands_out else None
     if role == "matrix":
         # Heads are often drawn by their fan-out, and are judged by the first loss instead.
-        is_head = tensor.name == subject.head.weight.name
+        is_head = tensor.number == subject.head.product
         notable = gain > _NOTABLE_GAIN and excess > _LARGE_BESIDE_SIBLINGS and not is_head
         large = gain > _LARGE_GAIN or notable
         tiny = gain < max(_TINY_GAIN, (sibling or 0) / _TINY_BESIDE_SIBLINGS)
@@ -139,14 +139,8 @@ def _excess(subject: Subject, tensor: Tensor, trained: bool) -> float | None:
 
 def _ends(subject: Subject, tensor: Tensor) -> tuple[int, int]:
     """The signal before the parameter acts, and after it and any fixed multiplier."""
-    end, users = tensor.number or 0, subject.graph.users
-    start = subject.ops[end].inputs[0]
-    while len(users[end]) == 1:
-        op = subject.ops[users[end][0]]
-        scaling = op.name.lstrip("ri") in ("mul", "div", "truediv") and len(op.inputs) == 1
-        if op.parameters or not (scaling or op.kind == "move"):
-            break
-        end = users[end][0]
+    start, end = subject.ops[tensor.number or 0].inputs[0], tensor.number or 0
+    end = subject.graph.after_multiplier(end)
     return (start if subject.ops[start].floating else end), end
 
 
