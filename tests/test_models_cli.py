@@ -60,7 +60,7 @@ def test_a_failed_check_with_its_repair_as_json_and_as_a_page(check):
 
 def test_the_terminal_says_when_it_leaves_rows_out(check):
     status, out, _ = check("net.py:deep --input-shape 32")
-    shown = [line for line in out.partition("G to end")[2].splitlines() if "(" in line]
+    shown = out.partition("G to end")[2].partition("rows are left out")[0].splitlines()[1:-1]
     assert status == 1 and f"{21 - len(shown)} rows are left out" in out
 
 

@@ -51,6 +51,12 @@ class Backward(NamedTuple):
     logits: np.ndarray | None
     """The model's first output, unless a loss function hid it."""
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the loss is or, without one, the first output."""
+        result = self.logits if self.loss is None else self.loss
+        return result is None or bool(np.isfinite(result).all())
+
 
 class Recording(abc.ABC):
     """Chosen values of one forward pass, by their numbers on the tape."""

@@ -226,7 +226,8 @@ class TorchAdapter(Adapter):
         )
         with self._running() as copies, without_recomputation(), detecting:
             for tensor in copies.values():  # frozen weights too, so that every value has a graph
-                tensor.requires_grad_(tensor.is_floating_point())
+                if not tensor.requires_grad and tensor.is_floating_point():
+                    tensor.requires_grad_()
             watcher.declare([*self._parameters.items(), *copies.items()])
             first = self.batch.first_floats
 

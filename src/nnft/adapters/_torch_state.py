@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -75,7 +74,9 @@ def borrowed(model: Any, parameters: bool) -> Iterator[dict[int, torch.Tensor]]:
 def _twin(tensor: torch.Tensor, parameters: bool) -> torch.Tensor:
     if not parameters and tensor.requires_grad:
         return tensor
-    if isinstance(tensor, torch.nn.Parameter):
+    if type(tensor) is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
+    if isinstance(tensor, torch.nn.Parameter):  # of a class with attributes of its own
         return copy.deepcopy(tensor)
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
@@ -90,5 +91,9 @@ def without_recomputation() -> Iterator[None]:
         with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
             return function(*arguments)
 
-    with _GLOBAL_STATE, mock.patch.object(CheckpointFunction, "apply", plainly):
-        yield
+    with _GLOBAL_STATE:
+        CheckpointFunction.apply = plainly  # it inherits the real one
+        try:
+            yield
+        finally:
+            del CheckpointFunction.apply

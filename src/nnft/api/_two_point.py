@@ -92,7 +92,7 @@ def _first_order(net: nn.Sequential, x: np.ndarray, memory: Memory) -> tuple[np.
     if x.ndim > 2:
         raise NoTheoryError("Inputs with positions have no finite-width theory.")
     a, b = np.triu_indices(len(x))
-    at = np.column_stack([a, b, a, b])
+    at = np.column_stack([a, b, a, b]).tolist()
     found = theory.corrections(net, x, at=at, ntk=False, normalize=True, memory=memory)
     shift = np.zeros((len(x), len(x)))
     shift[a, b] = shift[b, a] = found.kernel_shift

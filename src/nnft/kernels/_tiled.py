@@ -168,7 +168,7 @@ def _job(
 
 def _may_be_resident(hardware: sampling.Hardware, result_bytes: int) -> bool:
     """Whether the matrix can be put together on the device, with room left for the work."""
-    if hardware.resident_block is None or not sampling.runs_here():
+    if not hardware.resident_block or not sampling.runs_here():
         return False
     return 4 * result_bytes <= sampling.device_memory()
 

@@ -138,10 +138,9 @@ def _faults(subject: Subject, activity: Activity, profile: Profile, trained: boo
     """The audit's findings, with causes before their effects."""
     if faults := list(_audit.non_finite(subject)):
         return faults
-    underflows = -np.inf < profile.log10_gain.value < _UNDERFLOW
+    underflows = -np.inf < float(profile.log10_gain.value) < _UNDERFLOW
     if trained:
-        faults = [*_audit.scale_faults(subject, trained), *_audit.gradient_faults(subject, True)]
-        return faults if subject.tensors.keys() - subject.adapter.tape.frozen else faults[:-1]
+        return _audit.scale_faults(subject, trained)
     faults = [
         *_audit.symmetry_faults(subject),
         *_audit.scale_faults(subject, trained),

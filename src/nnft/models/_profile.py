@@ -99,7 +99,7 @@ def measure_profile(adapter: Adapter, stack: Stack, recording: Recording, probes
         chi = np.exp(np.log(means[:, 4 * count + (count - 1) // 2 :]).mean(1))
         return np.column_stack([means, relative, chi])
 
-    found = sampling.of_means(draws, statistics, student=False)
+    found = sampling.of_means(draws, statistics)
     q, c, tokens, log10_gradient = (found[i * count : (i + 1) * count] for i in range(4))
     median, largest, share = np.array(outliers).T
     return Profile(

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnft.adapters import Adapter
 
-_MOST_MATRICES = 12
+_MOST_MATRICES = 7
 _LEAST_SIDE = 8
 _BEYOND_CHANCE = 6.0
 """In standard deviations."""
@@ -19,7 +19,7 @@ def is_trained(adapter: Adapter) -> bool:
     shapes = adapter.parameter_shapes.items()
     names = [name for name, shape in shapes if sum(n >= _LEAST_SIDE for n in shape) > 1]
     verdicts: list[bool] = []
-    for name in names[:: len(names) // _MOST_MATRICES + 1]:
+    for name in names[:: -(-len(names) // _MOST_MATRICES) or 1]:
         if (verdict := has_learnt(adapter.read(name), 64)) is not None:
             verdicts.append(verdict)
         if verdicts.count(False) > min(len(names), _MOST_MATRICES) / 2:

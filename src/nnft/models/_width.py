@@ -245,7 +245,7 @@ def _judged(
         reason = "No activation grows or shrinks with width, and no update grows or dies."
         if (value[2] + margin[2] < -tolerance)[:-1].any():
             reason += " Some updates shrink, so a very wide model will learn fewer features."
-    means = sampling.of_means(sizes, student=False)
+    means = sampling.of_means(sizes)
     return WidthCheck(widths, names, means, exponents, outcomes, steps, tolerance, reason)
 
 

@@ -154,8 +154,8 @@ class Window(NamedTuple):
             length = array.shape[own[0]]
             taps = sweep.taps(cpu_barrier(total), own, length)
             if offset is not None and not index:
-                inside = Window((sweep,)).taps(jnp.ones((1, length, 1), array.dtype))
-                inside = cpu_barrier(jnp.roll(jnp.stack(inside), -offset, 2))
+                in_bounds = Window((sweep,)).taps(jnp.ones((1, length, 1), array.dtype))
+                inside = cpu_barrier(jnp.roll(jnp.stack(in_bounds), -offset, 2))
                 trailing = [1] * (array.ndim - own[0] - 1)
                 taps = [tap * inside[i].reshape(length, *trailing) for i, tap in enumerate(taps)]
             total = reduce(jnp.add, taps)

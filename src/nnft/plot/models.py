@@ -50,12 +50,13 @@ def parameters(found: Check, axes: Panels = None) -> Figure:
         for kind, (colour, members) in _KINDS.items():
             places = np.flatnonzero(np.isin(roles, members) & ~(frozen & (ax is right)))
             if len(places):
-                style = {"ms": 3.5, "color": colour, "label": kind if ax is left else None}
-                ax.plot(places + 1, heights[places], "o", clip_on=False, **style)
+                name = kind if ax is left else None
+                ax.scatter(places + 1, heights[places], 12, colour, clip_on=False, label=name)
         for place in worst:
             name = plain(names[place]) if place == worst[0] and ax is right else None
-            ring = {"ms": 11, "mfc": "none", "color": RED, "clip_on": False, "label": name}
-            ax.plot(place + 1, heights[place], "o", **ring)
+            ax.plot(
+                place + 1, heights[place], "o", ms=11, mfc="none", c=RED, clip_on=False, label=name
+            )
         whole_numbers(ax)
         label(ax, title, "parameter", "root mean square", loc="best")
     return figure

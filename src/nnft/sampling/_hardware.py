@@ -34,8 +34,8 @@ class Hardware(NamedTuple):
     """The numbers in all arrays of a block, the square of tiles in one compiled call."""
     largest_block: int
     """The host copies and mirrors each block, so they stay small enough for many threads."""
-    resident_block: int | None
-    """The side of tiles and blocks when the matrix is put together on the device, if it ever is."""
+    resident_block: int
+    """The side of tiles and blocks when the matrix is put together on the device; 0 for never."""
     training_numbers: int
     """Trained ensembles: the numbers in one chunk, and the most networks in it."""
     training_networks: int
@@ -52,7 +52,7 @@ _KINDS = {
         largest_tile=128,
         block_numbers=2**24,
         largest_block=512,
-        resident_block=None,
+        resident_block=0,
         training_numbers=2**18,
         training_networks=16,
     ),

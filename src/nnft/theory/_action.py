@@ -105,7 +105,7 @@ def posterior_mean(
     """
     x, y, x_test, noise = _problem(x, y, x_test, noise)
     train, test = slice(len(x)), slice(len(x), None)
-    parts = []
+    parts: list[list[np.ndarray]] = []
     # The cost is the fourth power of the inputs, so test points are best taken a third at a time.
     for chunk in np.array_split(x_test, -(-len(x_test) // max(len(x) // 3, 4))):
         found = corrections(net, np.vstack([x, chunk]), ntk=False, memory=memory)

@@ -172,8 +172,8 @@ def _softened(subject: Subject, tensor: Tensor) -> Change:
 def _flat_share(low: float, high: float, inputs: np.ndarray) -> float:
     """Zeros do not count: they come from padding, or from a branch that starts at zero."""
     inputs = sampled(inputs)
-    flat = np.count_nonzero(inputs < low) + (high < math.inf and np.count_nonzero(inputs > high))
-    return flat / max(np.count_nonzero(inputs), 1)
+    flat = np.count_nonzero((inputs < low) | (inputs > high))
+    return int(flat) / max(int(np.count_nonzero(inputs != 0)), 1)
 
 
 def _first_rows(array: np.ndarray) -> np.ndarray:

@@ -45,12 +45,13 @@ def _never_moved(subject: Subject, stuck: list[Tensor]) -> list[Tensor]:
 
     Each round has other random masks, since stochastic depth skips whole layers.
     """
-    backward, woken = subject.backward, {}
+    backward = subject.backward
+    woken: dict[str, np.ndarray] = {}
     asleep = [t for t in subject.tensors.values() if t.rms < _ASLEEP and not t.frozen]
-    for round_ in range(1, _MOST_WAKINGS + 1):
+    for round_ in range(1, _MOST_WAKINGS + 1 if stuck else 0):
         waking = {
             tensor.name: tensor.values - _FIRST_STEP * np.sign(gradient)
-            for tensor in asleep * bool(stuck)
+            for tensor in asleep
             if tensor.name not in woken
             and (gradient := subject.gradient(tensor, backward)) is not None
             and gradient.any()
@@ -61,13 +62,9 @@ def _never_moved(subject: Subject, stuck: list[Tensor]) -> list[Tensor]:
         backward, count = subject.adapter.backward(woken, round_), len(stuck)
         gradients = ((tensor, subject.gradient(tensor, backward)) for tensor in stuck)
         stuck = [tensor for tensor, gradient in gradients if gradient is None or not gradient.any()]
-        if len(stuck) == count and not waking and not _skips_layers(subject):
+        if len(stuck) == count and not waking and not subject.adapter.tape.dropout:
             break
     return stuck
-
-
-def _skips_layers(subject: Subject) -> bool:
-    return subject.adapter.tape.dropout
 
 
 def _cut_off(subject: Subject, stuck: list[Tensor], weights: int) -> Finding:

@@ -18,8 +18,7 @@ _MOST_ROWS = 256
 
 
 def loss_faults(subject: Subject, head_rms: float) -> Iterator[Finding]:
-    loss, logits = subject.backward.loss, subject.backward.logits
-    if not np.isfinite(logits if loss is None else loss).all():
+    if not subject.backward.is_finite:
         yield _overflow(subject)
     elif head_rms > _QUIET_HEAD and (found := _against_chance(subject)):
         ratio, reason = found

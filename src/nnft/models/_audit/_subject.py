@@ -49,7 +49,7 @@ class Tensor:
     def rms(self) -> float:
         return math.sqrt(self.mean_square)
 
-    @property
+    @cached_property
     def is_vector(self) -> bool:
         return sum(length > 1 for length in self.values.shape) <= 1
 
@@ -58,21 +58,31 @@ class Tensor:
         return self.as_matrix(self.values)
 
     def as_matrix(self, array: np.ndarray) -> np.ndarray:
-        """With one row for each unit or, where that is not known, along the longest axis."""
-        known = self.weight.outputs if self.weight else ()
-        axes = known or ((0,) if self.role == "embedding" else (np.argmax(self.values.shape),))
+        """Its values or its gradient, with one row for each unit."""
+        axes = self._unit_axes
         moved = np.moveaxis(array, axes, range(len(axes))) if any(axes) else array
-        return moved.reshape(math.prod(moved.shape[: len(axes)]), -1)
+        return moved.reshape(self.matrix_shape)
 
-    @property
+    @cached_property
     def fan_in(self) -> int:
         if self.role != "matrix":
             return 1
-        if self.weight and self.weight.outputs:
-            return self.values.size // self.weight.sizes[0]
-        return self.values.size // max(self.values.shape)
+        return self.matrix_shape[1]
 
     @property
+    def matrix_shape(self) -> tuple[int, int]:
+        rows = math.prod(self.values.shape[axis] for axis in self._unit_axes)
+        return rows, self.values.size // rows
+
+    @cached_property
+    def _unit_axes(self) -> tuple[int, ...]:
+        """Where the units are not known, the longest axis stands in."""
+        if self.weight and self.weight.outputs:
+            return self.weight.outputs
+        shape = self.values.shape
+        return (0 if self.role == "embedding" else shape.index(max(shape)),)
+
+    @cached_property
     def gain(self) -> float:
         """σw² for a matrix, and the mean square of anything else."""
         return self.mean_square * self.fan_in
@@ -152,7 +162,7 @@ class Subject:
         while pending:
             op = self.ops[value := pending.pop()]
             found += [(value, self.tensors[name]) for name in op.parameters]
-            if not op.parameters or op.kind == "shift":
+            if all(self.tensors[name].role == "bias" for name in op.parameters):
                 pending += [parent for parent in op.inputs if parent not in seen]
                 seen.update(op.inputs)
         return [tensor for _, tensor in sorted(found, key=lambda pair: -pair[0])]
@@ -204,6 +214,8 @@ def _tensors(adapter: Adapter, graph: Graph) -> dict[str, Tensor]:
         weights = {weight.name: weight for weight in op.weights}
         for name in op.sources:
             role = _role(op, name, name in weights)
+            if role == "table" and adapter.read(name).size == _units_before(graph, number):
+                role = "bias"  # of attention in Flax, with an axis over the heads
             if name not in uses or (uses[name][0], role) == ("other", "matrix"):
                 uses[name] = role, number, weights.get(name)
     every = (row for name in adapter.parameter_shapes for row in adapter.parameter_rows(name))
@@ -213,6 +225,12 @@ def _tensors(adapter: Adapter, graph: Graph) -> dict[str, Tensor]:
         role, *place = uses.get(name, ("unused",))
         tensors[name] = Tensor(name, role, values, mean_square(values), frozen, *place)  # type: ignore[arg-type]
     return tensors
+
+
+def _units_before(graph: Graph, number: int) -> int | None:
+    """The number of outputs of the weight whose product this operation reads, if it reads one."""
+    op = graph.ops[graph.ops[number].inputs[0]]
+    return op.weights[-1].sizes[0] if op.weights else None
 
 
 def _role(op: Op, name: str, is_weight: bool) -> Role:

@@ -19,13 +19,11 @@ _TINY_RMS = {"embedding": 1e-4, "gain": 3e-3}
 _SWAMPING = 900.0
 """The ratio of mean squares at which a table drowns the signal that it is added to."""
 _FEWEST_DIRECTIONS = 2.5
-_BLOCK = 48, 192
+_BLOCK = 24, 96
 
 
 def non_finite(subject: Subject) -> Iterator[Finding]:
-    backward = subject.backward
-    output = backward.loss if backward.logits is None else backward.logits
-    harmless = output is None or np.isfinite(output).all()
+    harmless = subject.backward.is_finite
     for tensor in subject.tensors.values():
         if math.isfinite(tensor.mean_square):
             continue
@@ -44,15 +42,17 @@ def symmetry_faults(subject: Subject) -> Iterator[Finding]:
     for tensor in subject.tensors.values():
         if tensor.role not in ("matrix", "embedding") or not math.isfinite(tensor.mean_square):
             continue
-        mends = {tensor.name: subject.fresh(tensor)}
-        if tensor.mean_square == 0:
-            if tensor.number in subject.trunk:
-                reason = f"{tensor.name} is zero, and no signal gets past it."
-                yield Finding("zero", reason, "slow", "slow", 0, (tensor.name,), mends)
-        elif not (tensor.frozen or tensor.is_vector) and (cause := _sameness(subject, tensor)):
+        if tensor.mean_square == 0 and tensor.number in subject.trunk:
+            name, reason = "zero", f"{tensor.name} is zero, and no signal gets past it."
+        elif tensor.mean_square == 0 or tensor.frozen or tensor.is_vector:
+            continue
+        elif cause := _sameness(subject, tensor):
             name = "constant" if cause.startswith("every entry") else "symmetric units"
             reason = f"In {tensor.name}, {cause}, so its units start out computing the same thing."
-            yield Finding(name, reason, "slow", "slow", 0, (tensor.name,), mends)
+        else:
+            continue
+        mends = {tensor.name: subject.fresh(tensor)}
+        yield Finding(name, reason, "slow", "slow", 0, (tensor.name,), mends)
 
 
 def _sameness(subject: Subject, tensor: Tensor) -> str | None:
@@ -63,7 +63,7 @@ def _sameness(subject: Subject, tensor: Tensor) -> str | None:
     block = block / np.float64(tensor.rms)
     if min(block.shape) < 2:
         return None
-    if (block == block[0, 0]).all() and (matrix == matrix[0, 0]).all():
+    if block[0, 0] == block[-1, -1] and (matrix == matrix[0, 0]).all():
         return f"every entry is {matrix[0, 0]:.3g}"
     # Of the singular values s, (Σs²)²/Σs⁴ counts the directions. Independent entries give rc/(r+c).
     gram = block @ block.T
