@@ -9,17 +9,38 @@ from threadpoolctl import threadpool_limits
 
 from nnft import cli
 
-# Compiling is most of the suite's time. These settings more than halve it.
-jax.config.update("jax_disable_most_optimizations", True)
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for the processes that tests start
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-
 os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # commands leave the user's cache alone
 gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# These files run code that is tuned to the compiler, so `make test` compiles them as users do.
+TUNED = {
+    *("accelerator", "algebra", "architectures", "calibration", "chains", "empirical", "kernel"),
+    *("kernel_scales", "layers", "learners_series", "measure", "nn", "released_checkpoints"),
+    "statistics",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick-compile", action="store_true", help="without XLA's optimisation")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "tuned: runs code that is tuned to the compiler")
+    if config.getoption("quick_compile"):  # compiling is most of the time, and this halves it
+        jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for the processes that tests start
+        if jax.__version_info__ < (0, 11):
+            os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in TUNED:
+            item.add_marker("tuned")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,11 +51,11 @@ def one_blas_thread():
 
 
 @pytest.fixture
-def optimised():
+def optimised(request):
     """Compile as users do, for a test that spends its time running."""
     jax.config.update("jax_disable_most_optimizations", False)
     yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", request.config.getoption("quick_compile"))
 
 
 @pytest.fixture

@@ -59,9 +59,8 @@ def test_gradients_match_finite_differences(activation, x64):
 
     direction = np.random.default_rng(0).normal(size=x.shape)
     by_sigma, by_x = jax.jit(jax.grad(total, (0, 1)))(1.7, x)
-    if activation == "relu":  # the kernel has a cusp at a zero input
-        assert np.isnan(by_x[-1]).all()
-        direction[-1], by_x = 0, by_x.at[-1].set(0)
+    if activation == "relu":
+        direction[-1] = 0  # the kernel has a cusp at a zero input
     assert np.isfinite(by_x).all()
     difference = total(1.7 + 1e-5, x + 1e-5 * direction) - total(1.7 - 1e-5, x - 1e-5 * direction)
     assert float(by_sigma + (by_x * direction).sum()) == pytest.approx(

@@ -78,10 +78,10 @@ def test_sigmas_have_derivatives_where_inputs_do_not(x64):
     np.testing.assert_allclose(*derivatives(line), rtol=1e-5, atol=1e-5)
 
 
-def test_a_silent_row_has_no_gradient_under_relu(x64):
+def test_a_silent_row_has_the_gradient_of_backpropagation_under_relu(x64):
     net, x = nn.mlp([8] * 2, "relu", 1.3, 0.0), np.array([ROW, [0.3, 0.4], 0 * ROW])
     found = jax.jit(jax.grad(lambda x: net.kernel(x).nngp.sum()))(x)
-    assert np.isnan(found[2]).all()
+    assert not found[2].any()  # as in a finite network, where ReLU's slope at zero is zero
     step = np.zeros((3, 2))
     step[0, 0] = 1e-6
     up, down = (nnft.kernel(net, x + d).nngp.sum() for d in (step, -step))

@@ -192,7 +192,7 @@ def test_sigmas_seeds_counts_widths_and_depths_are_data(caplog):
             job(*arguments)
         return caplog.text.count("Compiling")
 
-    assert compilations([128] * 3, 1.0, 0) > 0
+    assert compilations([256] * 3, 1.0, 0) > 0
     assert compilations([200, 300, 100, 256, 256], 1.7, 12345) == 0
 
 

@@ -60,7 +60,9 @@ class Marked(Activation):
         if self.order > exact:
             return True, True
         if self.at_zero:
-            return (self.order >= _degenerate.first_jump(phi, (0.0,)),) * 2
+            # At a kink, the first derivative is that of backpropagation through the finite network.
+            jump = _degenerate.first_jump(phi, (0.0,))
+            return (self.order >= (max(jump, 2) if jump else 0),) * 2
         if not marks.continuous:
             return True, True
         return False, self.order == 2 and _degenerate.first_jump(phi, marks.points) <= 1

@@ -3,6 +3,7 @@
 import abc
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
 
@@ -94,7 +95,7 @@ class JaxAdapter(Adapter):
             result = self.apply(parameters, eqx.combine(arrays, rest), key, self.settings.call)
             return _loss_first(result)
 
-        with self.explaining_failure():
+        with self.explaining_failure(), _without_tf32():
             return Unrolled.of(function, self.parameters, arrays)
 
     @cached_property
@@ -161,7 +162,7 @@ class JaxAdapter(Adapter):
         def function(parameters: Any, key: jax.Array) -> list[jax.Array]:
             return _loss_first(self.apply(parameters, data, key, call))
 
-        with self.explaining_failure():
+        with self.explaining_failure(), _without_tf32():
             return Traced(function, self.parameters, self.key)
 
     def backward(self, replaced: Mapping[str, np.ndarray] = {}, seed: int = 0) -> Backward:
@@ -282,6 +283,11 @@ _PASTED_ROWS = """
         if key.startswith(name + "["):
             row = tuple(int(index) for index in key[len(name) + 1 : -1].split("]["))
             leaf = jax.numpy.asarray(leaf).at[row].set(RECIPE[key](np.asarray(leaf[row], float)))"""
+
+
+def _without_tf32() -> AbstractContextManager[Any]:
+    """A GPU would round the factors of float32 products to 10 bits. A trace keeps this setting."""
+    return jax.default_matmul_precision("highest")
 
 
 def _loss_first(result: Any) -> list[jax.Array]:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import hashlib
+import os
 import pickle
 import sys
 import weakref
@@ -22,6 +23,7 @@ from nnft.sampling._user_code import definitions
 _TASK_SECONDS = 1.0
 _TASK_BYTES = 2**24
 _TASKS_PER_SLOT = 3
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _IDLE_SECONDS = 60  # after which the processes that we started leave
 
 _stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -143,7 +145,9 @@ def _without_fork(pool: Any) -> Any:
         import loky
 
         start = {"initializer": pool._initializer, "initargs": pool._initargs}
+        # Otherwise each would claim 75% of a GPU.
+        sharing = {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
         _stand_ins[pool] = loky.ProcessPoolExecutor(
-            pool._max_workers, timeout=_IDLE_SECONDS, **start
+            pool._max_workers, timeout=_IDLE_SECONDS, env=sharing, **start
         )
     return _stand_ins[pool]
