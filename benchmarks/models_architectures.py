@@ -1,13 +1,12 @@
 """Published architectures at their own initialisation, each with a small real task.
 
 Image models classify scikit-learn's digits, and diffusion models denoise them. Language models
-predict the bytes of scikit-learn's descriptions of its data sets. The transformers, and the U-Nets,
+learn 512 bytes of that data set's description by heart. The transformers, and the U-Nets,
 are narrowed to fit a CPU; the other models are whole.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import diffusers
@@ -47,9 +46,9 @@ def images(size: int, channels: int, number: int) -> tuple[torch.Tensor, torch.T
 
 @cache
 def text() -> np.ndarray:
-    files = sorted(Path(sklearn.datasets.__file__).with_name("descr").glob("*.rst"))
-    words = b" ".join(b"".join(file.read_bytes() for file in files).split())
-    return np.frombuffer(words, np.uint8).astype(np.int64)
+    """So short that a sound model is far past the bytes' frequencies after 80 steps."""
+    words = " ".join(sklearn.datasets.load_digits().DESCR.split()).encode()
+    return np.frombuffer(words[:512], np.uint8).astype(np.int64)
 
 
 def sentences(number: int) -> np.ndarray:
@@ -332,7 +331,7 @@ COUNTED = {
     },
     "timm vit_tiny": from_timm("vit_tiny_patch16_224", img_size=32, patch_size=8),
     "timm xcit_nano": from_timm("xcit_nano_12_p8_224"),
-    "timm gmlp_ti16": from_timm("gmlp_ti16_224", img_size=32, patch_size=8),
+    "timm gmlp_ti16": from_timm("gmlp_ti16_224", 64, img_size=64),
     "transformers Llama": causal("llama", **_GROUPED),
     "transformers Qwen3": causal("qwen3", **_GROUPED),
     "transformers Gemma 2": causal("gemma2", **_GROUPED),

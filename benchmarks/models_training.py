@@ -33,7 +33,8 @@ def one_run(job: tuple[bool, str, str, int, float | None]) -> tuple[float, bool,
     if initialisation == "nnft":
         repair = models.tune(model, x[:128], seed=seed)
         model, method = repair.model, repair.method or "none"
-    expected = models.check(model, x[128:256], seed=seed).trainable
+    outlook = models.check(model, x[128:256], seed=seed).outlook[entry.optimizer]
+    expected = outlook != "fails"
     return zoo.accuracy(model, entry, seed) if known is None else known, expected, method
 
 

@@ -42,7 +42,7 @@ def parameters(found: Check, axes: Panels = None) -> Figure:
     figure, left, right = two_panels(axes)
     names, roles, _, sizes, gradients = map(list, zip(*found.parameters, strict=True))
     frozen = np.isnan(gradients) & np.isfinite(sizes) & ~np.isin(names, found.suspects)
-    worst = [names.index(name) for name in found.suspects[:3]]
+    worst = np.array([names.index(name) for name in found.suspects[:3]], int)
     for ax, values, title in (left, sizes, "Parameters"), (right, gradients, "Their gradients"):
         log_range(ax, values, 3)
         low, high = ax.get_ylim()
@@ -52,11 +52,7 @@ def parameters(found: Check, axes: Panels = None) -> Figure:
             if len(places):
                 name = kind if ax is left else None
                 ax.scatter(places + 1, heights[places], 12, colour, clip_on=False, label=name)
-        for place in worst:
-            name = plain(names[place]) if place == worst[0] and ax is right else None
-            ax.plot(
-                place + 1, heights[place], "o", ms=11, mfc="none", c=RED, clip_on=False, label=name
-            )
+        ax.plot(worst + 1, heights[worst], "o", ms=11, mfc="none", c=RED, clip_on=False)
         whole_numbers(ax)
         label(ax, title, "parameter", "root mean square", loc="best")
     return figure

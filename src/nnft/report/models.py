@@ -74,7 +74,7 @@ class ModelReport(Shown):
             "Every parameter",
             "In the order in which the model uses them. Look for one that stands apart from its "
             "kind, or for gradients that fade towards the start. Zeros lie on the lower edge, and "
-            "values that are not finite on the upper one.",
+            "values that are not finite on the upper one. The worst suspects are ringed.",
             _drawn(plots.parameters, found),
         )
         suspects = [_table("Suspects", found.suspect_rows())] if found.suspects else []
