@@ -1,5 +1,6 @@
 """Degrees of freedom under default settings, where derivatives or wide refits alone would fail."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -62,3 +63,23 @@ def test_jumps_are_counted_at_the_noise_of_the_labels():
     found = learners.degrees_of_freedom(hard, y, 1.0, probes=8).value / len(y)
     spread = 1.2 / len(y) ** 0.5  # of the labels and the probes together
     assert found == pytest.approx(2 * (stats.norm.sf(2) + 2 * stats.norm.pdf(2)), abs=4 * spread)
+
+
+@pytest.mark.parametrize(
+    ("function", "per_label"),
+    [
+        (lambda y: y / jnp.abs(y), np.sqrt(2 / np.pi)),
+        (lambda y: jnp.tanh(1e4 * y), np.sqrt(2 / np.pi)),
+        (lambda y: jax.lax.stop_gradient(y) / 2, 0.5),
+    ],
+)
+def test_a_response_that_the_derivative_misses_is_counted(function, per_label):
+    y = stats.norm.ppf((np.arange(400) + 0.5) / 400)  # typical labels, without their scatter
+    found = learners.degrees_of_freedom(learners.Learner(function), y, 1.0)
+    assert abs(found.value - 400 * per_label) < 4 * found.error < 0.3 * 400 * per_label
+
+
+def test_probes_of_a_rank_one_learner_cover_the_truth():
+    learner = learners.Learner(lambda y: jnp.full_like(y, y.mean()))
+    found = [learners.degrees_of_freedom(learner, np.zeros(200), 1.0, seed) for seed in range(200)]
+    assert sum(abs(one.value - 1) > 4 * one.error for one in found) <= 1

@@ -126,3 +126,19 @@ def test_a_call_that_needs_numbers_refuses_a_tracer(call):
 def test_a_traced_fixed_point_names_its_pure_form():
     with pytest.raises(TracedError, match=r"theory\.susceptibilities"):
         jax.grad(lambda sigma_w: theory.fixed_point("tanh", sigma_w, 0.1).chi_perp)(1.2)
+
+
+@pytest.mark.parametrize(
+    ("widths", "activation", "sigma_w", "order"),
+    [([3, 100], "tanh", 3, 4), ([2, 64, 64], "erf", 5, 6)],
+)
+def test_one_narrow_early_layer_is_refused(widths, activation, sigma_w, order):
+    """Explicit draws give 0.82 and −6.8, where the leading order is 0.55 and −2.6."""
+    with pytest.raises(NoTheoryError, match="drawn networks give"):
+        nnft.correlator(nn.mlp(widths, activation, sigma_w, 0), np.ones((1, 4)), order)
+
+
+def test_susceptibilities_have_second_derivatives_at_zero_variance(x64):
+    """χ⊥ = σw²(1 − 2K + …) for tanh, and K = σb²/(1 − σw²) + …."""
+    curvature = jax.jacfwd(jax.jacfwd(lambda b: theory.susceptibilities("tanh", 0.8, b).chi_perp))
+    assert curvature(0.0) == pytest.approx(-4 * 0.64 / 0.36, 1e-6)

@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from scipy import special
 
-from nnft import algebra
+from nnft import algebra, learners
+from nnft.errors import NumericalError
 
 ORDER = 4
 PLACES = np.array([0, 1e-100, -1e-9, 1e-4, -0.02, 0.3])
@@ -78,3 +80,31 @@ def test_digits_that_are_lost_give_no_number():
     kept = np.isfinite(found)
     assert kept[:, -2:].all() and not kept[-1, :4].any()
     np.testing.assert_allclose(found[1:][kept[1:]], expected[1:][kept[1:]], atol=1e-4)
+
+
+CANCELLING = {
+    "a reciprocal": (lambda u: jnp.sin(u) * (1 / u), lambda u: mpmath.sin(u) / u),
+    "Langevin": (lambda u: 1 / jnp.tanh(u) - 1 / u, lambda u: mpmath.coth(u) - 1 / u),
+    "compound interest": (lambda u: (1 + u) ** (1 / u), lambda u: (1 + u) ** (1 / u)),
+    "a root": (lambda u: jnp.cos(jnp.sqrt(u)), lambda u: mpmath.cos(mpmath.sqrt(u))),
+}
+
+
+@pytest.mark.parametrize("name", CANCELLING)
+def test_poles_that_cancel_give_the_right_series_or_none(name):
+    function, reference = CANCELLING[name]
+    learner = learners.Learner(function)
+    with mpmath.workdps(60):
+        exact = np.array(mpmath.taylor(reference, mpmath.mpf(0.5), 6), float)
+    found = learners.series(learner, [1.0], base=[0.5])
+    np.testing.assert_allclose(found.ravel(), exact, atol=1e-11)
+    with pytest.raises(NumericalError, match="poles that cancel"):
+        learners.series(learner, [1.0], base=[1e-4])
+
+
+def test_a_gap_in_a_series_is_not_its_end():
+    for function in (lambda y: 1 / (1 + y**4), lambda y: jnp.tanh(y**3)):
+        with pytest.raises(NumericalError, match="converges only"):
+            learners.taylor_sum(learners.series(learners.Learner(function), [2.0]))
+    cubic = learners.series(learners.Learner(lambda y: y**3), [2.0], 9)
+    assert learners.taylor_sum(cubic) == pytest.approx(8)

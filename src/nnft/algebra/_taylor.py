@@ -7,7 +7,7 @@ not grow with its length.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,8 @@ from nnft.algebra._tanh_slopes import shorten_tanh_slopes
 from nnft.errors import InputError, NnftWarning
 
 _HARMLESS_TESTS = frozenset({"ne", "is_finite"})
+_BRANCHED = frozenset({"cbrt", "log", "log1p", "pow", "rsqrt", "sqrt"})
+_OTHER_SCALE = 1.0471975511965976  # of t: any number near 1 whose products need rounding
 
 
 class SlowSeriesWarning(NnftWarning):
@@ -44,15 +46,37 @@ def taylor(function: Callable[[Any], Any], terms: Sequence[Any]) -> Terms:
     Removable singularities in one variable, such as that of sin(u)/u, are removed. A coefficient
     that does not exist, or that rounding has destroyed, is not finite.
     """
-    expansion = _Expansion(len(terms), set())
-    return expansion.filled(expansion.call(lambda x: [function(x)], [list(terms)])[0])
+    expansion = _Expansion(len(terms), _Met(set(), set()))
+
+    def expand(scale: float) -> Terms:
+        scaled = [term * scale**order if order else term for order, term in enumerate(terms)]
+        found = expansion.filled(expansion.call(lambda x: [function(x)], [scaled])[0])
+        return [term / scale**order if order else term for order, term in enumerate(found)]
+
+    found = expand(1)
+    if len(terms) < 3 or not expansion.met.poles:
+        return found
+    return _unless_rounding(found, expand(_OTHER_SCALE), jnp.abs(terms[1]).max(initial=0))
+
+
+def _unless_rounding(found: Terms, again: Terms, speed: Any) -> Terms:
+    """NaN where two calculations that differ only in their rounding disagree.
+
+    Poles that cancel, as in coth u − 1/u, leave errors that grow by a factor 1/u with each order.
+    """
+    checked, size = found[:1], jnp.abs(found[0]).max(initial=0)
+    for first, second in zip(found[1:], again[1:], strict=True):
+        size = jnp.maximum(size * speed, jnp.abs(first).max(initial=0))
+        lost = jnp.abs(first - second) > jnp.finfo(first.dtype).eps ** 0.4 * size
+        checked.append(jnp.where(lost, jnp.nan, first))
+    return checked
 
 
 def discontinuities(function: Callable[[Any], Any], x: Any) -> set[str]:
     """The primitives, such as comparisons and rounding, at which `function` may jump."""
-    expansion = _Expansion(2, set())
+    expansion = _Expansion(2, _Met(set(), set()))
     jax.eval_shape(lambda x: expansion.call(lambda x: [function(x)], [[x, x]]), x)
-    return expansion.jumps
+    return expansion.met.jumps
 
 
 def _is_real(value: Any) -> bool:
@@ -69,9 +93,25 @@ def _rounds(traced: Any) -> bool:
     return any(step.name in STEPS for step in Program(traced).steps)
 
 
+def _has_pole(step: Step, operands: list[Any]) -> bool:
+    """Whether the step's coefficients grow without bound near some value of its operand."""
+    if step.name in ("div", "checked_div"):
+        return isinstance(operands[1], list)
+    if step.name == "integer_pow":
+        return step.settings["y"] < 0
+    return step.name in _BRANCHED
+
+
+class _Met(NamedTuple):
+    """The names of the primitives that an expansion has passed, and that call for care."""
+
+    jumps: set[str]
+    poles: set[str]
+
+
 class _Expansion:
-    def __init__(self, length: int, jumps: set[str]) -> None:
-        self.length, self.jumps = length, jumps
+    def __init__(self, length: int, met: _Met) -> None:
+        self.length, self.met = length, met
 
     def filled(self, value: Any) -> Any:
         """A real constant as a series."""
@@ -110,12 +150,14 @@ class _Expansion:
             return self._scan(params, *(operands[part] for part in parts))
         if name in ("while", "cond"):
             return (self._while if name == "while" else self._cond)(params, operands)
+        if _has_pole(step, operands):
+            self.met.poles.add(name)
         real = [jnp.issubdtype(kind.dtype, jnp.inexact) for kind in types]
         if name in JUMPING or (name == "custom_jvp_call" and _rounds(params["call_jaxpr"])):
-            self.jumps.add(name)
+            self.met.jumps.add(name)
         if name in STEPS or not all(real):
             if name not in _HARMLESS_TESTS and not any(map(_is_infinity, values)):
-                self.jumps.add(name)
+                self.met.jumps.add(name)
             if name in STEPS or not any(real):
                 return outputs(*values)
         if name in RULES and (terms := RULES[name](bind, params, *operands)) is not None:
@@ -142,6 +184,7 @@ class _Expansion:
                 "exponentially with the order. The result is exact.",
                 SlowSeriesWarning,
             )
+            self.met.poles.add(name)
             expanded = _nested(smooth_part, moving)
         if all(real):
             return expanded
@@ -154,7 +197,7 @@ class _Expansion:
         def rate(*arrays: Any) -> list[Any]:
             return jax.jvp(function, arrays[: len(moving)], arrays[len(moving) :])[1]
 
-        lower = _Expansion(self.length - 1, self.jumps)
+        lower = _Expansion(self.length - 1, self.met)
         rates = lower.call(rate, [*(a[:-1] for a in moving), *map(series.derivative, moving)])
         values = function(*(a[0] for a in moving))
         return [series.integral(v, lower.filled(r)) for v, r in zip(values, rates, strict=True)]

@@ -1,18 +1,22 @@
 """`nnft.correlator`: the choice of formula for each order."""
 
+import warnings
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, nn, theory
+from nnft import _checks, nn, sampling, theory
 from nnft._checks import DEFAULT_MEMORY, Entries, Memory
 from nnft.activations import PiecewiseLinear
 from nnft.api._two_point import too_narrow, two_point
-from nnft.errors import NoTheoryError
+from nnft.errors import NnftWarning, NoTheoryError
 from nnft.sampling import Ensemble
 
 _WORST_ERROR = 0.15
 # The leading order's relative error over the coupling, which is exact for a log-normal G.
 _ERROR_PER_COUPLING = {4: 0.5, 6: 1.5, 8: 3.0}
+_NARROW = {4: 16, 6: 64, 8: 128}  # hidden widths below which that estimate can fail
+_CHECKING_DRAWS = 2**17
 
 
 def correlator(
@@ -68,11 +72,14 @@ def correlator(
     all_linear = all(isinstance(stage.activation, nn.Linear) for stage in hidden)
     leading_is_exact = (len(hidden) <= 1 and order <= 8) or (order == 2 and all_linear)
     if not (exact or leading_is_exact) and order in _ERROR_PER_COUPLING:
-        error = _leading_error(net, x if entries is None else x[np.unique(entries)], order)
+        rows = x if entries is None else x[np.unique(entries)]
+        error = _leading_error(net, rows, order)
         piecewise = all(isinstance(stage.activation, PiecewiseLinear) for stage in hidden)
         exact = error > _WORST_ERROR and piecewise and _one_input_each(x, entries)
         if not exact:
             _refuse_if_poor(error)
+        if not piecewise and min(stage.width for stage in hidden[:-1]) < _NARROW[order]:
+            _check_against_draws(net, rows, order)
     if order > 4 or (exact and not leading_is_exact):
         return _at_one_input(net, x, order, entries, exact and not leading_is_exact, normalize)
     if order == 4:
@@ -87,6 +94,24 @@ def _leading_error(net: nn.Sequential, x: np.ndarray, order: int) -> float:
     # A log-normal G has u₃ = 3u². Where one narrow layer skews it more, that sets the next order.
     coupling = np.maximum(u, np.abs(u3) / (3 * np.where(u > 0, u, np.inf)))
     return float((_ERROR_PER_COUPLING[order] * coupling + np.abs(flow.shift[-1])).max())
+
+
+def _check_against_draws(net: nn.Sequential, x: np.ndarray, order: int) -> None:
+    """A narrow layer's rare small variances can dominate after a curved activation."""
+    sizes = np.abs(x).max(1)
+    rows = x[np.unique([np.where(sizes > 0, sizes, np.inf).argmin(), sizes.argmax()])]
+    leading = theory.flow(net, rows).output_cumulant(order, normalize=True)
+    at = [(row,) * order for row in range(len(rows))]
+    with warnings.catch_warnings(action="ignore", category=NnftWarning):
+        drawn = sampling.measure(net, rows, order, _CHECKING_DRAWS, at=at, normalize=True)
+    # Heavy tails are those rare variances, so they count against the leading order.
+    proven = np.abs(drawn.value - leading) - 3 * np.where(drawn.reliable, drawn.error, 0)
+    if np.any(proven > _WORST_ERROR * np.abs(drawn.value)):
+        worst = proven.argmax()
+        raise too_narrow(
+            f"normalised, the leading order is {leading[worst]:.3g}, and {_CHECKING_DRAWS:,} "
+            f"drawn networks give {drawn[worst]}"
+        )
 
 
 def _refuse_if_poor(error: float) -> None:

@@ -39,7 +39,7 @@ def degrees_of_freedom(
         method: "exact" and "probes" give tr J, which misses jumps. "black_box" refits at moved
             labels, which counts them. "auto" takes it for any learner that may jump, and where
             training is chaotic.
-        probes: By default 8, or 32 for refits.
+        probes: By default 8, and up to 64 where J has a low rank; 32 for refits.
         step: Refit at y ± step·z, which measures the capacity at the variance σ² + step². For a
             trace, use central differences of this size.
         executor: Where the trainings run: a `concurrent.futures` executor or a Dask client.

@@ -93,8 +93,9 @@ class Learner:
         if not (fine := np.isfinite(found).all((0, 2))).all():
             raise NumericalError(
                 f"The derivative of order {fine.argmin()} is not finite at these labels: training "
-                "is unstable there, or the learner is not smooth. Lower the learning rate, choose "
-                "another `base`, or give Adam an `eps_root` above zero."
+                "is unstable there, the learner is not smooth, or poles that cancel have left only "
+                "rounding. Lower the learning rate, choose another `base`, or give Adam an "
+                "`eps_root` above zero."
             )
         return found
 

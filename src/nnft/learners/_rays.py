@@ -87,7 +87,10 @@ def _levelled(c: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def convergence_radius(coefficients: ArrayLike) -> Radius:
-    """How far the result of `series` converges. It is infinite if the last two orders vanish."""
+    """How far the result of `series` converges. It is infinite if the series has ended.
+
+    That is taken to be so after a longer run of zeros than any within it, and of two at least.
+    """
     c = _columns(coefficients)
     order = len(c) - 1
     if order < 2:
@@ -95,12 +98,20 @@ def convergence_radius(coefficients: ArrayLike) -> Radius:
     norms = np.linalg.norm(c, axis=1)
     reach = max(norms[2] / norms[1] if norms[1] else 1.0, 1e-2) ** np.arange(order + 1)
     present = np.flatnonzero(norms > _ROUNDING * norms[1] * np.minimum(reach, 1))
-    if not len(present) or present[-1] < max(order - 1, 2):
+    present = present[present > 0]
+    if not len(present) or (present[-1] == 1 and order == 2):
         return Radius(np.inf, np.inf)
+    # An odd function of tⁿ has 2n orders between its first two terms.
+    gap = 2 * present[0] if len(present) == 1 else np.diff(present, prepend=0).max()
+    if order - present[-1] >= max(gap, 2):
+        return Radius(np.inf, np.inf)
+    root_test = float(norms[present[-1]] ** (-1 / present[-1]))
+    if order - present[-1] >= 2:  # it stops within a gap, where Padé sees a polynomial
+        return Radius(root_test, root_test)
     levelled, unit = _levelled(c)
     poles = _approximant(levelled[1:], (order + 1) // 2)[2]
     nearest = unit * np.abs(poles).min(initial=np.inf)
-    return Radius(float(nearest), float(norms[present[-1]] ** (-1 / present[-1])))
+    return Radius(float(nearest), root_test)
 
 
 def taylor_sum(coefficients: ArrayLike, t: float = 1.0) -> np.ndarray:
@@ -109,7 +120,8 @@ def taylor_sum(coefficients: ArrayLike, t: float = 1.0) -> np.ndarray:
     if len(c) > 2 and abs(t) >= (radius := convergence_radius(c).pole):
         raise NumericalError(
             f"The series converges only to about t = {radius:.3g} along this direction, so its sum "
-            f"at t = {t:g} means nothing. Use `pade`, or expand about a nearer `base`."
+            f"at t = {t:g} means nothing. Use `pade`, or expand about a nearer `base`. If the "
+            "series is a polynomial, a higher order shows that."
         )
     return polynomial.polyval(t, c)
 

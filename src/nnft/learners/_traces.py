@@ -24,6 +24,8 @@ _DEFAULT_PROBES, _DEFAULT_REFITS = 8, 32
 _LOCAL_STEP, _CHECKING_STEP, _WIDE_STEP = 0.01, 0.1, 0.5
 _SEARCHED_SEGMENTS, _HALVINGS, _SMALLEST_JUMP = 4, 8, 1 / 64
 _CHECKED_DIRECTIONS, _LARGEST_SAFE_GAIN, _LARGEST_MISMATCH = 4, 1.02, 0.1
+_LARGEST_CALM_MISMATCH, _NEGLIGIBLE_RESPONSE = 0.5, 1e-3
+_SYMMETRIC_CHI = 64  # degrees of freedom
 
 
 class Traces(NamedTuple):
@@ -103,12 +105,19 @@ def _by_derivatives(request: Request, method: str, checked: bool) -> Traces:
     with np.errstate(over="ignore", invalid="ignore"):
         draws = request.overlaps(z, moved)
         chaotic = _chaotic(request, z, moved) if checked else np.zeros(request.stages, bool)
-    draws[:, chaotic] = 0
+        draws[:, chaotic] = 0
+        adapting = method == "probes" and request.probes is None
+        further = _signs(request, _probes_needed(draws))[len(z) :] if adapting else z[:0]
+        if len(further):
+            more = request.overlaps(further, learner.linearised(y, further, request.step)[1])
+            draws = np.concatenate([draws, np.where(chaotic, 0, more)])
     found = (
         exact(draws.sum(0)) if method == "exact" else arguments.average(draws, method, request.seed)
     )
     if chaotic.any():
-        refitted = _extrapolated(request, request.noise("This learner is chaotic in its labels"))
+        refitted = _extrapolated(
+            request, request.noise("This learner is chaotic or steep in its labels")
+        )
         merged = sampling.derive(np.where, chaotic, refitted, found)
         merged = replace(merged, samples=refitted.samples, seed=request.seed)
         found = refitted if chaotic.all() else merged
@@ -116,12 +125,14 @@ def _by_derivatives(request: Request, method: str, checked: bool) -> Traces:
 
 
 def _chaotic(request: Request, z: np.ndarray, moved: np.ndarray) -> np.ndarray:
-    """At which stages J amplifies the labels, and fails to predict a small finite change."""
+    """At which stages J fails to predict a small finite change.
+
+    A J that amplifies the labels suggests chaos, and is held to a closer match. Any other can
+    still miss a step as steep as y/|y|, or what lies behind a `stop_gradient`.
+    """
     gain = np.sqrt((request.by_stage(moved) ** 2).sum((0, 2)) / (z**2).sum())
     amplifying = ~(gain <= _LARGEST_SAFE_GAIN)
-    if not amplifying.any():
-        return amplifying
-    mixing = request.other_normals(_CHECKED_DIRECTIONS, len(z))
+    mixing = request.other_normals(_CHECKED_DIRECTIONS if amplifying.any() else 1, len(z))
     mixing /= np.sqrt(np.mean((mixing @ z) ** 2))
     step = _CHECKING_STEP * (request.sigma or (request.y.std() or 1) / 10)
     finite = request.learner.half_differences(request.y, step * mixing @ z) / step
@@ -129,7 +140,18 @@ def _chaotic(request: Request, z: np.ndarray, moved: np.ndarray) -> np.ndarray:
         np.sqrt((request.by_stage(response) ** 2).sum((0, 2)))
         for response in (finite - mixing @ moved, finite)
     )
-    return amplifying & ~(mismatch <= _LARGEST_MISMATCH * size)
+    calm = _LARGEST_CALM_MISMATCH * size + _NEGLIGIBLE_RESPONSE
+    return ~(mismatch <= np.where(amplifying, _LARGEST_MISMATCH * size, calm))
+
+
+def _probes_needed(draws: np.ndarray) -> int:
+    """Enough that their mean is no longer skewed, at the stage with the most capacity.
+
+    For J of rank r a probe is χ² with r degrees of freedom, whose variance is 2·mean²/r.
+    """
+    stage = draws[:, np.argmax(np.nan_to_num(draws.mean(0)))]
+    inverse_rank = stage.var(ddof=1) / (2 * stage.mean() ** 2)
+    return int(np.clip(np.nan_to_num(_SYMMETRIC_CHI * inverse_rank), len(draws), _SYMMETRIC_CHI))
 
 
 def _by_refits(request: Request) -> Traces:

@@ -12,7 +12,6 @@ from nnft import _checks, activations
 from nnft.activations import ActivationLike
 
 _LAYERS, _NEWTON_STEPS = 200, 60
-_VANISHING = 1e-30  # stands in for zero, where a square root has no derivative
 
 
 class Susceptibilities(NamedTuple):
@@ -42,7 +41,7 @@ def susceptibilities(
     dtype = jnp.result_type(weight, bias)
 
     def squares(variance: Array) -> Array:
-        return phi.squares(jnp.sqrt(variance + _VANISHING))
+        return activations.own_averages(phi, variance).squares
 
     # K⁺ = σb² + σw²⟨φ²⟩
     def layer(variance: Array) -> Array:
