@@ -370,3 +370,39 @@ def test_valid_utf_8_is_never_read_as_windows_text(saved):
 
 def test_an_accent_gives_one_class_however_it_was_typed(saved):
     assert load(saved("a,y\n0.5,\u00e9\n1.5,e\u0301\n"), target="y").y.tolist() == ["é", "é"]
+
+
+FRAME = pd.DataFrame(VALUES, columns=list("abc"))
+WITH_LABELS = {
+    "two index levels": FRAME.set_index(pd.MultiIndex.from_arrays([[0, 0, 1], [0, 1, 0]])).to_csv(),
+    "readr's index": FRAME.rename_axis("...1").to_csv(),
+    "R's table": '"a" "b" "c"\n"1" 0.5 -1.25 3\n"2" 2 0.125 -4.5\n"3" 1.5 6 0.75\n',
+    "a printed frame": FRAME.to_string(),
+    "NumPy's header": "# a b c\n" + BODY.replace(",", " "),
+    "totals": FRAME.to_csv() + "Total,4,4.875,-0.75\n",
+    "a pivot table's means": pd.concat([FRAME, FRAME.mean().to_frame("All").T]).to_csv(),
+    "a row that is only called All": FRAME.set_axis(["Few", "Most", "All"]).to_csv(),
+}
+
+
+@pytest.mark.parametrize("form", WITH_LABELS)
+def test_row_labels_and_totals_are_not_data(form, saved):
+    assert read(saved(WITH_LABELS[form])).x.tolist() == VALUES
+
+
+def test_a_named_index_in_parquet_is_no_feature(tmp_path):
+    FRAME.set_axis(pd.Index([3, 5, 8], name="subject")).to_parquet(path := tmp_path / "x.parquet")
+    assert read(path).x.tolist() == VALUES
+    assert "'subject'" in read(path).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("sale price\n1 234,5\n2 100,5\n3 050\n", "may group thousands"),
+        ("v,v,v\n1,2,3\n" + BODY, "second header"),
+    ],
+)
+def test_layouts_with_two_readings_are_refused(content, cause, saved):
+    with pytest.raises(InputError, match=cause):
+        read(saved(content))

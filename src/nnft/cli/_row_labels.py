@@ -1,4 +1,4 @@
-"""Columns that number or name the rows, which would swamp the features."""
+"""What a table holds beside its data: columns that number or name the rows, and totals."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,11 @@ import numpy as np
 
 from nnft.cli._table import Table
 
-_SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|level_0|__index_level_0__")  # as pandas names them
+_SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|level_\d|__index_level_\d__|\.\.\.1")  # pandas, R
 _IDENTIFIER = re.compile(
     r"(?i:(.*[ _.-])?(id|uuid)|index|idx|row|row[ _.]?(id|names?|number)|no\.|#)|.*[a-z](Id|ID)"
 )
+_TOTAL = re.compile(r"((grand )?totals?|all|sum|mean|average):?", re.I)
 _LABEL_NAMES = {"label", "labels", "target", "class", "y"}
 _FEWEST_COUNTED = 20  # rows from which 1, 2, 3, … is no chance
 
@@ -22,12 +23,13 @@ def without_row_labels(
 
     `wanted` are the features of another file, if this one is to be compared with it.
     """
-    names, first = table.names, min(set(range(len(table.names))) - table.ignored, default=0)
+    names = table.names
+    first_named = next((column for column, name in enumerate(names) if name), 0)
     labels: list[int] = []
     notes, counting = [], _counting(table.values)
     for column in kept[counting[kept] | any(names)].tolist():
         name, values = names[column], table.values[:, column]
-        saved_index = _SAVED_INDEX.fullmatch(name) or (column == first and not name and any(names))
+        saved_index = _SAVED_INDEX.fullmatch(name) or column < first_named
         identifier = _IDENTIFIER.fullmatch(name)
         shown = f"Column {name!r}" if name else f"Column {column + 1}, which has no name,"
         if identifier and wanted:
@@ -47,6 +49,23 @@ def without_row_labels(
                 f"{shown} is used as a feature. If it is not one, add --drop {column + 1}."
             )
     return kept[~np.isin(kept, labels)], notes
+
+
+def without_totals(table: Table) -> Table:
+    """Without a last row that is labelled as a total, and holds some column's sum or mean."""
+    if len(table.values) < 3 or not any(_TOTAL.fullmatch(t[-1]) for t in table.texts.values()):
+        return table
+    rest, last = table.values[:-1], table.values[-1]
+    with np.errstate(all="ignore"):
+        summaries = np.array([rest.sum(0), rest.mean(0)])
+        if not np.any(np.isclose(summaries, last, 1e-3, 0) & (np.ptp(rest, axis=0) > 0)):
+            return table
+    return table._replace(
+        values=rest,
+        row_numbers=table.row_numbers[:-1],
+        texts={column: cells[:-1] for column, cells in table.texts.items()},
+        notes=[*table.notes, f"Row {table.row_numbers[-1]} holds totals, and was left out."],
+    )
 
 
 def _counting(values: np.ndarray) -> np.ndarray:

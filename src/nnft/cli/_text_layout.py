@@ -15,6 +15,7 @@ MOST_COLUMNS = 200_000
 SPACES = r"\s+"
 _NUMBER = re.compile(rf"{NUMBER}|[-+]?(inf|nan)|true|false", re.I)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?(e[-+]?\d+)?", re.I)
+_SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}( \d{3})*([.,]\d+)?")
 _NO_TEXT = MISSING | {"none", "-"}
 # From this many columns on, a first row of 0, 1, 2, … is pandas' default header and not chance.
 _COUNTING_HEADER = 16
@@ -60,6 +61,11 @@ def find_layout(head: list[str], header: bool | None, separator: str | None = No
     data = body if header else [rows[first], *body]
     if separator == "," and len(names) < 2:
         _refuse_split_numbers(data, start + 1)
+    if separator == SPACES:
+        _refuse_spaced_thousands(data, start + 1)
+    if header:
+        _refuse_second_header(names, body, start + 1)
+        names = [""] * (separator != "," and _has_bare_row_names(names, body)) + names
     return Layout(separator, _decimal_mark(data, separator), names, start, columns, notes)
 
 
@@ -93,6 +99,32 @@ def _refuse_split_numbers(rows: list[Row], number: int) -> None:
         )
 
 
+def _refuse_spaced_thousands(rows: list[Row], number: int) -> None:
+    lines = [" ".join(row) for row in rows]
+    if any(" " in line for line in lines) and all(map(_SPACED_THOUSANDS.fullmatch, lines)):
+        example = next(line for line in lines if " " in line)
+        raise InputError(
+            f"from row {number} on, the spaces may group thousands or separate columns, as in "
+            f"{example!r}. Save it with commas between cells, and no thousands separators."
+        )
+
+
+def _refuse_second_header(names: Row, body: list[Row], number: int) -> None:
+    """A repeated name above 1, 2, 3, … is how a header with two levels is saved."""
+    repeated = len(set(filter(None, names))) < sum(map(bool, names))
+    if repeated and body and _is_ladder(list(filter(None, body[0]))) and _has_fractions(body):
+        raise InputError(f"row {number} counts up, like a second header row. Keep only one.")
+
+
+def _has_bare_row_names(names: Row, body: list[Row]) -> bool:
+    """R and pandas print a first column of row names with no cell above it."""
+    if not body or any(len(row) != len(names) + 1 for row in body):
+        return False
+    labels = [row[0] for row in body]
+    named = all(map(_is_text, labels)) and len(set(labels)) == len(labels)
+    return named or _counts(labels) or _counts(["0", *labels])
+
+
 def usual_mark(separator: str) -> str:
     """Semicolons come from places that write 1.234,5, and the others from those with 1,234.5."""
     return "," if separator == ";" else "."
@@ -119,7 +151,7 @@ def _is_title(rows: list[Row], index: int) -> bool:
     cells = [cell for cell in row if cell]
     if not _is_text(cells[0]):
         return False
-    if cells[0].startswith("# ") and (len(cells) == 1 or len(row) != len(rows[-1])):
+    if " ".join(cells).startswith("# ") and (len(cells) == 1 or len(row) != len(rows[-1])):
         return True
     following = next(filter(any, rows[index + 1 :]), ["0"])
     if len(following) == 1:  # in a single column, a bad first cell must not pass for the header

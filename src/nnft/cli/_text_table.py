@@ -18,6 +18,7 @@ import charset_normalizer
 import numpy as np
 import pandas as pd
 
+from nnft.cli._row_labels import without_totals
 from nnft.cli._table import LARGEST_FILE, NUMBER, Marks, Table, check_room, check_size
 from nnft.cli._text_layout import Layout, find_layout, usual_mark
 from nnft.errors import InputError, NnftError
@@ -79,10 +80,11 @@ def read_parquet(path: Path) -> Table:
     with _explained("a Parquet file"), ParquetFile(path) as file:
         check_room(file.metadata.num_rows * file.metadata.num_columns)
         frame = file.read().to_pandas()
-        frame = frame.reset_index(drop=not all(frame.index.names))
+    notes = [f"The index {name!r} was left out." for name in frame.index.names if name]
+    frame = frame.reset_index(drop=True)
     names = [str(name).strip() for name in frame.columns]
     frame.columns = range(len(names))
-    table = _table(frame, Layout("", ".", names, 0, len(names), []))
+    table = _table(frame, Layout("", ".", names, 0, len(names), notes))
     return table._replace(
         marks=Marks(".", ".", lambda used: frame[used].astype(str).to_numpy(object))
     )
@@ -126,7 +128,7 @@ def _parse(text: str, header: bool | None, separator: str | None = None) -> Tabl
             f"it is not a table with rows of equal length ({cause}). Correct that row, and remove "
             "any text around the table."
         ) from None
-    table = _table(frame, layout)
+    table = without_totals(_table(frame, layout))
 
     def written(columns: list[int]) -> np.ndarray:
         cells = read(io.BytesIO(content), usecols=columns, dtype=object).fillna("")
