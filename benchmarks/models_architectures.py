@@ -24,7 +24,7 @@ from flax import linen, nnx
 from torch.nn import functional
 
 BATCH, TOKENS, VOCABULARY = 16, 24, 256
-_RATE_FOR_TEXT = 3e-3
+_STEPS_FOR_TEXT = 160
 
 
 class Case(NamedTuple):
@@ -34,7 +34,7 @@ class Case(NamedTuple):
     loss: Callable[[Any, Any], Any]
     chance: float
     """The loss of the best constant prediction."""
-    rate: float = 1e-3
+    steps: int = 80
 
 
 def images(size: int, channels: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -46,7 +46,7 @@ def images(size: int, channels: int, number: int) -> tuple[torch.Tensor, torch.T
 
 @cache
 def text() -> np.ndarray:
-    """So short that a sound model is far past the bytes' frequencies after 80 steps."""
+    """So short that a sound model is far past the bytes' frequencies by the end."""
     words = " ".join(sklearn.datasets.load_digits().DESCR.split()).encode()
     return np.frombuffer(words[:512], np.uint8).astype(np.int64)
 
@@ -103,7 +103,7 @@ def language_model(kind: str, name: str, **options: Any) -> Case:
         return {"input_ids": inputs, "labels": tokens}
 
     return Case(
-        make, batch, lambda model, batch: model(**batch).loss, byte_entropy(), _RATE_FOR_TEXT
+        make, batch, lambda model, batch: model(**batch).loss, byte_entropy(), _STEPS_FOR_TEXT
     )
 
 
@@ -247,7 +247,7 @@ def in_jax(make: Callable[[], Any], inputs: str) -> Case:
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
     if inputs == "tokens":
-        return Case(built, batch, loss, byte_entropy(), _RATE_FOR_TEXT)
+        return Case(built, batch, loss, byte_entropy(), _STEPS_FOR_TEXT)
     return Case(built, batch, loss, np.log(10))
 
 

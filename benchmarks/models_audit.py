@@ -28,18 +28,18 @@ from models_architectures import Case
 
 from nnft import models
 
-STEPS = 80
+RATE = 1e-3
 TRAINS, HARM = 0.95, 0.05
 """A model trains if it ends below this share of chance. Harm is a rise by this much of it."""
 
 
 def losses(model: Any, case: Case) -> list[float]:
     """The loss on each new batch, just before it is trained on."""
-    batches = map(case.batch, range(1, STEPS + 1))
+    batches = map(case.batch, range(1, case.steps + 1))
     if not isinstance(model, torch.nn.Module):
         return _jax_losses(model, case, batches)
     model, found = copy.deepcopy(model).train(), []
-    optimizer = torch.optim.Adam(model.parameters(), case.rate, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), RATE, fused=True)
     torch.manual_seed(0)
     for batch in batches:
         optimizer.zero_grad()
@@ -60,7 +60,7 @@ def _jax_losses(model: Any, case: Case, batches: Any) -> list[float]:
     else:
         parameters, rest = eqx.partition(model, eqx.is_inexact_array)
         rebuilt = lambda values: eqx.combine(values, rest)  # noqa: E731
-    optimizer, found = optax.adam(case.rate), []
+    optimizer, found = optax.adam(RATE), []
 
     @jax.jit
     def step(parameters: Any, state: Any, batch: Any) -> Any:
@@ -76,7 +76,7 @@ def _jax_losses(model: Any, case: Case, batches: Any) -> list[float]:
 
 
 def final(run: list[float]) -> float:
-    return float(np.nan_to_num(np.mean(run[-STEPS // 4 :]), nan=np.inf))
+    return float(np.nan_to_num(np.mean(run[-20:]), nan=np.inf))
 
 
 class Result(NamedTuple):

@@ -156,6 +156,10 @@ class Adapter(abc.ABC):
         """A copy of the model with these parameters replaced."""
 
     @abc.abstractmethod
+    def trainable_copy(self) -> Any:
+        """A copy of the model to be trained: in float32 if it is in float16, where Adam fails."""
+
+    @abc.abstractmethod
     def optimizer(self, name: str, rate: float, momentum: bool = False) -> Any:
         """The framework's "adam" or "sgd". The latter's momentum is 0.9, if it has any."""
 

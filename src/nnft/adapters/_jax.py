@@ -236,6 +236,12 @@ class JaxAdapter(Adapter):
         ]
         return jax.tree.unflatten(jax.tree.structure(self.parameters), leaves)
 
+    def trainable_copy(self) -> Any:
+        def widened(leaf: jax.Array) -> jax.Array:
+            return leaf.astype(np.float32) if leaf.dtype == np.float16 else leaf
+
+        return self.rebuilt(jax.tree.map(widened, self.parameters))
+
     def optimizer(self, name: str, rate: float, momentum: bool = False) -> Any:
         import optax
 
@@ -274,7 +280,7 @@ def repaired(path, leaf):
     name = {name}{rows}
     if name not in RECIPE:
         return leaf
-    return jax.numpy.asarray(RECIPE[name](np.asarray(leaf, float)), leaf.dtype)
+    return jax.numpy.asarray(new_values(name, np.asarray(leaf, float)), leaf.dtype)
 
 
 {apply}"""
@@ -282,7 +288,8 @@ _PASTED_ROWS = """
     for key in RECIPE:  # rows of weights that are stacked for a scan
         if key.startswith(name + "["):
             row = tuple(int(index) for index in key[len(name) + 1 : -1].split("]["))
-            leaf = jax.numpy.asarray(leaf).at[row].set(RECIPE[key](np.asarray(leaf[row], float)))"""
+            values = new_values(key, np.asarray(leaf[row], float))
+            leaf = jax.numpy.asarray(leaf).at[row].set(values)"""
 
 
 def _without_tf32() -> AbstractContextManager[Any]:

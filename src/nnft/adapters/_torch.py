@@ -33,7 +33,7 @@ _PASTED = """\
 with torch.no_grad():
     for name, parameter in getattr(model, "_orig_mod", model).named_parameters():
         if name in RECIPE:
-            parameter.copy_(torch.tensor(RECIPE[name](parameter.double().cpu().numpy())))"""
+            parameter.copy_(torch.tensor(new_values(name, parameter.double().cpu().numpy())))"""
 
 
 class TorchAdapter(Adapter):
@@ -145,6 +145,10 @@ class TorchAdapter(Adapter):
                 if name in parameters:
                     tensor.copy_(torch.tensor(parameters[name]))
         return model
+
+    def trainable_copy(self) -> Any:
+        model = self.written({})
+        return model.float() if self._like.dtype == torch.float16 else model
 
     def optimizer(self, name: str, rate: float, momentum: bool = False) -> Any:
         if name == "adam":

@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 _GLOBAL_STATE = threading.RLock()
+_CONTAINERS = {dict, OrderedDict, list, set}
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def borrowed(model: Any, parameters: bool) -> Iterator[dict[int, torch.Tensor]]:
     """Run on copies of the buffers and, if asked, of the parameters, which a forward may write to.
 
     It gives what stands in for each tensor, by the original's `id`. Afterwards each module has its
-    old tensors, attributes and mode.
+    old tensors, attributes, hooks and mode.
     """
     twins: dict[int, torch.Tensor] = {}
     modules = [(module, dict(vars(module)), module.training) for module in model.modules()]
@@ -50,6 +52,12 @@ def borrowed(model: Any, parameters: bool) -> Iterator[dict[int, torch.Tensor]]:
         for module, _, _ in modules
         for table in (module._parameters, module._buffers)
         for name, tensor in table.items()
+    ]
+    containers = [
+        (value, value.copy() if value else ())
+        for _, attributes, _ in modules
+        for value in attributes.values()
+        if type(value) in _CONTAINERS
     ]
     try:
         for table, name, tensor in slots:
@@ -64,6 +72,10 @@ def borrowed(model: Any, parameters: bool) -> Iterator[dict[int, torch.Tensor]]:
     finally:
         for table, name, tensor in slots:
             table[name] = tensor
+        for container, content in containers:
+            if container or content:
+                container.clear()
+                (container.extend if type(container) is list else container.update)(content)
         for module, attributes, training in modules:
             vars(module).clear()
             vars(module).update(attributes)

@@ -68,6 +68,11 @@ class Watcher(TorchFunctionMode):
         if name in UNROLLED:
             with self:
                 return UNROLLED[name](*args)
+        # The batch is given a graph here that it lacks in training, which these would object to.
+        if _sets_requires_grad(func, name) and not args[0].is_leaf:
+            return args[0] if name == "requires_grad_" else None
+        if name in ("numpy", "__array__"):
+            return func(args[0].detach(), *args[1:], **kwargs)
         operands = [self.recognised(tensor) for tensor in tensors((*args, *kwargs.values()))]
         if self.checkpoints:  # the innermost hooks win, so all is kept and nothing is run again
             with saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
@@ -155,6 +160,12 @@ class Watcher(TorchFunctionMode):
     def _recall(self, tensor: torch.Tensor) -> int | Origin | None:
         reference, fact = self._known.get(id(tensor), (None, None))
         return fact if reference is not None and reference() is tensor else None
+
+
+def _sets_requires_grad(func: Any, name: str) -> bool:
+    if name == "__set__":
+        return func.__self__.__name__ == "requires_grad"
+    return name == "requires_grad_"
 
 
 def tensors(parts: Iterable[Any]) -> list[torch.Tensor]:

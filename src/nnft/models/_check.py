@@ -20,6 +20,7 @@ from nnft.models._trained import is_trained
 from nnft.models._verdict import Verdict, judge
 
 _ENOUGH_INPUTS = 32  # each input has its own probe, so with this many one round is enough
+_SILENT_GAIN = 1e-3
 _UNDERFLOW = -25.0
 """The log₁₀ G below which a real gradient may round to zero."""
 _NOT_JUDGED = (
@@ -140,7 +141,10 @@ def _faults(subject: Subject, activity: Activity, profile: Profile, trained: boo
         return faults
     underflows = -np.inf < float(profile.log10_gain.value) < _UNDERFLOW
     if trained:
-        return _audit.scale_faults(subject, trained)
+        # Training leaves no matrix constant or zero, so those are new parts, such as a head.
+        constants = [f for f in _audit.symmetry_faults(subject) if f.name in ("constant", "zero")]
+        zeros = [f for f in _audit.gradient_faults(subject, underflows) if f.mends]
+        return constants + _audit.scale_faults(subject, trained) + zeros
     faults = [
         *_audit.symmetry_faults(subject),
         *_audit.scale_faults(subject, trained),
@@ -168,6 +172,12 @@ def _verdict(
         if spoils or (starves and number is not None and number <= stacks[0].start):
             summary = f"The blocks cannot be judged until {fault.parameters[0]} is mended."
             return Verdict("undetermined", summary, [])
+    if main.phase == "ordered" and (name := _quiet_branch_end(subject, stacks[0])):
+        summary = (
+            f"{name} starts near zero on a path that others bypass, as in a coupling flow, so the "
+            "gain through it says nothing."
+        )
+        return Verdict("undetermined", summary, [])
     # Whatever happens in an unseen part, gradients that vanish on the way through it do vanish.
     if unseen and not (main.phase == "ordered" and main.findings and main.findings[0].fatal):
         parts = [Finding("unseen", sentence, "trains", "trains") for sentence in unseen]
@@ -181,6 +191,16 @@ def _verdict(
             if finding.serious
         ]
     return main._replace(findings=findings)
+
+
+def _quiet_branch_end(subject: Subject, stack: Stack) -> str | None:
+    """A weight on the chain that starts silent and will learn, where no residual sum was found."""
+    plain = (layer for block in stack.blocks if not block.joins for layer in block.layers)
+    for tensor in (subject.tensors[layer.weight.name] for layer in plain):
+        bypassed = tensor.number not in subject.trunk and tensor.number != subject.head.product
+        if bypassed and tensor.gain < _SILENT_GAIN and subject.gradient_sizes[tensor.name] > 0:
+            return tensor.name
+    return None
 
 
 def _placed(fault: Finding, stack: Stack) -> Finding:

@@ -15,6 +15,12 @@ from nnft.errors import InputError
 from nnft.models import _text
 from nnft.models._change import Change, Draw, orthogonal
 
+# Each parameter has a generator of its own, so the order in which they are met does not matter.
+_NEW_VALUES = """
+def new_values(name, old):
+    return RECIPE[name](old, np.random.default_rng([{}, *name.encode()]))
+"""
+
 
 @dataclass(frozen=True, repr=False)
 class Recipe:
@@ -70,21 +76,21 @@ class Recipe:
         if any(isinstance(change.start, Draw) for change in self.changes.values()):
             parts.append("\n" + re.sub(r"  # type:.*", "", inspect.getsource(orthogonal)))
         entries = (
-            f"    {json.dumps(name)}: lambda w: {change.code},\n"
+            f"    {json.dumps(name)}: lambda w, rng: {change.code},\n"
             for name, change in self.changes.items()
         )
-        table = f"rng = np.random.default_rng({self.seed})\nRECIPE = {{\n{''.join(entries)}}}"
-        return _terminal.paragraphs(*parts, table, self.pasted)
+        table = f"RECIPE = {{\n{''.join(entries)}}}"
+        return _terminal.paragraphs(*parts, table, _NEW_VALUES.format(self.seed), self.pasted)
 
     def drawn(self, read: Callable[[str], np.ndarray], seed: int) -> dict[str, np.ndarray]:
         """The parameters that get new values, before they are scaled."""
-        generator, arrays = np.random.default_rng(seed), {}
+        arrays = {}
         for name, change in self.changes.items():
             old = read(name)
             if isinstance(change.start, Draw) and old.shape != change.start.weight.shape:
                 raise KeyError(name)
             if change.start != "keep":
-                arrays[name] = change.started(old, generator)
+                arrays[name] = change.started(old, np.random.default_rng([seed, *name.encode()]))
         return arrays
 
     def written(self, adapter: Adapter, drawn: dict[str, np.ndarray]) -> Any:

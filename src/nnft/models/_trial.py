@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 
     def losses(self, adapter: Adapter, model: Any) -> np.ndarray:
         """The loss at each step of training a copy of `model`. It is infinite once it diverges."""
-        copy = adapter.with_model(adapter.with_model(model).written({}))
+        copy = adapter.with_model(adapter.with_model(model).trainable_copy())
         optimizer = copy.optimizer(self.optimizer, self.rate, momentum=True)
         losses = copy.after_steps(optimizer, self.steps)[1]
         return np.where(np.isfinite(losses), losses, math.inf)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import scipy
@@ -11,6 +12,8 @@ from nnft import _checks, _terminal, adapters, sampling
 from nnft.adapters import Adapter, Batch, Call, Settings, Targets
 from nnft.errors import InputError
 from nnft.models import _text
+from nnft.models._attention import FUSED, find_attentions, fused_scores
+from nnft.models._audit import mean_square
 from nnft.models._blocks import find_stack
 from nnft.models._signals import Layout
 from nnft.sampling import Estimate
@@ -21,9 +24,15 @@ STAGES = ("at the start", "after training", "change")
 """What the first axis of a `WidthCheck`'s sizes and exponents runs over."""
 _CONFIDENCE = 0.975
 _IGNORED = -100
+_OUTPUT, _SCORES = "(output)", "(attention scores)"
 _LAZY = 0.5
 """Hidden features change as width to the minus this where a model learns by its NTK alone."""
 _RATES = {"adam": 1e-3, "sgd": 0.1}
+
+
+class _Signal(NamedTuple):
+    value: np.ndarray
+    mean_square: Callable[[np.ndarray], float]
 
 
 @dataclass(frozen=True, repr=False)
@@ -135,7 +144,7 @@ def check_width(
         model = adapters.built(make, number, width)
         adapter = adapters.adapt(model, inputs, settings._replace(seed=number ^ 1))
         size = adapter.parameter_count
-        names, before = _activations(adapter, blocks)
+        before = _activations(adapter, blocks)
         wanted = _targets(targets, tuple(adapter.output().shape), settings.seed)
         if callable(optimizer):
             with adapters.explaining("`optimizer(model, width)`"):
@@ -143,11 +152,12 @@ def check_width(
         else:
             chosen = adapter.optimizer(optimizer, rate)
         trained = adapter.with_model(adapter.after_steps(chosen, steps, wanted)[0])
+        after = _activations(trained, blocks)
         squares = [
-            [view.mean_square(value) for value in (old, new, new - old)]
-            for (view, old), (_, new) in zip(before, _activations(trained, blocks)[1], strict=True)
+            [square(value) for value in (old, new, new - old)]
+            for (old, square), (new, _) in zip(before.values(), after.values(), strict=True)
         ]
-        return names, size, np.sqrt(squares).T
+        return list(before), size, np.sqrt(squares).T
 
     results = []
     with np.errstate(all="ignore"), sampling.progress_bar("Widths", len(numbers)) as advance:
@@ -163,8 +173,8 @@ def check_width(
     return _judged(np.array(widths), names[0], sizes, steps, tolerance)
 
 
-def _activations(adapter: Adapter, blocks: Any) -> tuple[list[str], list[tuple[Layout, Any]]]:
-    """Each block's output and then the model's, which may carry a multiplier of its own."""
+def _activations(adapter: Adapter, blocks: Any) -> dict[str, _Signal]:
+    """Each block's output, any attention scores, and the model's output with its multiplier."""
     stack, ops = find_stack(adapter, blocks, whole=True), adapter.tape.ops
     ends = {block.name: block.end for block in stack.blocks}
     output = next((n for n in adapter.tape.outputs if ops[n].floating and ops[n].shape), None)
@@ -172,9 +182,22 @@ def _activations(adapter: Adapter, blocks: Any) -> tuple[list[str], list[tuple[L
         # Sizes, not shapes: under vmap the last product may be the output transposed.
         if ops[output].size == ops[stack.blocks[-1].end].size and not stack.blocks[-1].joins:
             ends.popitem()
-        ends["(output)"] = output
-    recording = adapter.run(set(ends.values()))
-    return list(ends), [(Layout(adapter, n), np.array(recording.value(n))) for n in ends.values()]
+        ends[_OUTPUT] = output
+    products = [n for n in find_attentions(stack.graph).values() if not ops[n].weights]
+    parts = {
+        n: ops[n].inputs[:2] if ops[n].name == FUSED else (stack.graph.after_multiplier(n),)
+        for n in products
+    }
+    recording = adapter.run({*ends.values(), *chain(*parts.values())})
+    signals = {
+        name: _Signal(np.array(recording.value(n)), Layout(adapter, n).mean_square)
+        for name, n in ends.items()
+    }
+    if parts:
+        values = {n: [recording.value(part) for part in own] for n, own in parts.items()}
+        scores = [fused_scores(ops[n], *v) if len(v) > 1 else v[0] for n, v in values.items()]
+        signals[_SCORES] = _Signal(np.concatenate(scores, axis=None), mean_square)
+    return dict(sorted(signals.items(), key=lambda item: item[0] == _OUTPUT))
 
 
 def _targets(targets: Any, shape: tuple[int, ...], seed: int) -> Targets:
@@ -214,9 +237,12 @@ def _judged(
     excess = abs(value)
     excess[2] = np.maximum(value[2], -value[2] - _LAZY)
     # The output may start small, as under μP, but training must move it at every width.
-    if names[-1] == "(output)":
+    if names[-1] == _OUTPUT:
         excess[:2, -1] = value[:2, -1]
-    excess[2, -1] = abs(value[2, -1]) if names[-1] == "(output)" else excess[2, -1]
+    excess[2, -1] = abs(value[2, -1]) if names[-1] == _OUTPUT else excess[2, -1]
+    if _SCORES in names:  # under μP they start ever smaller, and only their growth does harm
+        excess[:2, names.index(_SCORES)] = value[:2, names.index(_SCORES)]
+        excess[2, names.index(_SCORES)] = -np.inf
     diverged = ~np.isfinite(sizes).all((0, 3))
     vanished = np.zeros_like(diverged)  # below rounding at some widths, or for the output at all
     vanished[2] = (sizes[:, 2] == 0).any((0, 2)) & sizes[:, 2].any((0, 2))
@@ -233,7 +259,11 @@ def _judged(
         law = "overflows" if diverged[stage, block] else f"goes as width^{exponents[stage, block]}"
         law = "vanishes" if vanished[stage, block] else law
         cure = "Scale its initial weights by 1/√fan_in." if stage == 0 else _CURE_FOR_UPDATES
-        if stage == 2 and (vanished[stage, block] or value[stage, block] < 0):
+        if names[block] == _SCORES:
+            cure = (
+                "Divide the scores by the head size, or by its root, and keep the rates as in μP."
+            )
+        elif stage and (vanished[stage, block] or value[stage, block] < 0):
             cure = "A wide model will not learn: let its learning rate fall more slowly with width."
         reason = f"The first block to fail is {names[block]}: {what} {law}. {cure}"
     elif "inconclusive" in outcomes:

@@ -7,7 +7,7 @@ first finding names the likeliest culprit.
 from nnft.models._audit._activity import Activity
 from nnft.models._audit._gradients import gradient_faults, unseen_parts
 from nnft.models._audit._loss import loss_faults
-from nnft.models._audit._subject import Parameter, Subject
+from nnft.models._audit._subject import Parameter, Subject, mean_square
 from nnft.models._audit._values import non_finite, scale_faults, symmetry_faults
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Subject",
     "gradient_faults",
     "loss_faults",
+    "mean_square",
     "non_finite",
     "scale_faults",
     "symmetry_faults",

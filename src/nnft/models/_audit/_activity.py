@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 
 from nnft.adapters import Glances, Op
+from nnft.models._attention import FUSED, FUSED_WITH_WEIGHTS, find_attentions, fused_scores
 from nnft.models._audit._subject import Subject, Tensor, mean_square, sampled
 from nnft.models._change import Change
 from nnft.models._finding import Finding, Outlook
@@ -21,11 +22,10 @@ _RESPONSIVE = {
     **dict.fromkeys(("sigmoid", "logistic"), (-5, 5)),
 }
 _DEAD, _SATURATED = 0.98, 0.8
-_PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum", "dot_general")
 _SHARPEST = 0.75
 """The mean over queries of Σp², which is 1 if each attends to a single key."""
 _LARGEST_SCORE = 12.0
-_FEWEST_KEYS, _MOST_QUERIES, _FURTHEST_SCORES = 4, 32, 12
+_FEWEST_KEYS, _MOST_QUERIES = 4, 32
 
 
 class Activity:
@@ -36,8 +36,7 @@ class Activity:
         self._seen: dict[tuple[int, int], float | np.ndarray] = {}
         self._asked: dict[int, list[tuple[int, Callable[[np.ndarray], float | np.ndarray]]]] = {}
         self._activations: list[int] = []
-        self._attentions: dict[int, int] = {}
-        """For each attention, the operation that multiplies its queries and keys."""
+        self._attentions = find_attentions(subject.graph)
         for number in subject.graph.live:
             self._plan(number, subject.ops[number])
         self._ask(subject.head.output, subject.head.output, mean_square)
@@ -65,33 +64,15 @@ class Activity:
         if op.name in _RESPONSIVE and not op.parameters:
             self._activations.append(number)
             self._ask(number, op.inputs[0], partial(_flat_share, *_RESPONSIVE[op.name]))
-        elif op.name == "scaled_dot_product_attention" and len(op.inputs) >= 3:
-            self._attentions[number] = number
+        elif number not in self._attentions:
+            return
+        elif op.name == FUSED:
             for side in op.inputs[:2]:
                 self._ask(number, side, _first_rows)
-        elif op.name == "multi_head_attention_forward" and len(op.shape) == 3:
-            self._attentions[number] = number
+        elif op.name == FUSED_WITH_WEIGHTS:
             self._ask(number, op.inputs[0], mean_square)
-        elif self._is_softmax(op) and (product := self._scores_behind(number)) is not None:
-            self._attentions[number] = product
+        else:
             self._ask(number, number, _sharpness)
-
-    def _is_softmax(self, op: Op) -> bool:
-        if op.name == "div" and len(op.inputs) == 2:  # as JAX writes it
-            return self._ops[op.inputs[0]].name == "exp"
-        return op.name == "softmax"
-
-    def _scores_behind(self, number: int) -> int | None:
-        """The product of two signals that a softmax is taken of, if it is attention."""
-        pending = [number]
-        for value in pending:
-            op = self._ops[value]
-            if op.name in _PRODUCTS and len(op.inputs) > 1 and not op.weights:
-                return value
-            if not op.weights and len(pending) < 2 * _FURTHEST_SCORES:
-                same = (n for n in op.inputs if self._ops[n].size == op.size)
-                pending += [n for n in same if self._ops[n].floating and n not in pending]
-        return None
 
     def _flat_activations(self) -> Iterator[Finding]:
         """A shared weight is judged by all its uses, and blamed once."""
@@ -158,10 +139,7 @@ class Activity:
         if (number, number) in self._seen:
             return float(self._seen[number, number])
         queries, keys = (np.asarray(self._seen[number, side]) for side in product.inputs[:2])
-        scale = product.scale or queries.shape[-1] ** -0.5
-        if keys.ndim > 2:  # grouped-query attention has fewer heads of keys
-            keys = np.repeat(keys, max(queries.shape[-3] // keys.shape[-3], 1), axis=-3)
-        return _sharpness(scipy.special.softmax(scale * queries @ keys.mT, axis=-1))
+        return _sharpness(scipy.special.softmax(fused_scores(product, queries, keys), axis=-1))
 
 
 def _softened(subject: Subject, tensor: Tensor) -> Change:

@@ -13,7 +13,8 @@ from nnft.models._text import shortened
 _ASLEEP, _FIRST_STEP = 1e-4, 1e-2
 """A parameter below this size may be what blocks others' gradients, until a step of this size."""
 _MOST_WAKINGS = 4
-_NOTABLE_SHARE = 0.05
+_NOTABLE_SHARE, _MOST_UNSELECTED = 0.05, 0.25
+_SELECTIONS = {"getitem", "index_select", "masked_select"}
 _LARGEST_MISMATCH = 3.0
 
 
@@ -35,7 +36,10 @@ def gradient_faults(subject: Subject, underflows: bool) -> Iterator[Finding]:
         weights = [t for t in trained if t.role == "gain" or (t.role != "bias" and not t.is_vector)]
         weights += [t for t in trained if t.role == "matrix" and t.is_vector]
         stuck = _never_moved(subject, [t for t in weights if not sizes[t.name]])
-        if cut_off := [tensor for tensor in stuck if tensor.role != "unused"]:
+        cut_off = [tensor for tensor in stuck if tensor.role != "unused"]
+        if _MOST_UNSELECTED * len(weights) > len(cut_off):
+            cut_off = [tensor for tensor in cut_off if not _is_unselected(subject, tensor)]
+        if cut_off:
             yield _cut_off(subject, cut_off, len(weights))
         yield from _unused(subject, [tensor for tensor in stuck if tensor.role == "unused"])
 
@@ -65,6 +69,16 @@ def _never_moved(subject: Subject, stuck: list[Tensor]) -> list[Tensor]:
         if len(stuck) == count and not waking and not subject.adapter.tape.dropout:
             break
     return stuck
+
+
+def _is_unselected(subject: Subject, tensor: Tensor) -> bool:
+    """Whether this batch may just not have chosen it, as with a detector's unmatched anchors."""
+    if subject.gradient(tensor) is None or not tensor.mean_square or tensor.number is None:
+        return False
+    return any(
+        op.name in _SELECTIONS and len(op.inputs) > 1 and subject.graph.feeds(tensor.number, number)
+        for number, op in enumerate(subject.ops)
+    )
 
 
 def _cut_off(subject: Subject, stuck: list[Tensor], weights: int) -> Finding:

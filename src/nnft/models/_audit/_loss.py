@@ -10,22 +10,46 @@ from nnft.models._audit._subject import Subject
 from nnft.models._change import Change
 from nnft.models._finding import Finding, graded
 
-_QUIET_HEAD = 2.0
-"""Outputs of a smaller root mean square cannot be what raises the loss."""
+_QUIET_HEAD, _LOUD_LOSS = 2.0, 30.0
+"""With a smaller root mean square of the outputs, and a smaller loss, the head is not tried."""
+_SMALLEST_EXCESS = 2.0
 _FAR_FROM_CHANCE, _FAR_IF_UNKNOWN = 4.0, 8.0
 """Ratios to chance. Without a loss, the outputs may be no logits, so they get more room."""
 _MOST_ROWS = 256
 
 
 def loss_faults(subject: Subject, head_rms: float) -> Iterator[Finding]:
+    loss = subject.backward.loss or 0.0
     if not subject.backward.is_finite:
         yield _overflow(subject)
-    elif head_rms > _QUIET_HEAD and (found := _against_chance(subject)):
+    elif loss > _SMALLEST_EXCESS and (scale := _scale_after_head(subject, loss)):
+        yield scale
+    elif (head_rms > _QUIET_HEAD or loss > _LOUD_LOSS) and (found := _against_chance(subject)):
         ratio, reason = found
         blamed = _loudest(subject, head_rms)
-        mends = {blamed[0]: Change("keep", 1 / head_rms)}
-        sgd = graded(ratio, 1, 30)
-        yield Finding("initial loss", reason, "slow", sgd, 0, blamed, mends)
+        mends = {blamed[0]: Change("keep", 1 / (head_rms if head_rms > _QUIET_HEAD else ratio))}
+        yield Finding("initial loss", reason, "slow", graded(ratio, 1, 30), 0, blamed, mends)
+
+
+def _is_far(loss: float, chance: float) -> bool:
+    return loss - chance > max((_FAR_FROM_CHANCE - 1) * abs(chance), _SMALLEST_EXCESS)
+
+
+def _scale_after_head(subject: Subject, loss: float) -> Finding | None:
+    """A learnt temperature, such as CLIP's, without which the loss would be ordinary."""
+    for tensor in subject.tensors.values():
+        is_late = tensor.number is not None and tensor.number > subject.head.output
+        if is_late and tensor.role in ("gain", "other") and tensor.values.size == 1:
+            calm = subject.adapter.backward({tensor.name: np.ones_like(tensor.values)}).loss
+            if calm is not None and _is_far(loss, calm):
+                reason = (
+                    f"The first loss is {loss:.3g}. It would be {calm:.3g} if {tensor.name} were 1 "
+                    f"and not {tensor.values.item():.3g}."
+                )
+                sgd = graded(loss / max(abs(calm), 1), 1, 30)
+                mends = {tensor.name: Change("ones")}
+                return Finding("initial loss", reason, "slow", sgd, 0, (tensor.name,), mends)
+    return None
 
 
 def _loudest(subject: Subject, head_rms: float) -> tuple[str, ...]:
@@ -45,7 +69,7 @@ def _against_chance(subject: Subject) -> tuple[float, str] | None:
         names = filter(None, (head.weight.name, head.bias))
         silent = {name: np.zeros_like(subject.tensors[name].values) for name in names}
         chance = subject.adapter.backward(silent).loss or 0.0
-        if not loss - chance > max((_FAR_FROM_CHANCE - 1) * abs(chance), 2):
+        if not _is_far(loss, chance):
             return None
         reason = f"The first loss is {loss:.3g}, where a silent last layer would give {chance:.3g}."
         return loss / max(abs(chance), 1), reason

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nnft.adapters import Adapter, Backward, Graph, Op, Weight, split_rows
+from nnft.adapters import Adapter, Backward, Graph, Op, Weight, members, split_rows
 from nnft.models._change import Change
 
 Role = Literal["matrix", "embedding", "table", "gain", "bias", "other", "unused"]
@@ -119,7 +119,8 @@ class Subject:
     @cached_property
     def trunk(self) -> set[int]:
         """The values through which all that the head learns about the inputs must pass."""
-        entry = next(number for number in self.graph.live if self.ops[number].sources)
+        first_weighted = next(number for number in self.graph.live if self.ops[number].sources)
+        entry = next(members(self.graph.ancestors[first_weighted]))  # a skip may start before it
         return self.graph.cuts(entry, self.head.product) - {self.head.product}
 
     def gradient(self, tensor: Tensor, backward: Backward | None = None) -> np.ndarray | None:
