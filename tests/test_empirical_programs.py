@@ -157,3 +157,17 @@ def test_edits_reach_a_function_but_not_what_was_made_from_it():
     gain[0], w[:] = 3, 0
     np.testing.assert_allclose(kernels.empirical(apply, w, X).ntk, 9 * before)
     np.testing.assert_allclose(expanded(W, X), X @ W**2)
+
+
+def test_a_model_that_runs_in_float32_only():
+    class Recurrent(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(1)(linen.RNN(linen.GRUCell(4))(x)[:, -1])
+
+    x, model = np.random.default_rng(0).normal(size=(3, 4, 2)).astype("f4"), Recurrent()
+    variables = jax.jit(model.init)(jax.random.key(0), x)
+    parts = jax.tree.leaves(jax.jit(jax.jacrev(model.apply))(variables, x))
+    jacobian = np.hstack([part.reshape(3, -1) for part in parts])
+    found = kernels.empirical(model.apply, variables, x).ntk
+    np.testing.assert_allclose(found, jacobian @ jacobian.T, rtol=1e-4, atol=1e-6)

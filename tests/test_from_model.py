@@ -134,3 +134,17 @@ def test_the_ntk_is_that_of_the_model(framework, bias):
     tolerance = 4 * (2 / width) ** 0.5 * expected.max()
     np.testing.assert_allclose(nnft.kernel(net, x).ntk, expected, atol=tolerance)
     assert nn.from_spec(nn.to_spec(net)).parameter_count((8,)) == 9 * width + bias * (width + 1)
+
+
+def test_what_would_give_another_kernel_is_refused():
+    def model(activation=tn.ReLU):
+        return tn.Sequential(tn.Linear(8, 32), activation(), tn.Linear(32, 4))
+
+    offset, frozen = model(), model()
+    tn.init.constant_(offset[0].bias, 0.1)
+    frozen[2].requires_grad_(False)
+    clipped = model(lambda: tn.Hardtanh(0, 20))
+    for unfit, cause in (offset, "mean of 0.1"), (frozen, "frozen"), (clipped, "hardtanh"):
+        with pytest.raises(NoTheoryError, match=cause):
+            nn.from_model(unfit)
+    assert len(nn.from_model(model().requires_grad_(False)).layers) == 3

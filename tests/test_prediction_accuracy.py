@@ -223,3 +223,31 @@ def test_later_edits_change_no_prediction(form):
     np.testing.assert_allclose(
         [predictor.posterior(TEST).mean, model.predict(TEST)], [expected] * 2
     )
+
+
+@pytest.mark.parametrize("activation", ["relu", "linear"])
+@pytest.mark.parametrize(("offset", "noise"), [(1e8, 0.1), (1.7e9, 0.1), (1.7e9, 0.0)])
+def test_a_column_of_unix_times_is_not_taken_for_a_kernel_of_rank_one(offset, noise, activation):
+    x = np.random.default_rng(0).normal(size=(40, 5))
+    stamped = np.column_stack([x, offset + np.arange(40) % 28])
+    predictor = kernels.Predictor(nn.mlp([64], activation), stamped, x[:, 0], noise=noise)
+    with pytest.raises(NumericalError, match="standardise"):
+        predictor.posterior(stamped[:3])
+
+
+def test_masked_entries_are_gaps():
+    x, net = np.eye(3), nn.mlp([8], "relu")
+    for inputs, y in (x, np.ma.masked_equal([1, -999, 2], -999)), (np.ma.masked_equal(x, 1), x[0]):
+        with pytest.raises(InputError, match="nan"):
+            kernels.Predictor(net, inputs, y, noise=0.1).posterior(x)
+
+
+def test_the_evidence_has_a_gradient_at_a_python_float():
+    x = np.random.default_rng(0).normal(size=(5, 4))
+
+    def evidence(sigma_w):
+        net = nn.mlp([8], "relu", sigma_w, 0.1)
+        return kernels.log_marginal_likelihood(net, x, x[:, 0], noise=0.01)
+
+    difference = (evidence(1.51) - evidence(1.49)) / 0.02
+    np.testing.assert_allclose(jax.grad(evidence)(1.5), difference, rtol=1e-3)

@@ -23,7 +23,7 @@ Memory = str | int
 
 DEFAULT_MEMORY = "4GB"
 _LARGEST_COUNT = 10**15
-_PURE_CALLS = "a pure call, such as net.kernel, net.apply or net.draw"
+PURE_CALLS = "a pure call, such as net.kernel, net.apply or net.draw"
 _UNITS = ("B", "kB", "MB", "GB", "TB", "PB", "EB")
 
 
@@ -64,7 +64,7 @@ def is_traced(value: Any) -> bool:
     return jax is not None and isinstance(value, jax.core.Tracer)
 
 
-def concrete(name: str, value: Any, pure: str = _PURE_CALLS) -> None:
+def concrete(name: str, value: Any, pure: str = PURE_CALLS) -> None:
     """Refuse a value that JAX is tracing, since reading it would drop its derivative.
 
     `pure` names the call to use instead. `value` may be a network, or any other pytree.
@@ -130,6 +130,8 @@ def _as_numpy(value: Any) -> np.ndarray:
     """An array in a dtype of NumPy's own. bfloat16 and the 8-bit floats fit into float32."""
     if str(getattr(value, "dtype", "")) == "torch.bfloat16":
         value = value.float()
+    if np.ma.is_masked(value):  # a gap, like NaN
+        value = value.astype(float).filled(np.nan)
     array = np.asarray(value)
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
@@ -158,7 +160,7 @@ def snapshot(name: str, value: Any) -> Any:
     """
     if isinstance(value, np.memmap) and value.mode == "r":
         return value
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray) or np.ma.is_masked(value):
         return copy.deepcopy(value)
     if value.size > 10**7:
         within_ram(f"A copy of `{name}`, of shape {value.shape},", value.nbytes, "Use less data")

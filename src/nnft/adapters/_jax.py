@@ -280,7 +280,7 @@ def repaired(path, leaf):
     name = {name}{rows}
     if name not in RECIPE:
         return leaf
-    return jax.numpy.asarray(new_values(name, np.asarray(leaf, float)), leaf.dtype)
+    return jax.numpy.asarray(RECIPE[name](np.asarray(leaf, float)), leaf.dtype)
 
 
 {apply}"""
@@ -288,8 +288,7 @@ _PASTED_ROWS = """
     for key in RECIPE:  # rows of weights that are stacked for a scan
         if key.startswith(name + "["):
             row = tuple(int(index) for index in key[len(name) + 1 : -1].split("]["))
-            values = new_values(key, np.asarray(leaf[row], float))
-            leaf = jax.numpy.asarray(leaf).at[row].set(values)"""
+            leaf = jax.numpy.asarray(leaf).at[row].set(RECIPE[key](np.asarray(leaf[row], float)))"""
 
 
 def _without_tf32() -> AbstractContextManager[Any]:

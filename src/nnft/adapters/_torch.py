@@ -33,7 +33,7 @@ _PASTED = """\
 with torch.no_grad():
     for name, parameter in getattr(model, "_orig_mod", model).named_parameters():
         if name in RECIPE:
-            parameter.copy_(torch.tensor(new_values(name, parameter.double().cpu().numpy())))"""
+            parameter.copy_(torch.tensor(RECIPE[name](parameter.double().cpu().numpy())))"""
 
 
 class TorchAdapter(Adapter):

@@ -125,7 +125,7 @@ class Model(eqx.Module):
         ]
 
 
-@sampling.long_job()
+@sampling.long_job(pure=_PURE_CALLS)
 def empirical(
     apply: Apply,
     params: Any,
@@ -148,17 +148,16 @@ def empirical(
     are those of `nnft.kernel`.
     """
     kinds, dtype, blocks = kinds_of(kind), _checks.float_type(dtype), _checks.flag("blocks", blocks)
-    for name, value in {"apply": apply, "params": params, "x1": x1, "x2": x2}.items():
-        _checks.concrete(name, value, _PURE_CALLS)
-    sets = [_data("x1", x1, dtype)] * 2
-    sets[0] = sets[0] if x2 is None else _data("x2", _checks.same_columns("x2", x2, x1), dtype)
-    columns, rows = map(_rows, sets)
     with sampling.full_precision():
-        cast = jax.tree.map(
-            lambda a: jnp.asarray(a, dtype) if _is_real_array(a) else a, with_array_leaves(params)
-        )
-        given = Model(apply, cast)
-        given.check_real()
+        try:
+            given, sets = _in_type(dtype, apply, params, x1, x2)
+        except InputError:
+            # Many float32 models keep a state or a filter in that type, and take no other.
+            if any(_is_real_array(a) and a.dtype.itemsize > 4 for a in jax.tree.leaves(params)):
+                raise
+            dtype = np.dtype(np.float32)
+            given, sets = _in_type(dtype, apply, params, x1, x2)
+        columns, rows = map(_rows, sets)
         model = nn.replaced(given, apply=Current(apply))
         coupled = any(_couples_rows(model, _types(x, _rows(x))) for x in sets)
         outputs, kept, passing = _sizes(model, sets[1] if coupled else _head(sets[1], 1), coupled)
@@ -182,6 +181,19 @@ def empirical(
 
     matrix = Matrix((len(kinds), rows, columns, *inner), dtype, x2 is None, summarise, combine)
     return as_kernel(kinds, assemble(matrix, plan, out, (given, sets, kinds, blocks)))
+
+
+def _in_type(dtype: np.dtype, apply: Apply, params: Any, x1: Any, x2: Any) -> tuple[Model, list]:
+    """The model, and its column and row inputs, once it is known to run on them."""
+    sets = [_data("x1", x1, dtype)] * 2
+    sets[0] = sets[0] if x2 is None else _data("x2", _checks.same_columns("x2", x2, x1), dtype)
+    cast = jax.tree.map(
+        lambda a: jnp.asarray(a, dtype) if _is_real_array(a) else a, with_array_leaves(params)
+    )
+    model = Model(apply, cast)
+    model.check_real()
+    _couples_rows(nn.replaced(model, apply=Current(apply)), _types(sets[1], _rows(sets[1])))
+    return model, sets
 
 
 def pure_empirical(

@@ -55,14 +55,14 @@ def _with_jacobian(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def rule(arguments: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         moved = [n for n, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-        few_inputs = sum(arguments[n].size for n in moved) <= _LONGEST_JACOBIAN_SIDE
+        few_inputs = sum(jnp.size(arguments[n]) for n in moved) <= _LONGEST_JACOBIAN_SIDE
         differentiate: Any = jax.jacfwd if few_inputs else jax.jacrev
         jacobian = differentiate(lambda *given: (function(*given),) * 2, moved, has_aux=True)
         slopes, values = _with_jacobian(jacobian)(*arguments)
 
         def change(_: Array, by_argument: tuple[Array, ...]) -> Any:
             return sum(
-                jnp.tensordot(slope, tangents[n], arguments[n].ndim, precision="highest")
+                jnp.tensordot(slope, tangents[n], jnp.ndim(arguments[n]), precision="highest")
                 for slope, n in zip(by_argument, moved, strict=True)
             )
 

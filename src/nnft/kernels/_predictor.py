@@ -142,7 +142,8 @@ class Predictor:
         if _kind(kind) not in self._solvers:
             gram = self._train(kind)[kind]
             noise = self.noise + self._ridge_on(np.diagonal(gram))
-            solver = Solver(gram, noise, self._precision, self._may_have_low_rank(noise))
+            inputs = None if isinstance(self.net, str) else self.x
+            solver = Solver(gram, noise, self._precision, self._may_have_low_rank(noise), inputs)
             in_float32 = isinstance(self.net, nn.Layer) and self.dtype == np.float32
             if in_float32 and not _float32_suffices(solver, kind):
                 self.dtype, self._grams, self._solvers = np.dtype(float), {}, {}

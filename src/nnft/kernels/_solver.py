@@ -1,13 +1,14 @@
 """Functions of a regularised training kernel, and how far its rounding lets them be trusted."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 from scipy.linalg import lapack
 
 from nnft.errors import InputError, NumericalError
+from nnft.kernels._resolution import groups_if_unresolved
 
 _EPS = float(np.finfo(float).eps)
 # The eigenvalues of a kernel of low rank end this far above rounding. Others fade into it.
@@ -47,10 +48,15 @@ class Solver:
     """
 
     def __init__(
-        self, gram: np.ndarray, noise: np.ndarray, precision: float, may_have_low_rank: bool
+        self,
+        gram: np.ndarray,
+        noise: np.ndarray,
+        precision: float,
+        may_have_low_rank: bool,
+        inputs: Any = None,
     ) -> None:
         self.gram, self.noise, self.precision = gram, noise, precision
-        self._may_have_low_rank = may_have_low_rank
+        self._may_have_low_rank, self._inputs = may_have_low_rank, inputs
         diagonal = np.abs(np.diagonal(gram) + noise)
         positive = diagonal[diagonal > 0] if diagonal.any() else np.ones(1)
         self._typical = float(np.quantile(positive, 0.25))
@@ -166,6 +172,10 @@ class Solver:
     def _scaled_norm(self, weights: np.ndarray) -> float:
         return float(np.hypot.reduce(weights / self._scale[:, None], axis=0).max())
 
+    @cached_property
+    def _unresolved_groups(self) -> np.ndarray | None:
+        return None if self._inputs is None else groups_if_unresolved(self._inputs)
+
     def _lost_to_rounding(self, residual: np.ndarray) -> float:
         """The largest residual that exact arithmetic would have fitted.
 
@@ -173,8 +183,13 @@ class Solver:
         are always equal, or always opposite.
         """
         _, values, _, floor = self._modes
-        low_rank = self._may_have_low_rank and values.min(initial=np.inf) > _RANK_GAP * floor
-        if low_rank or len(values) == len(residual):
+        if len(values) == len(residual):
+            return 0.0
+        if (groups := self._unresolved_groups) is not None:
+            totals = np.zeros((groups.max() + 1, residual.shape[1]))
+            np.add.at(totals, groups, residual)
+            return float(np.abs(totals / np.bincount(groups)[:, None]).max())
+        if self._may_have_low_rank and values.min(initial=np.inf) > _RANK_GAP * floor:
             return 0.0
         diagonal = np.diagonal(self.gram)
         sums = diagonal[:, None] + diagonal

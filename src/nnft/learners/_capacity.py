@@ -16,7 +16,7 @@ from nnft.learners._traces import METHODS, Request, exact, traces
 from nnft.sampling import Estimate, Executor
 
 
-@sampling.long_job("probes")
+@sampling.long_job("probes", pure=arguments.PURE_CALL)
 def degrees_of_freedom(
     learner: Learner,
     y: ArrayLike,
@@ -55,7 +55,7 @@ def degrees_of_freedom(
     return traces(Request(learner, y, sigma, probes, step, seed), method).degrees_of_freedom[0]
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def capacity(
     learner: Learner,
     mean: ArrayLike,
@@ -120,7 +120,7 @@ class Sure(NamedTuple):
         return self.stages.member(self.best_index)
 
 
-@sampling.long_job("probes")
+@sampling.long_job("probes", pure=arguments.PURE_CALL)
 def sure(
     learner: Learner,
     y: ArrayLike,

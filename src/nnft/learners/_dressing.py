@@ -168,7 +168,7 @@ def gaussian_rule(
     return z[grid], (weights / weights.sum())[grid].prod(1)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def dressed(
     learner: Learner,
     mean: ArrayLike,

@@ -39,7 +39,7 @@ class Coordinates(NamedTuple):
         return brief(self)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def optimal_coordinates(
     learner: Learner,
     mean: ArrayLike,
@@ -110,7 +110,7 @@ class OrderScaling(NamedTuple):
         return brief(self)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def order_scaling(
     make: Callable[[int, int], nn.Sequential],
     X: ArrayLike,
@@ -184,7 +184,7 @@ class FeatureLearning(NamedTuple):
         return brief(self)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def feature_learning(
     make: Callable[[int], nn.Sequential],
     X: ArrayLike,
@@ -295,7 +295,7 @@ class BatchNoise(NamedTuple):
         return brief(self)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def sgd_against_gd(
     apply: Callable[[Any, Any], Any],
     params: Any,

@@ -103,7 +103,7 @@ class CapacityFlow(NamedTuple):
         return brief(self)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def capacity_flow(
     learner: Learner,
     mean: ArrayLike,
@@ -141,7 +141,7 @@ def capacity_flow(
     return CapacityFlow(fractions, heat, heat, fixed_noise)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def grade_profile(
     learner: Learner,
     base: ArrayLike,
@@ -160,7 +160,7 @@ def grade_profile(
     return arguments.average((terms[:, 1:] ** 2).sum(2), "taylor", seed)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def grade_energies(
     learner: Learner,
     mean: ArrayLike,
@@ -201,7 +201,7 @@ def grade_energies(
     return arguments.average(draws, "taylor", seed)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def harmonics(
     learner: Learner,
     mean: ArrayLike,

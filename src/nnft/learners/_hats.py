@@ -20,7 +20,7 @@ from nnft.sampling import Estimate, Executor
 _MATRIX_REMEDY = "Use `degrees_of_freedom`, `leading_response` or `restrict`, which need no matrix"
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def jacobian(
     learner: Learner,
     y: ArrayLike,
@@ -60,7 +60,7 @@ class HatMatrices(NamedTuple):
         return self.jacobian - self.horner
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def hat_matrices(
     learner: Learner,
     y: ArrayLike,
@@ -125,7 +125,7 @@ def _summed_push(
     return sum(w * learner.push(y, directions) for w, y in zip(weights, places, strict=True))
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def mean_nonlinearity(
     learner: Learner,
     mean: ArrayLike,
@@ -145,7 +145,7 @@ def mean_nonlinearity(
     return arguments.average(norms, "jacobians", seed)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def label_influence(
     learner: Learner,
     y: ArrayLike,
@@ -185,7 +185,7 @@ def _columns(learner: Learner, y: np.ndarray, rows: np.ndarray, step: float | No
     return found
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def leverage(
     learner: Learner,
     y: ArrayLike,
@@ -205,7 +205,7 @@ def leverage(
     return learner.in_chunks(own_entries, rows, len(y))
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def leave_one_out(
     learner: Learner,
     y: ArrayLike,
@@ -240,7 +240,7 @@ class Response(NamedTuple):
         return brief(self)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def leading_response(
     learner: Learner,
     y: ArrayLike,

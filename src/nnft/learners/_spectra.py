@@ -125,7 +125,7 @@ def _square_jacobian(learner: Learner, y: np.ndarray) -> np.ndarray:
     return found
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def perturbation(
     learner: Learner,
     y: ArrayLike,
@@ -172,7 +172,7 @@ def _parts(matrix: np.ndarray, both: bool) -> np.ndarray:
     return np.stack([matrix.real, matrix.imag]) if both else matrix.real
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def effective_medium(
     learner: Learner,
     labels: ArrayLike,

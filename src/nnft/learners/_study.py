@@ -32,7 +32,7 @@ class Study(NamedTuple):
         return brief(self)
 
 
-@sampling.long_job("probes")
+@sampling.long_job("probes", pure=arguments.PURE_CALL)
 def study(
     learner: Learner,
     y: ArrayLike,

@@ -196,7 +196,7 @@ def basis_for(
     return algebra.monomials(labels, order)
 
 
-@sampling.long_job()
+@sampling.long_job(pure=arguments.PURE_CALL)
 def volterra(
     learner: Learner,
     base: ArrayLike,

@@ -15,12 +15,6 @@ from nnft.errors import InputError
 from nnft.models import _text
 from nnft.models._change import Change, Draw, orthogonal
 
-# Each parameter has a generator of its own, so the order in which they are met does not matter.
-_NEW_VALUES = """
-def new_values(name, old):
-    return RECIPE[name](old, np.random.default_rng([{}, *name.encode()]))
-"""
-
 
 @dataclass(frozen=True, repr=False)
 class Recipe:
@@ -75,22 +69,34 @@ class Recipe:
         parts = ["\n".join(comments), "import numpy as np"]
         if any(isinstance(change.start, Draw) for change in self.changes.values()):
             parts.append("\n" + re.sub(r"  # type:.*", "", inspect.getsource(orthogonal)))
+        rngs = {
+            name: f", rng=np.random.default_rng([{self.seed}, {stream}])"
+            for name, stream in self._streams.items()
+        }
         entries = (
-            f"    {json.dumps(name)}: lambda w, rng: {change.code},\n"
+            f"    {json.dumps(name)}: lambda w{rngs.get(name, '')}: {change.code},\n"
             for name, change in self.changes.items()
         )
         table = f"RECIPE = {{\n{''.join(entries)}}}"
-        return _terminal.paragraphs(*parts, table, _NEW_VALUES.format(self.seed), self.pasted)
+        return _terminal.paragraphs(*parts, table, self.pasted)
+
+    @property
+    def _streams(self) -> dict[str, int]:
+        """Each random change has a generator of its own, as code may meet them in any order."""
+        random = (name for name, c in self.changes.items() if c.start not in ("keep", "ones"))
+        return {name: number for number, name in enumerate(random)}
 
     def drawn(self, read: Callable[[str], np.ndarray], seed: int) -> dict[str, np.ndarray]:
         """The parameters that get new values, before they are scaled."""
-        arrays = {}
+        arrays, streams = {}, self._streams
         for name, change in self.changes.items():
             old = read(name)
             if isinstance(change.start, Draw) and old.shape != change.start.weight.shape:
                 raise KeyError(name)
             if change.start != "keep":
-                arrays[name] = change.started(old, np.random.default_rng([seed, *name.encode()]))
+                arrays[name] = change.started(
+                    old, np.random.default_rng([seed, streams.get(name, 0)])
+                )
         return arrays
 
     def written(self, adapter: Adapter, drawn: dict[str, np.ndarray]) -> Any:

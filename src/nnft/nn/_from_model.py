@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from nnft import _checks, adapters
@@ -19,11 +20,14 @@ from nnft.nn._conv import Conv
 from nnft.nn._dense import Dense
 from nnft.nn._layer import Layer
 from nnft.nn._lookalikes import Signals
+from nnft.nn._pointwise import Pointwise
 from nnft.nn._position_maps import Flatten
 from nnft.nn._sequential import Sequential
 
 _ROWS, _LARGEST_INPUT = 7, 10**7
 _SIZES = (4.0, 0.01)  # large signals show saturation, and small ones a norm's eps
+_FAR_SIZE = 300.0  # shows a clip that lies beyond the large signals
+_NEGLIGIBLE_OFFSET = 0.005  # of sigma_w, which moves a kernel by about 1%
 
 
 class _Unconvertible(Exception):
@@ -108,10 +112,16 @@ class _Conversion:
             del self.path[0]
         self.factors: list[dict[int, float]] = []
         self.recordings = [self._record(size) for size in _SIZES]
+        self.far = self._record(_FAR_SIZE)
+        self.factors.pop()
 
     def _check_plain(self) -> None:
         for join in self.graph.joins:
             raise _Unconvertible(join.output, "it is a residual sum, and the model no plain stack")
+        frozen = self.adapter.tape.frozen
+        held = [n for n in self.weighted if frozen.intersection(self._parameters_of(n))]
+        if held and len(frozen) < len(self.adapter.parameter_shapes):
+            raise _Unconvertible(held[0], "it is frozen, and an NTK here trains every layer")
         seen: set[str] = set()
         for number, op in enumerate(self.graph.ops):
             names = {weight.name for weight in op.weights}
@@ -126,6 +136,10 @@ class _Conversion:
                 raise _Unconvertible(number, "it is attention")
             if not layer.weight.inputs or (op.convolution and not op.convolution.plain):
                 raise _Unconvertible(number, "it is grouped, dilated, transposed or reparametrised")
+
+    def _parameters_of(self, product: int) -> list[str]:
+        layer = self.weighted[product]
+        return list(filter(None, (layer.weight.name, layer.bias)))
 
     def _record(self, size: float) -> Recording:
         """A pass in which the input and each layer's output are rescaled to this size."""
@@ -162,13 +176,24 @@ class _Conversion:
                 layers, h = self._weighted(number, h, known, before)
                 known = self.weighted[number].output
                 yield from layers
-            elif number > known and (found := _lookalikes.explain(h, self._values(number))):
-                (layers, h), known = found, number
-                yield from layers
+            elif number > known:
+                found = _lookalikes.explain(h, self._values(number))
+                if found and self._holds_far_out(found[0], known, number):
+                    (layers, h), known = found, number
+                    yield from layers
         if known != self.path[-1]:
             raise self._unexplained(known)
         if h.ndim > 3 and len(self.graph.ops[known].shape) == 2:
             yield Flatten()
+
+    def _holds_far_out(self, layers: list[Layer], start: int, end: int) -> bool:
+        """Whether an activation, or none, also gives the step's values for huge signals."""
+        before, after = (np.asarray(self.far.value(n), np.float32).ravel() for n in (start, end))
+        if before.size != after.size or not all(isinstance(x, Pointwise) for x in layers):
+            return True
+        made = np.asarray(layers[0].apply(None, jnp.asarray(before))) if layers else before
+        gap = np.linalg.norm(np.sort(made) - np.sort(after))  # sorted, as axes may have moved
+        return not gap > _lookalikes.TOLERANCE * np.linalg.norm(after)
 
     def _unexplained(self, known: int) -> _Unconvertible:
         number = self.path[self.path.index(known) + 1]
@@ -183,14 +208,20 @@ class _Conversion:
         order = weight.outputs + weight.taps + weight.inputs
         matrix = self.adapter.read(weight.name).transpose(order).reshape(outputs, -1)
         bias = self.adapter.read(layer.bias).ravel() if layer.bias else np.zeros(1, np.float32)
+        sigma_w = _root_mean_square(matrix) * math.sqrt(inputs * taps)
         sigmas = {
-            "sigma_w": _root_mean_square(matrix) * math.sqrt(inputs * taps),
+            "sigma_w": sigma_w,
             "sigma_b": _root_mean_square(bias),
             "parameterization": self.parameterization,
             "bias": bool(layer.bias),
         }
-        if abs(matrix.mean()) * math.sqrt(matrix.size) > 6 * _root_mean_square(matrix):
+        if _has_mean(matrix):
             raise _Unconvertible(product, "its entries have a mean, so they are no centred draw")
+        # The output's second moment is all that a mean in the last bias changes.
+        offset = abs(bias.mean()) > _NEGLIGIBLE_OFFSET * sigma_w
+        if offset and _has_mean(bias) and layer.output != self.path[-1]:
+            cause = f"its bias has a mean of {bias.mean():.2g}, and biases here are centred"
+            raise _Unconvertible(product, cause)
 
         options: list[tuple[list[Layer], Signals]] = []
         kernel = [weight.shape[axis] for axis in weight.taps]
@@ -228,6 +259,11 @@ class _Conversion:
             grown = math.prod(n + 2 * margin for n in h.shape[2:-1]) * _ROWS * h.shape[-1]
             if grown == self.graph.ops[before].size:
                 yield [(low + margin, high + margin) for low, high in own]
+
+
+def _has_mean(array: np.ndarray) -> bool:
+    constant = array.size > 1 and array.any() and not np.ptp(array)
+    return constant or abs(array.mean()) * math.sqrt(array.size) > 6 * _root_mean_square(array)
 
 
 def _root_mean_square(array: np.ndarray) -> float:

@@ -74,11 +74,12 @@ def section(*work: object) -> Section:
     return Section() if checkpoint is None else checkpoint.section(fingerprint(work))
 
 
-def long_job(*may_change: str) -> Callable[[F], F]:
+def long_job(*may_change: str, pure: str = _checks.PURE_CALLS) -> Callable[[F], F]:
     """Make a function's `executor` and `checkpoint` keywords apply to all that it runs.
 
     A checkpoint is refused unless the other arguments equal those it was made with. Exempt are
-    `samples`, `rtol`, `atol`, `max_samples` and the names in `may_change`.
+    `samples`, `rtol`, `atol`, `max_samples` and the names in `may_change`. Traced arguments are
+    refused, with a pointer to the calls in `pure`.
     """
     exempt = {"executor", "checkpoint", *_EXTENDING, *may_change}
 
@@ -86,7 +87,7 @@ def long_job(*may_change: str) -> Callable[[F], F]:
         @wraps(function)
         def job(*args: Any, **keywords: Any) -> Any:
             executor, path = keywords.pop("executor", None), keywords.pop("checkpoint", None)
-            _checks.concrete(f"{function.__name__}(…)", (args, keywords))
+            _checks.concrete(f"{function.__name__}(…)", (args, keywords), pure)
             with watching_edits(function, args, keywords), using(executor), ExitStack() as stack:
                 if (remote := current().remote) is not None:
                     stack.callback(remote.release)
