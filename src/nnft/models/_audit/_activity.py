@@ -75,15 +75,15 @@ class Activity:
             self._ask(number, number, _sharpness)
 
     def _flat_activations(self) -> Iterator[Finding]:
-        """A shared weight is judged by all its uses, and blamed once."""
-        shares: dict[tuple[str, ...], list[tuple[float, int]]] = {}
+        """A shared weight is judged by all its uses before one kind of activation."""
+        shares: dict[tuple[str, tuple[str, ...]], list[tuple[float, int]]] = {}
         for number in self._activations:
             source = self._ops[number].inputs[0]
             share = float(self._seen[number, source])
             if share > _SATURATED or self._subject.graph.reuses_weights:
                 names = tuple(tensor.name for tensor in self._subject.feeding(source))
-                shares.setdefault(names, []).append((share, number))
-        for names, uses in shares.items():
+                shares.setdefault((self._ops[number].name, names), []).append((share, number))
+        for (_, names), uses in shares.items():
             share, number = sorted(uses)[len(uses) // 2]
             rectifier = _RESPONSIVE[self._ops[number].name][1] == math.inf
             if names and share > (_DEAD if rectifier else _SATURATED):

@@ -150,7 +150,8 @@ def _confirmed(
 ) -> str | None:
     size = f"{tensor.name} has entries of size {tensor.rms:.2g}"
     if tensor.role == "table":
-        if not after > _SWAMPING * before > 0:
+        is_huge = tensor.rms > _LARGE_RMS["embedding"]
+        if not (before > 0 and (is_huge or after > _SWAMPING * before)):
             return None
         return f"{size}, which drown the signal of size {math.sqrt(before):.2g} that they join."
     if excess < 1:
