@@ -18,8 +18,10 @@ from nnft.kernels._assembly import Blocks, Matrix, as_kernel, assemble, kinds_of
 from nnft.nn import Inputs, Kernel
 
 # On CPU, XLA drops optimisation barriers before it fuses, and then repeats shared work in every
-# loop. Its own threads only get in the way of the runner's.
-_CPU_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner"}
+# loop. Its own threads only get in the way of the runner's. It hands small loops to an older
+# code generator, which fails on a barrier.
+_DISABLED_PASSES = "cse_barrier_expander,cpu-parallel-task-assigner,small-while-loop-hoisting"
+_CPU_OPTIONS = {"xla_disable_hlo_passes": _DISABLED_PASSES}
 _compiled = sampling.jit_with_cpu_options(**_CPU_OPTIONS)
 
 
