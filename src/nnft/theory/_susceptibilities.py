@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from nnft import _checks, activations
-from nnft.activations import ActivationLike
+from nnft.activations import Activation, ActivationLike
 
 _LAYERS, _NEWTON_STEPS = 200, 60
 
@@ -38,8 +39,12 @@ def susceptibilities(
     phi = activations.get(activation)
     weight = jnp.square(1.0 * _checks.scalar("sigma_w", sigma_w))
     bias = jnp.square(1.0 * _checks.scalar("sigma_b", sigma_b))
-    dtype = jnp.result_type(weight, bias)
+    first = jnp.asarray(_checks.scalar("start", start), jnp.result_type(weight, bias))
+    return _at_fixed_point(phi, weight, bias, first)
 
+
+@eqx.filter_jit
+def _at_fixed_point(phi: Activation, weight: Array, bias: Array, start: Array) -> Susceptibilities:
     def squares(variance: Array) -> Array:
         return activations.own_averages(phi, variance).squares
 
@@ -49,7 +54,7 @@ def susceptibilities(
 
     variance = lax.custom_root(
         lambda variance: layer(variance) - variance,
-        jnp.asarray(_checks.scalar("start", start), dtype),
+        start,
         _settled,
         lambda linear, value: value / linear(jnp.ones_like(value)),
     )
