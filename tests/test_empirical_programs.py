@@ -171,3 +171,15 @@ def test_a_model_that_runs_in_float32_only():
     jacobian = np.hstack([part.reshape(3, -1) for part in parts])
     found = kernels.empirical(model.apply, variables, x).ntk
     np.testing.assert_allclose(found, jacobian @ jacobian.T, rtol=1e-4, atol=1e-6)
+
+
+def test_a_backward_rule_may_couple_the_rows():
+    centring = jax.custom_vjp(lambda z: z)
+    centring.defvjp(lambda z: (z, None), lambda _, gradient: (gradient - gradient.mean(0),))
+
+    def apply(weights, x):
+        return centring(jnp.tanh(x @ weights)).sum(1, keepdims=True)
+
+    weights, x = np.random.default_rng(0).normal(size=(2, 4, 4))
+    jacobian = jax.jacrev(apply)(weights, x).reshape(4, -1)
+    np.testing.assert_allclose(kernels.empirical(apply, weights, x).ntk, jacobian @ jacobian.T)

@@ -286,7 +286,6 @@ def _scan(program: Program, step: Step, after: list[set[_Need]], rows: int) -> l
 
 _NESTED: dict[str, Callable[[Program, Step, list[set[_Need]], int], list[set[_Need]]]] = {
     "custom_jvp_call": _call,
-    "custom_vjp_call": _call,
     "cond": _cond,
     "optimization_barrier": lambda program, step, after, rows: after,
     "scan": _scan,
