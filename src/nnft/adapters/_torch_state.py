@@ -53,12 +53,9 @@ def borrowed(model: Any, parameters: bool) -> Iterator[dict[int, torch.Tensor]]:
         for table in (module._parameters, module._buffers)
         for name, tensor in table.items()
     ]
-    containers = [
-        (value, value.copy() if value else ())
-        for _, attributes, _ in modules
-        for value in attributes.values()
-        if type(value) in _CONTAINERS
-    ]
+    values = (value for _, attributes, _ in modules for value in attributes.values())
+    containers = [value for value in values if type(value) in _CONTAINERS]
+    filled = [(container, container.copy()) for container in filter(None, containers)]
     try:
         for table, name, tensor in slots:
             if tensor is not None:
@@ -72,10 +69,10 @@ def borrowed(model: Any, parameters: bool) -> Iterator[dict[int, torch.Tensor]]:
     finally:
         for table, name, tensor in slots:
             table[name] = tensor
-        for container, content in containers:
-            if container or content:
-                container.clear()
-                (container.extend if type(container) is list else container.update)(content)
+        for container in filter(None, containers):
+            container.clear()
+        for container, content in filled:
+            (container.extend if type(container) is list else container.update)(content)
         for module, attributes, training in modules:
             vars(module).clear()
             vars(module).update(attributes)
