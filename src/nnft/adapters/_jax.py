@@ -26,7 +26,7 @@ from nnft.adapters._adapter import (
 from nnft.adapters._batch import Batch, arguments, is_array, to_numpy
 from nnft.adapters._jax_recording import JaxRecording, objective_of
 from nnft.adapters._jaxpr import Unrolled
-from nnft.adapters._objective import Targets, loss_among
+from nnft.adapters._objective import Targets, first_output, loss_among
 from nnft.adapters._tape import Tape, split_rows
 from nnft.algebra import Traced
 from nnft.errors import InputError
@@ -183,7 +183,7 @@ class JaxAdapter(Adapter):
             result = self.apply(
                 self.parameters, self._data(self.batch), self.key, self.settings.call
             )
-        return _first_output(_loss_first(result))
+        return first_output(_loss_first(result))
 
     def batch_axis(self, number: int) -> int | None:
         axes = self.axes_of_batch_size(number)
@@ -303,13 +303,6 @@ def _loss_first(result: Any) -> list[jax.Array]:
     return sorted(outputs, key=lambda output: output is not loss)
 
 
-def _first_output(outputs: list[jax.Array]) -> jax.Array:
-    for output in outputs:
-        if output.ndim:
-            return output
-    raise InputError("The model returns no floating-point array. Choose one with `call`.")
-
-
 @jax.jit
 def _value_and_gradient(function: Traced, parameters: Any, key: jax.Array) -> Any:
     def objective(parameters: Any) -> tuple[jax.Array, list[jax.Array]]:
@@ -334,7 +327,7 @@ def _stepped(
         outputs = model(parameters, key)
         if targets is None:
             return objective_of(outputs)
-        output = _first_output(outputs)
+        output = first_output(outputs)
         return targets.loss(output, partial(jnp.asarray, dtype=output.dtype), jax.nn.log_softmax)
 
     value, gradients = jax.value_and_grad(loss)(parameters)

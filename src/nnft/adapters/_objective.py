@@ -8,6 +8,8 @@ import numpy as np
 
 from nnft.errors import InputError
 
+_NO_OUTPUT = "The model returns no floating-point array. Choose one with `call`."
+
 
 class Targets(NamedTuple):
     """Cross-entropy with one-hot rows, where rows of zeros drop out, or half the squared error."""
@@ -35,10 +37,18 @@ def loss_among(result: Any, outputs: Sequence[Any], from_loss: bool) -> Any:
     return None
 
 
+def first_output(outputs: Sequence[Any]) -> Any:
+    """The first output that is not a scalar."""
+    for output in outputs:
+        if output.ndim:
+            return output
+    raise InputError(_NO_OUTPUT)
+
+
 def random_direction(outputs: Sequence[Any], array: Callable[[np.ndarray, Any], Any]) -> Any:
     """The outputs along a fixed random direction, whose gradient no symmetry makes vanish."""
     if not outputs:
-        raise InputError("The model returns no floating-point array. Choose one with `call`.")
+        raise InputError(_NO_OUTPUT)
     generator, total = np.random.default_rng(0), 0
     for output in outputs:
         size = math.prod(output.shape)

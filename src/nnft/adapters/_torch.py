@@ -22,7 +22,7 @@ from nnft.adapters._adapter import (
     our_fault,
 )
 from nnft.adapters._batch import Batch, arguments, to_numpy
-from nnft.adapters._objective import Targets, loss_among, random_direction
+from nnft.adapters._objective import Targets, first_output, loss_among, random_direction
 from nnft.adapters._tape import Tape
 from nnft.adapters._torch_state import borrowed, seeded, without_recomputation
 from nnft.adapters._torch_tape import Watcher, tensors
@@ -116,7 +116,7 @@ class TorchAdapter(Adapter):
 
     def output(self) -> Any:
         with self._running(), self.explaining_failure():
-            return _first_output(self._called(self.batch.map(self._tensor)))
+            return first_output(_floats(self._called(self.batch.map(self._tensor))))
 
     def batch_axis(self, number: int) -> int | None:
         axes = self.axes_of_batch_size(number)
@@ -170,7 +170,7 @@ class TorchAdapter(Adapter):
                 if targets is None:
                     loss = _objective(result, self.settings.loss is not None)[0]
                 else:
-                    output = _first_output(result)
+                    output = first_output(_floats(result))
                     loss = targets.loss(output, output.new_tensor, torch.log_softmax)
                 loss.backward()
             losses.setdefault(step, loss.item())
@@ -252,13 +252,6 @@ def _with_gradients() -> Iterator[None]:
 
 def _floats(result: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors([result]) if tensor.is_floating_point()]
-
-
-def _first_output(result: Any) -> torch.Tensor:
-    for tensor in _floats(result):
-        if tensor.ndim:
-            return tensor
-    raise InputError("The model returns no floating-point array. Choose one with `call`.")
 
 
 def _objective(result: Any, from_loss: bool = False) -> tuple[torch.Tensor, bool, Any]:

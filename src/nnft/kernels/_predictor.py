@@ -102,7 +102,9 @@ class Predictor:
         `spread` is "variance", "covariance" or None. With precomputed kernels it needs `prior`: the
         kernel among the test inputs, or its diagonal.
         """
-        return self._predict(x, _kind(kind), kind, np.asarray(math.inf), spread, prior, Pace())
+        return self._predict(
+            x, checked_kind(kind), kind, np.asarray(math.inf), spread, prior, Pace()
+        )
 
     def gradient_descent(
         self,
@@ -131,7 +133,7 @@ class Predictor:
             raise InputError("With discrete=True, `steps` must be whole numbers.")
         rate = _checks.real("learning_rate", learning_rate, 1e-300) / self.y.size
         return self._predict(
-            x, _kind(kind), "nngp", steps, spread, prior, Pace(rate, discrete, momentum)
+            x, checked_kind(kind), "nngp", steps, spread, prior, Pace(rate, discrete, momentum)
         )
 
     def log_marginal_likelihood(self, kind: str = "nngp") -> float:
@@ -139,7 +141,7 @@ class Predictor:
         return self.solver(kind).log_density(self.y)
 
     def solver(self, kind: str) -> Solver:
-        if _kind(kind) not in self._solvers:
+        if checked_kind(kind) not in self._solvers:
             gram = self._train(kind)[kind]
             noise = self.noise + self._ridge_on(np.diagonal(gram))
             inputs = None if isinstance(self.net, str) else self.x
@@ -285,7 +287,7 @@ def checked_steps(steps: Any) -> np.ndarray:
     return np.array(times if several else times[0])
 
 
-def _kind(kind: str) -> str:
+def checked_kind(kind: str) -> str:
     return _checks.choice("kind", kind, ("nngp", "ntk"))
 
 

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from nnft import _checks, nn
 from nnft.errors import InputError, NumericalError
 from nnft.kernels._float64 import in_float64
-from nnft.kernels._predictor import Prediction, precision_of
+from nnft.kernels._predictor import Prediction, checked_kind, precision_of
 from nnft.kernels._solver import fit_tolerance
 
 _dot = partial(jnp.matmul, precision="highest")
@@ -62,7 +62,7 @@ def log_marginal_likelihood(
     Repeated inputs without noise give −∞. Where the kernel's rounding decides the value, it is
     `NumericalError`, or NaN while traced.
     """
-    kind, given = _kind(kind), not isinstance(net, nn.Layer)
+    kind, given = checked_kind(kind), not isinstance(net, nn.Layer)
     problem = _regression(_checked("net", net) if given else nn.as_network(net), x, y, noise, ridge)
     precision = precision_of(net) if given else _EPS
 
@@ -98,7 +98,7 @@ def posterior(
     gives NaN while traced.
     """
     problem = _regression(nn.as_network(net), x, y, noise, ridge)
-    predict = partial(_predict, kind=_kind(kind), start=kind, spread=_spread(spread))
+    predict = partial(_predict, kind=checked_kind(kind), start=kind, spread=_spread(spread))
     return _refusing_nan(in_float64(predict, problem, _test_inputs(x_test, x), None))
 
 
@@ -124,7 +124,7 @@ def gradient_descent(
         time = _checks.scalar("steps", steps) * _checks.scalar("learning_rate", learning_rate)
         if jnp.ndim(time):
             raise InputError("`steps` and `learning_rate` must be numbers. Use jax.vmap for more.")
-    predict = partial(_predict, kind=_kind(kind), start="nngp", spread=_spread(spread))
+    predict = partial(_predict, kind=checked_kind(kind), start="nngp", spread=_spread(spread))
     return _refusing_nan(in_float64(predict, problem, _test_inputs(x_test, x), time))
 
 
@@ -232,10 +232,6 @@ def _checked(name: str, value: Any, low: float = -math.inf) -> Any:
     if any(map(_checks.is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value) * 1.0
     return _checks.array(name, value, low)
-
-
-def _kind(kind: str) -> str:
-    return _checks.choice("kind", kind, ("nngp", "ntk"))
 
 
 def _spread(spread: str | None) -> str | None:

@@ -239,7 +239,7 @@ def _judged(
     # The output may start small, as under μP, but training must move it at every width.
     if names[-1] == _OUTPUT:
         excess[:2, -1] = value[:2, -1]
-    excess[2, -1] = abs(value[2, -1]) if names[-1] == _OUTPUT else excess[2, -1]
+        excess[2, -1] = abs(value[2, -1])
     if _SCORES in names:  # under μP they start ever smaller, and only their growth does harm
         excess[:2, names.index(_SCORES)] = value[:2, names.index(_SCORES)]
         excess[2, names.index(_SCORES)] = -np.inf
