@@ -13,22 +13,17 @@ from nnft.activations._averages.moments import moments, unresolved
 from nnft.activations._averages.pairs import pair_means
 from nnft.activations._critical import critical_points, root_between, scale_invariant
 from nnft.activations._lookup import ActivationLike, as_activation
-from nnft.theory._criticality.mean_field import (
-    CRITICAL_BAND,
+from nnft.theory._criticality.mean_field import CorrelationMap, classify, deep_limit, depth_scale
+from nnft.theory._criticality.variance_flow import (
     ROUNDING,
     UNBOUNDED,
     VANISHING,
-    classify,
-    depth_scale,
-    slope_at_one,
-    stable_correlation,
-    variance_drift,
+    Drift,
+    Settled,
+    settle,
 )
 
 Phase = Literal["ordered", "critical", "chaotic", "unstable"]
-
-_PATH_POINTS, _PATH_STRETCHES = 384, 4
-"""The variances at which a change of sign is looked for, a stretch at a time."""
 
 
 @dataclass(frozen=True)
@@ -94,37 +89,49 @@ def fixed_point(
     _checks.concrete("sigma_w or sigma_b", (sigma_w, sigma_b), "theory.susceptibilities")
     phi = as_activation(activation)
     sigma_w, sigma_b = _checks.real("sigma_w", sigma_w, 1e-20), _checks.real("sigma_b", sigma_b, 0)
-    weight, bias = sigma_w**2, sigma_b**2
+    weight, bias = np.array([sigma_w**2]), np.array([sigma_b**2])
     if start is not None:
         start = _checks.real("start", start, VANISHING)
-    variance, at = _settle(phi, weight, bias, start or 1.0)
-    if half_stable := _half_stable_on_the_way(phi, sigma_w, sigma_b, start, variance):
-        variance = at = half_stable
-
-    averages = moments(phi, at)
-    signal = weight * float(averages.square)
-    chi_perp = weight * float(averages.slope_square)
-    # χ∥ = σw²⟨φ²⟩/K · d ln⟨φ²⟩/d ln K, where the second factor is one if K* = 0.
-    chi_parallel = signal / at if variance == 0 else signal * float(averages.growth) / at
-
-    def step(c: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return correlation_map(phi, sigma_w, sigma_b, at, c)
-
-    rescaled = never_settles(phi, sigma_b, variance)
-    correlation, chi_correlation = (
-        1.0,
-        slope_at_one(chi_perp, (bias + signal) / at, rescaled).item(),
-    )
-    if chi_correlation > 1 + CRITICAL_BAND:
-        correlations, slopes = stable_correlation(step, 1, tolerance=ROUNDING)
-        correlation, chi_correlation = correlations.item(), slopes.item()
-    phase = phase_of(chi_perp, exploding=variance == math.inf)
-    return FixedPoint(phase, variance, correlation, chi_parallel, chi_perp, chi_correlation)
+    averages = Quadrature(phi)
+    settled = settle(averages.square, _brent, weight, bias, start or 1.0)
+    if variance := _half_stable_on_the_way(phi, sigma_w, sigma_b, start, settled.variance.item()):
+        settled = Settled(np.array([variance]), np.array([variance]))
+    return FixedPoint(*(field.item() for field in deep_limit(averages, settled, weight, bias)))
 
 
-def never_settles(phi: Activation, sigma_b: float, variance: float) -> bool:
-    """Whether correlations are relative to a variance that each layer rescales for ever."""
-    return variance == math.inf or (sigma_b == 0 and scale_invariant(phi))
+class Quadrature:
+    """The `Averages` of an activation for a single initialisation, each integrated as needed."""
+
+    tolerance = ROUNDING
+
+    def __init__(self, phi: Activation) -> None:
+        self.phi = phi
+
+    def square(self, variance: np.ndarray) -> np.ndarray:
+        return moments(self.phi, variance).square
+
+    def at(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        found = moments(self.phi, variance)
+        return found.square, found.slope_square, found.growth
+
+    def is_scale_invariant(self) -> bool:
+        return scale_invariant(self.phi)
+
+    def correlation_map(
+        self, variance: np.ndarray, weight: np.ndarray, bias: np.ndarray
+    ) -> CorrelationMap:
+        sigma_w, sigma_b = math.sqrt(weight.item()), math.sqrt(bias.item())
+        return lambda c, _: correlation_map(self.phi, sigma_w, sigma_b, variance.item(), c)
+
+
+def _brent(
+    drift: Drift, near: np.ndarray, far: np.ndarray, weight: np.ndarray, bias: np.ndarray
+) -> np.ndarray:
+    """Checkpoints know a scan by the variance that it ran at, so even the last bit must stay."""
+    if near == far:
+        return near
+    root = root_between(lambda k: drift(k, weight.item(), bias.item()), near.item(), far.item())
+    return np.array([root])
 
 
 def correlation_map(
@@ -171,35 +178,3 @@ def _half_stable_on_the_way(
         ):
             return point.variance
     return None
-
-
-def _settle(phi: Activation, weight: float, bias: float, start: float) -> tuple[float, float]:
-    """The variance that the flow from `start` reaches, and a finite one that represents it."""
-
-    def drift(variance: ArrayLike) -> np.ndarray:
-        return variance_drift(weight, bias, variance, moments(phi, variance).square)
-
-    first = float(drift(start))
-    if math.isnan(first):
-        raise unresolved(phi, start)
-    if abs(first) <= ROUNDING:
-        return start, start
-    # Dense near the start, so that a pair of close fixed points is not stepped over.
-    end = min(max(UNBOUNDED, 1e6 * start * (1 + first)), 1e300) if first > 0 else VANISHING
-    path = start * (end / start) ** (np.linspace(0, 1, _PATH_POINTS) ** 3)
-    drifts = np.empty(0)
-    for stretch in np.split(path, _PATH_STRETCHES):
-        drifts = np.append(drifts, drift(stretch) * np.sign(first))
-        if len(stops := np.flatnonzero(~(drifts >= -ROUNDING) | np.isinf(drifts))):
-            break
-    else:
-        return (math.inf if first > 0 else 0.0), end
-    stop = stops[0]
-    if drifts[stop] < 0:
-        before = path[np.flatnonzero(drifts[:stop] > 0)[-1]]
-        root = root_between(drift, before, path[stop])
-        return root, root
-    # The averages failed here. A variance that more than doubled, ever faster, was exploding.
-    if first > 0 and stop > 1 and drifts[stop - 1] > max(drifts[stop - 2], 1):
-        return math.inf, float(path[stop - 1])
-    raise unresolved(phi, path[stop])

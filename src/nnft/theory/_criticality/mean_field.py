@@ -14,26 +14,88 @@ and each slope χ sets a depth scale 1/|ln χ| (Schoenholz, Gilmer, Ganguli and 
 """
 
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnft.activations import Activation
+from nnft.activations._averages.moments import unresolved
+from nnft.theory._criticality.variance_flow import ROUNDING, UNBOUNDED, Settled
+
 CRITICAL_BAND = 1e-3
 """A slope this close to one counts as marginal."""
-VANISHING, UNBOUNDED = 1e-60, 1e12
-"""Stand-ins for a variance that flows to zero or to infinity."""
-ROUNDING = 1e-13
 _MOST_NEWTON_STEPS = 100
 
 CorrelationMap = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 """c⁺ and dc⁺/dc, from c and the numbers of the initialisations that it belongs to."""
 
 
-def variance_drift(
-    weight: float | np.ndarray, bias: float | np.ndarray, variance: ArrayLike, square: np.ndarray
-) -> np.ndarray:
-    """K⁺/K − 1, from σw², σb², K and ⟨φ²⟩. The variance settles where this changes sign."""
-    return (bias + weight * square) / np.asarray(variance) - 1
+class Averages(Protocol):
+    """The Gaussian averages of one activation. Arrays have a number for each initialisation."""
+
+    phi: Activation
+    tolerance: float
+    """To which c* is worth finding."""
+
+    def at(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """⟨φ²⟩, ⟨φ′²⟩ and d ln⟨φ²⟩/d ln K."""
+
+    def is_scale_invariant(self) -> bool:
+        """Whether φ(λz) = λφ(z) for λ > 0."""
+
+    def correlation_map(
+        self, variance: np.ndarray, weight: np.ndarray, bias: np.ndarray
+    ) -> CorrelationMap:
+        """The map at these values of K, σw² and σb²."""
+
+
+class DeepLimit(NamedTuple):
+    """The fields of `FixedPoint`, with one value for each initialisation."""
+
+    phase: np.ndarray
+    variance: np.ndarray
+    correlation: np.ndarray
+    chi_parallel: np.ndarray
+    chi_perp: np.ndarray
+    chi_correlation: np.ndarray
+
+
+@np.errstate(divide="ignore", over="ignore", invalid="ignore")
+def deep_limit(
+    averages: Averages, settled: Settled, weight: np.ndarray, bias: np.ndarray
+) -> DeepLimit:
+    """The slopes, c* and the phase where the variance has settled, given σw² and σb²."""
+    variance, reached = settled
+    if (failed := np.isnan(variance)).any():
+        raise unresolved(averages.phi, reached[failed][0])
+    square, slope_square, growth = averages.at(reached)
+    chi_perp = weight * slope_square
+    # χ∥ = σw²⟨φ²⟩/K · d ln⟨φ²⟩/d ln K. At K* = 0 that equals χ⊥, which is safe from φ's rounding.
+    linear = (variance == 0) & averages.phi.continuous
+    chi_parallel = np.where(linear, chi_perp, weight * square * growth / reached)
+
+    # At c = 1 the slope is χ⊥, or χ⊥·K/K⁺ where each layer rescales the variance for ever. That is
+    # rounded, since the stand-in for an infinite variance leaves a marginal slope slightly off.
+    rescaled = never_settles(averages, bias, variance)
+    relative = np.round(chi_perp / ((bias + weight * square) / reached), 5)
+    correlation, chi_correlation = np.ones_like(chi_perp), np.where(rescaled, relative, chi_perp)
+
+    if (repelled := chi_correlation > 1 + CRITICAL_BAND).any():
+        step = averages.correlation_map(reached[repelled], weight[repelled], bias[repelled])
+        stable = _stable_correlation(step, int(repelled.sum()), averages.tolerance)
+        correlation[repelled], chi_correlation[repelled] = stable
+    overflowed = np.isinf(variance) & (reached < UNBOUNDED)  # and so would the slopes
+    chi_parallel[overflowed] = chi_perp[overflowed] = np.inf
+    phase = classify(chi_perp, exploding=np.isinf(variance))
+    return DeepLimit(phase, variance, correlation, chi_parallel, chi_perp, chi_correlation)
+
+
+def never_settles(averages: Averages, bias: ArrayLike, variance: ArrayLike) -> np.ndarray:
+    """Whether correlations are relative to a variance that each layer rescales for ever."""
+    unbiased = np.equal(bias, 0)
+    scale_free = unbiased.any() and averages.is_scale_invariant()
+    return np.isinf(variance) | (unbiased & scale_free)
 
 
 def classify(chi_perp: ArrayLike, exploding: ArrayLike) -> np.ndarray:
@@ -50,15 +112,7 @@ def depth_scale(chi: ArrayLike) -> np.ndarray:
         return 1 / np.where(rate > 1e-9, rate, 0)
 
 
-def slope_at_one(chi_perp: ArrayLike, growth: ArrayLike, never_settles: ArrayLike) -> np.ndarray:
-    """dc⁺/dc at c = 1: χ⊥, or χ⊥/growth where each layer rescales K by that factor for ever."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        # Rounded, since the stand-in for an infinite variance leaves a marginal slope slightly off.
-        rescaled = np.round(np.divide(chi_perp, growth), 5)
-    return np.where(never_settles, rescaled, chi_perp)
-
-
-def stable_correlation(
+def _stable_correlation(
     step: CorrelationMap, count: int, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """c* and χc for `count` initialisations whose fixed point at c = 1 is unstable.

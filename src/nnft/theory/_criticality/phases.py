@@ -1,7 +1,6 @@
 """The fixed points of a whole plane of initialisations at once."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -15,18 +14,11 @@ from nnft.activations._averages.pairs import pair_means
 from nnft.activations._averages.standardised import StandardisedActivation
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.errors import InputError
-from nnft.theory._criticality.mean_field import (
-    CRITICAL_BAND,
-    UNBOUNDED,
-    VANISHING,
-    classify,
-    depth_scale,
-    slope_at_one,
-    stable_correlation,
-    variance_drift,
-)
+from nnft.theory._criticality.mean_field import CorrelationMap, DeepLimit, deep_limit, depth_scale
+from nnft.theory._criticality.variance_flow import UNBOUNDED, VANISHING, Drift, settle
 
-_LOG_VARIANCES = np.linspace(np.log(1e-10), np.log(UNBOUNDED), 384)
+_FIRST_NODE = 1e-10
+_LOG_VARIANCES = np.linspace(np.log(_FIRST_NODE), np.log(UNBOUNDED), 384)
 _ROUNDING = 1e-12
 """That of the interpolated drift, which is coarser than the quadrature's."""
 _CELLS_AT_ONCE = 4096
@@ -82,12 +74,18 @@ def phase_diagram(
     shape = len(sigma_b), len(sigma_w)
     _memory.within_ram("This phase diagram", 200 * shape[0] * shape[1], "Use a coarser grid")
     weight, bias = (grid.ravel() for grid in np.meshgrid(sigma_w**2, sigma_b**2))
-    table = _TabulatedAverages(phi, start)
+    table = _Table(phi, start)
+
+    def fixed_points(weight: np.ndarray, bias: np.ndarray) -> DeepLimit:
+        settled = settle(
+            table.square, _find_roots, weight, bias, start, highest=UNBOUNDED, rounding=_ROUNDING
+        )
+        return deep_limit(table, settled, weight, bias)
+
     chunks = np.array_split(np.arange(len(weight)), -(-len(weight) // _CELLS_AT_ONCE))
-    columns = np.hstack([table.fixed_points(weight[cells], bias[cells]) for cells in chunks])
-    variance, _, _, chi_perp, _ = columns = columns.reshape(-1, *shape)
-    phase = classify(chi_perp, exploding=np.isinf(variance))
-    return PhaseDiagram(phi.label, sigma_w, sigma_b, phase, *columns)
+    parts = [fixed_points(weight[cells], bias[cells]) for cells in chunks]
+    fields = (np.concatenate(field).reshape(shape) for field in zip(*parts, strict=True))
+    return PhaseDiagram(phi.label, sigma_w, sigma_b, *fields)
 
 
 def _axis(name: str, values: ArrayLike, low: float) -> np.ndarray:
@@ -99,98 +97,77 @@ def _axis(name: str, values: ArrayLike, low: float) -> np.ndarray:
     return axis
 
 
-class _FlowEnd(NamedTuple):
-    """Where the variance of each initialisation ends up, within the table."""
+def _find_roots(
+    drift: Drift, near: np.ndarray, far: np.ndarray, weight: np.ndarray, bias: np.ndarray
+) -> np.ndarray:
+    from scipy.optimize.elementwise import find_root
 
-    log_variance: np.ndarray
-    vanishes: np.ndarray
-    explodes: np.ndarray
+    bracket = np.minimum(near, far), np.maximum(near, far)
+    found = find_root(drift, bracket, args=(weight, bias), tolerances={"xrtol": _ROUNDING})
+    # It fails only where the near end is a fixed point to within rounding, or is also the far one.
+    return np.where(found.success, found.x, near)
 
 
-class _TabulatedAverages:
-    """⟨φ²⟩, ⟨φ′²⟩ and the Hermite spectrum of φ′, as splines in ln K."""
+class _Table:
+    """The `Averages` of an activation as splines in ln K: ⟨φ²⟩, ⟨φ′²⟩ and the spectrum of φ′."""
 
+    tolerance = 1e-9
+
+    @np.errstate(over="ignore", invalid="ignore")
     def __init__(self, phi: Activation, start: float) -> None:
         spline = scipy.interpolate.make_interp_spline
-        self.phi, self.start = phi, np.log(start)
-        units = StandardisedActivation(
-            phi, np.exp(np.append(_LOG_VARIANCES, np.log(VANISHING)) / 2)
-        )
-        self.at_zero, squares = units.squares[-1], units.squares[:-1]
-        known = np.logical_and.accumulate(np.isfinite(squares).all(1))
-        self.grid = _LOG_VARIANCES[known]
-        if len(self.grid) < 8 or self.grid[-1] < self.start:
+        units = StandardisedActivation(phi, np.sqrt(np.append(np.exp(_LOG_VARIANCES), VANISHING)))
+        known = np.flatnonzero(np.logical_and.accumulate(np.isfinite(units.squares[:-1]).all(1)))
+        self.phi, self.grid, squares = phi, _LOG_VARIANCES[known], units.squares[known]
+        if len(self.grid) < 8 or self.grid[-1] < np.log(start):
             raise unresolved(phi, start)
-        self.squares = spline(self.grid, np.log(squares[known] + 1e-300), 5)
-        series = units.coefficients[:-1][known]
-        slope_energy = (units.std[:-1] ** 2 * squares[:, 1] / units.rms[:-1] ** 2)[known]
+        self.log_squares = spline(self.grid, np.log(squares + 1e-300), 5)
+        self.at_zero, self.at_first_node = units.squares[-1], units.squares[0]
+
+        series = units.coefficients[known]
+        slope_energy = squares[:, 1] * (units.std[known] / units.rms[known]) ** 2
         shares = series[:, 1] ** 2 / (slope_energy[:, None] + 1e-300)
         self.spectrum = spline(self.grid, np.hstack([series[:, 0, :1] ** 2, shares]), 5)
-        resolved = np.logical_and.accumulate(units.resolved[:-1][known])
-        self.trusted = self.grid[resolved].max(initial=-np.inf)
-        """The largest ln K up to which the spectrum is accurate."""
+        self.trusted = self.grid[np.logical_and.accumulate(units.resolved[known])]
+        """The values of ln K at which the spectrum is accurate."""
 
-    def fixed_points(self, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        """The five numbers of a `FixedPoint`, stacked."""
-        log_variance, vanishes, explodes = self._settle(weight, bias)
-        at, (square, slope) = np.exp(log_variance), np.exp(self.squares(log_variance)).T
-        growth = self.squares(log_variance, 1)[:, 0]
-        if explodes.any() and len(self.grid) < len(_LOG_VARIANCES):
-            raise unresolved(self.phi, np.exp(self.grid[-1]))
-        chi_perp = weight * np.where(vanishes, self.at_zero[1], slope)
-        chi_perp += 0 if self.phi.continuous else np.inf
-        chi_parallel = np.where(vanishes, chi_perp, weight * square * growth / at)
-        with np.errstate(divide="ignore"):  # below the table, the map is linear in K
-            smallest = (bias + weight * self.at_zero[0].round(30)) / np.abs(1 - chi_perp)
-        variance = np.select([vanishes, explodes], [np.where(bias > 0, smallest, 0), np.inf], at)
+    def square(self, variance: np.ndarray) -> np.ndarray:
+        return self._squares(variance)[0]
 
-        scale_invariant = np.abs(self.squares(self.grid, 1)[:, 0] - 1).max() < 1e-9
-        never_settles = explodes | (scale_invariant & (bias == 0))
-        chi = slope_at_one(chi_perp, (bias + weight * square) / at, never_settles)
-        correlation, chaotic = np.ones_like(chi), chi > 1 + CRITICAL_BAND
-        if chaotic.any():
-            cells = (column[chaotic] for column in (log_variance, weight, bias, square, slope))
-            correlation[chaotic], chi[chaotic] = self._chaotic_correlation(*cells)
-        return np.array([variance, correlation, chi_parallel, chi_perp, chi])
+    def at(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        square, slope_square = self._squares(variance)
+        growth = self.log_squares(np.log(variance), 1)[:, 0]
+        growth = np.where(variance < _FIRST_NODE, slope_square * variance / square, growth)
+        return square, slope_square + (0 if self.phi.continuous else np.inf), growth
 
-    def _settle(self, weight: np.ndarray, bias: np.ndarray) -> _FlowEnd:
-        """The first change of sign that the flow meets on the grid, refined between its points."""
-        from scipy.optimize.elementwise import find_root
+    def _squares(self, variance: np.ndarray) -> np.ndarray:
+        """⟨φ²⟩ and ⟨φ′²⟩, stacked. They are NaN above the table."""
+        log_variance = np.where(np.log(variance) < self.grid[-1] + 1e-9, np.log(variance), np.nan)
+        squares = np.exp(np.moveaxis(self.log_squares(log_variance.clip(self.grid[0])), -1, 0))
+        if not (below := variance < _FIRST_NODE).any():
+            return squares
+        # There ⟨φ²⟩ = φ(0)² + gain·K. The gain and ⟨φ′²⟩ meet at K = 0, and are linear in √K.
+        (square, slope), (node_square, node_slope) = self.at_zero, self.at_first_node
+        square -= slope * VANISHING
+        share = np.sqrt(variance / _FIRST_NODE)
+        gain = slope + share * ((node_square - square) / _FIRST_NODE - slope)
+        small = [max(square, 0) + gain * variance, slope + share * (node_slope - slope)]
+        return np.where(below, small, squares)
 
-        def drift(log_variance: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
-            square = np.exp(self.squares(log_variance)[..., 0])
-            return variance_drift(weight, bias, np.exp(log_variance), square)
+    def is_scale_invariant(self) -> bool:
+        return bool(np.abs(self.log_squares(self.grid, 1)[:, 0] - 1).max() < 1e-9)
 
-        grid = np.union1d(self.grid, self.start)
-        drifts, here = (
-            drift(grid, weight[:, None], bias[:, None]),
-            np.searchsorted(grid, self.start),
-        )
-        rising, still = drifts[:, here] > 0, np.abs(drifts[:, here]) <= _ROUNDING
-        above, below = drifts[:, here:] < -_ROUNDING, drifts[:, here::-1] > _ROUNDING
-        stops = np.where(rising, above.any(1), below.any(1))
-        upper = np.where(rising, here + above.argmax(1), here + 1 - below.argmax(1))
-        low, high = grid[np.clip([upper - 1, upper], 0, len(grid) - 1)]
-        found = find_root(drift, (low, high), args=(weight, bias), tolerances={"xatol": _ROUNDING})
-        # It fails only where the near end is a fixed point to within rounding.
-        root = np.where(found.success, found.x, np.where(rising, low, high))
-        end = np.select([still, stops, rising], [self.start, root, grid[-1]], grid[0])
-        unbounded = ~(stops | still)
-        return _FlowEnd(end, vanishes=unbounded & ~rising, explodes=unbounded & rising)
-
-    def _chaotic_correlation(
-        self,
-        log_variance: np.ndarray,
-        weight: np.ndarray,
-        bias: np.ndarray,
-        square: np.ndarray,
-        slope: np.ndarray,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """c* and χc, from the power series of c⁺ where that converges, and else by quadrature.
+    def correlation_map(
+        self, variance: np.ndarray, weight: np.ndarray, bias: np.ndarray
+    ) -> CorrelationMap:
+        """From the power series of c⁺ where that converges, and else by quadrature.
 
         With sₖ the share of ⟨φ′²⟩ in Hermite degree k, dc⁺/dc = (σw²⟨φ′²⟩K/K⁺)·Σₖ sₖ cᵏ.
         """
-        spectrum, std = self.spectrum(log_variance).T.copy(), np.exp(log_variance / 2)
+        log_variance, std = np.log(variance), np.sqrt(variance)
+        square, slope = self._squares(variance)
+        spectrum = self.spectrum(log_variance.clip(self.grid[0])).T.copy()
+        trusted = (log_variance <= self.trusted.max(initial=-np.inf)) & self.phi.continuous
         total = bias + weight * square
         slope_series = spectrum[1:] * (weight * slope * std**2 / total)
         at_zero = (bias + weight * square * spectrum[0]) / total
@@ -202,8 +179,7 @@ class _TabulatedAverages:
             mapped, slopes = np.zeros((2, len(c)))
             for coefficient in series[terms - 1 :: -1, active]:  # Horner's rule
                 mapped, slopes = mapped * c + coefficient, slopes * c + mapped
-            redo = c ** len(slope_series) * missing[active] > 1e-7
-            redo |= (log_variance[active] > self.trusted) | (not self.phi.continuous)
+            redo = (c ** len(slope_series) * missing[active] > 1e-7) | ~trusted[active]
             if redo.any():
                 cells = active[redo]
                 means = pair_means(self.phi, std[cells], std[cells], c[redo])
@@ -211,4 +187,4 @@ class _TabulatedAverages:
                 slopes[redo] = weight[cells] * means.by_correlation / total[cells]
             return mapped, slopes
 
-        return stable_correlation(step, len(std), tolerance=1e-9)
+        return step

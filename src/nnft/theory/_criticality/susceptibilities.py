@@ -1,6 +1,5 @@
 """The fixed point of the variance and its susceptibilities, as a pure function of the sigmas."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -8,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from nnft import _checks, activations
 from nnft.activations import Activation
 from nnft.activations._lookup import ActivationLike, as_activation
-
-_LAYERS, _NEWTON_STEPS = 200, 60
+from nnft.theory._criticality.variance_flow import Drift, least_variance, settle
 
 
 class Susceptibilities(NamedTuple):
@@ -46,38 +45,53 @@ def susceptibilities(
 
 @eqx.filter_jit
 def _at_fixed_point(phi: Activation, weight: Array, bias: Array, start: Array) -> Susceptibilities:
+    # At a kink, the averages at K = 0 are limits, which the slope at z = 0 alone does not give.
+    offset = 0 if phi.landmarks.smooth else least_variance(start)
+
     def squares(variance: Array) -> Array:
-        return activations.diagonal_averages(phi, variance).squares
+        return activations.diagonal_averages(phi, variance + offset).squares
 
     # K⁺ = σb² + σw²⟨φ²⟩
     def layer(variance: Array) -> Array:
         return bias + weight * squares(variance)[0]
 
+    # The search has no derivatives. Those of its result follow from K⁺ = K.
     variance = lax.custom_root(
         lambda variance: layer(variance) - variance,
-        start,
-        _settled,
+        _finite_fixed_point(*_without_derivatives((phi, weight, bias, start))),
+        lambda _, found: found,
         lambda linear, value: value / linear(jnp.ones_like(value)),
     )
-    # χ∥ = dK⁺/dK and χ⊥ = σw²⟨φ′²⟩
-    chi_parallel = jax.jvp(layer, (variance,), (jnp.ones_like(variance),))[1]
-    return Susceptibilities(variance, chi_parallel, weight * squares(variance)[1])
+    # χ∥ = dK⁺/dK and χ⊥ = σw²⟨φ′²⟩. Their slopes in K at the offset would be rounding.
+    at = jnp.where(variance < offset, 0, variance)
+    chi_parallel = jax.jvp(layer, (at,), (jnp.ones_like(at),))[1]
+    chi_perp = weight * squares(at)[1] + (0 if phi.continuous else jnp.inf)
+    unsettled = jnp.where(jnp.isnan(variance), jnp.nan, 0)
+    return Susceptibilities(variance, chi_parallel + unsettled, chi_perp + unsettled)
 
 
-def _settled(drift: Callable[[Array], Array], start: Array) -> Array:
-    """Layers lead into the basin of the fixed point, and Newton's method finishes."""
-    # Optimistix's Newton also converges to repulsive roots, as to K = 0 for erf at σw = 2.
-    rounding = 100 * jnp.finfo(start.dtype).eps
+def _without_derivatives(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf, tree)
 
-    def change_and_slope(variance: Array) -> tuple[Array, Array]:
-        return jax.jvp(drift, (variance,), (jnp.ones_like(variance),))
 
-    def step(number: Array, variance: Array) -> Array:
-        change, slope = change_and_slope(variance)
-        newton = (number >= _LAYERS) & (slope < -rounding)
-        return jnp.maximum(variance + change / jnp.where(newton, -slope, 1), 0)
+def _finite_fixed_point(phi: Activation, weight: Array, bias: Array, start: Array) -> Array:
+    def square(variance: Array) -> Array:
+        return phi.squares(jnp.sqrt(variance))[0]
 
-    variance = lax.fori_loop(0, _LAYERS + _NEWTON_STEPS, step, start)
-    change, slope = change_and_slope(variance)
-    settled = (jnp.abs(change) <= rounding * (variance + rounding)) & (slope <= rounding)
-    return jnp.where(settled, variance, jnp.nan)
+    rounding = 100 * float(jnp.finfo(start.dtype).eps)
+    sigmas = weight[None].astype(start.dtype), bias[None].astype(start.dtype)
+    variance = settle(square, _bisect, *sigmas, start, rounding=rounding).variance[0]
+    return jnp.where(jnp.isfinite(variance), variance, jnp.nan)
+
+
+def _bisect(drift: Drift, near: Array, far: Array, weight: Array, bias: Array) -> Array:
+    """In ln K, down to rounding. The drift is positive at the lower end of a stable root."""
+
+    def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bracket
+        middle = jnp.clip(low * jnp.sqrt(high / low), low, high)
+        below_root = drift(middle, weight, bias) > 0
+        return jnp.where(below_root, middle, low), jnp.where(below_root, high, middle)
+
+    bracket = jnp.minimum(near, far), jnp.maximum(near, far)
+    return lax.fori_loop(0, jnp.finfo(near.dtype).nmant + 8, halve, bracket)[0]

@@ -18,7 +18,7 @@ from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.errors import NoCriticalPointError, NoTheoryError
 from nnft.theory._criticality.fixed_point import fixed_point
 from nnft.theory._criticality.flow import flow_from
-from nnft.theory._criticality.mean_field import VANISHING
+from nnft.theory._criticality.variance_flow import VANISHING
 from nnft.theory._rg.beta import beta_function
 from nnft.theory._studies.diagnosis import TARGET_COUPLING
 from nnft.theory._width.mlp import checked_mlp

@@ -24,7 +24,8 @@ from nnft.theory._criticality.fixed_point import (
     correlation_map,
     fixed_point,
 )
-from nnft.theory._criticality.mean_field import CRITICAL_BAND, VANISHING
+from nnft.theory._criticality.mean_field import CRITICAL_BAND
+from nnft.theory._criticality.variance_flow import VANISHING
 
 COUPLINGS = ("variance", "decorrelation", "quartic")
 _SEARCHED = np.geomspace(1e-12, 1e8, 256)

@@ -21,7 +21,8 @@ from nnft.nn._mlp import HiddenLayer
 from nnft.sampling import Estimate
 from nnft.theory._criticality.fixed_point import FixedPoint, fixed_point, phase_of
 from nnft.theory._criticality.flow import Flow, flow
-from nnft.theory._criticality.mean_field import CRITICAL_BAND, VANISHING
+from nnft.theory._criticality.mean_field import CRITICAL_BAND
+from nnft.theory._criticality.variance_flow import VANISHING
 from nnft.theory._studies.probes import affordable, build_mlp, relative_variance
 from nnft.theory._width.mlp import checked_mlp
 

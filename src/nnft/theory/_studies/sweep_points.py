@@ -12,7 +12,7 @@ from nnft.errors import NumericalError
 from nnft.sampling import Estimate
 from nnft.theory._criticality.fixed_point import fixed_point
 from nnft.theory._criticality.flow import flow
-from nnft.theory._criticality.mean_field import VANISHING
+from nnft.theory._criticality.variance_flow import VANISHING
 from nnft.theory._width.mlp import checked_mlp
 
 _QUANTITIES = ("chi_perp", "depth_scale", "variance", "kurtosis", "sixth_cumulant")

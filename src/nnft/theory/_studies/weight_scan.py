@@ -15,10 +15,11 @@ from nnft.nn._mlp import HiddenLayer
 from nnft.sampling import Estimate
 from nnft.theory._criticality.fixed_point import (
     FixedPoint,
+    Quadrature,
     correlation_map,
     fixed_point,
-    never_settles,
 )
+from nnft.theory._criticality.mean_field import never_settles
 from nnft.theory._studies.diagnosis import Diagnosis, checked_diagnosis
 from nnft.theory._studies.probes import (
     WIDEST_MEASURED,
@@ -151,7 +152,7 @@ def _susceptibilities(layer: HiddenLayer, point: FixedPoint, samples: int, seed:
     else:
         slope = perp
     means = sampling.mean(np.column_stack([parallel, perp, slope, after[:, 0, 0] / variance]))
-    if never_settles(layer.activation, layer.sigma_b, point.variance):
+    if never_settles(Quadrature(layer.activation), layer.sigma_b**2, point.variance):
         return sampling.derive(lambda m: m[:3] / [1, 1, m[3]], means)
     return means[:3]
 
