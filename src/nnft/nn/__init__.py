@@ -28,7 +28,6 @@ from nnft.activations._kinds.families import (
     RectifiedMonomial,
 )
 from nnft.nn._architectures import cnn, gnn, mlp, myrtle, resnet, rnn, transformer
-from nnft.nn._channel import Channel
 from nnft.nn._convert.from_model import from_model
 from nnft.nn._inputs import Edges, Inputs
 from nnft.nn._layer import Kernel, Layer
@@ -43,6 +42,7 @@ from nnft.nn._layers.pooling import AvgPool, GlobalAvgPool, GlobalSumPool, Last,
 from nnft.nn._layers.position_maps import Flatten, LinearMap, Resize, Slice
 from nnft.nn._layers.recurrent import Gru, Lstm, Recurrent
 from nnft.nn._limit.tile import SelfKernel, Signal, Tile
+from nnft.nn._protocols.fluctuation import Channel
 from nnft.nn._sequential import Sequential, repeat
 from nnft.nn._spec import from_spec, to_spec
 

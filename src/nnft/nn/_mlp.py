@@ -10,9 +10,10 @@ from nnft._pytrees import replaced
 from nnft.activations import Activation
 from nnft.activations._kinds.builtin import Linear
 from nnft.errors import NoTheoryError
-from nnft.nn._layer import Layer, map_channel
+from nnft.nn._layer import Layer
 from nnft.nn._layers.dense import Dense
 from nnft.nn._layers.pointwise import Pointwise
+from nnft.nn._protocols.fluctuation import map_channel
 
 _NOT_AN_MLP = (
     "this call needs Dense layers first and last, with at most one activation between any two"

@@ -1,7 +1,7 @@
 """Runs of equal blocks become one `lax.scan`, so compile time does not grow with depth."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import PyTree
 
-from nnft.nn._layer import Layer
-
 State = TypeVar("State")
+LayerT = TypeVar("LayerT", bound=eqx.Module)
+"""Finite layers, or their limits."""
 Stacked = tuple[PyTree, ...]
 """One item for each layer of a run's block, whose arrays have a first axis over the repeats."""
 
@@ -20,15 +20,15 @@ _LONGEST_BLOCK = 64
 """Longer periods are not looked for, since the search grows with their square."""
 
 
-class Run(eqx.Module):
+class Run(eqx.Module, Generic[LayerT]):
     """Layers from number `start` on, which repeat. Their arrays have an axis over the repeats."""
 
-    block: tuple[Layer, ...]
+    block: tuple[LayerT, ...]
     start: int = eqx.field(static=True)
     repeats: int = eqx.field(static=True)
 
 
-def find_runs(layers: Sequence[Layer], shapes: Sequence[Hashable]) -> list[Run]:
+def find_runs(layers: Sequence[LayerT], shapes: Sequence[Hashable]) -> list[Run[LayerT]]:
     """Cover the layers with runs. `shapes[i]` describes what enters layer i."""
     codes: dict[Hashable, int] = {}
     kinds = [
@@ -58,7 +58,7 @@ def periods(items: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
         start += best_period * best_repeats
 
 
-def _structure(layer: Layer) -> Hashable:
+def _structure(layer: eqx.Module) -> Hashable:
     leaves, tree = jax.tree.flatten(layer)
     return tree, tuple((leaf.shape, leaf.dtype) if eqx.is_array(leaf) else leaf for leaf in leaves)
 
@@ -71,9 +71,9 @@ def _stack(*leaves: PyTree) -> PyTree:
 
 
 def fold(
-    step: Callable[[State, Layer, PyTree], tuple[State, PyTree]],
+    step: Callable[[State, LayerT, PyTree], tuple[State, PyTree]],
     state: State,
-    runs: Sequence[Run],
+    runs: Sequence[Run[LayerT]],
     extras: Sequence[Stacked] | None = None,
 ) -> tuple[State, list[Stacked]]:
     """Thread `state` through `step(state, layer, extra) -> (state, output)`.
@@ -89,9 +89,9 @@ def fold(
 
 
 def _fold_run(
-    step: Callable[[State, Layer, PyTree], tuple[State, PyTree]],
+    step: Callable[[State, LayerT, PyTree], tuple[State, PyTree]],
     state: State,
-    run: Run,
+    run: Run[LayerT],
     extra: Stacked,
 ) -> tuple[State, Stacked]:
     arrays, fixed = eqx.partition(run.block, eqx.is_array)

@@ -17,9 +17,8 @@ from nnft._pytrees import replaced
 from nnft.activations._lookup import ActivationLike
 from nnft.errors import InputError, NoTheoryError
 from nnft.jobs.user_code import notice_edits
-from nnft.nn._channel import ChannelT
 from nnft.nn._inputs import Inputs, as_inputs, check_rows, checked_inputs, matched
-from nnft.nn._layer import Kernel, Layer, Params, map_channel
+from nnft.nn._layer import Kernel, Layer
 from nnft.nn._layers.dense import is_dense
 from nnft.nn._layers.pointwise import Pointwise
 from nnft.nn._limit.missing_derivatives import with_missing_derivatives
@@ -27,6 +26,8 @@ from nnft.nn._limit.plan import InfiniteSequential, pair_needs, plan, signal_of
 from nnft.nn._limit.repeated_rows import RepeatedRows
 from nnft.nn._limit.separation import may_cancel
 from nnft.nn._limit.tile import Shape, Signal
+from nnft.nn._protocols.finite import Params
+from nnft.nn._protocols.fluctuation import ChannelT, map_channel
 from nnft.nn._repeats import Stacked, by_layer, by_run, find_runs, fold, periods, unstacked
 from nnft.nn._samplers.kernel_chain import as_kernel_chain
 from nnft.nn._settings import sizes

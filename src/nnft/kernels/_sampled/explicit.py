@@ -11,8 +11,8 @@ from nnft import nn
 from nnft.kernels._empirical.kernel import Model
 from nnft.kernels._sampled.average import draw_cost, tangent_kernel
 from nnft.kernels._sampled.backprop import NetworkDraw
-from nnft.nn._layer import Params
 from nnft.nn._layers.dense import is_dense
+from nnft.nn._protocols.finite import Params
 from nnft.sampling._ensemble import Cost
 
 

@@ -14,11 +14,12 @@ from nnft._pytrees import replaced
 from nnft.activations._kinds.builtin import LeakyRelu
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.errors import InputError
-from nnft.nn._layer import Layer, Params
+from nnft.nn._layer import Layer
 from nnft.nn._layers.norms import BatchNorm, LayerNorm, RmsNorm, Softmax
 from nnft.nn._layers.pointwise import Dropout, Pointwise, Scale
 from nnft.nn._layers.pooling import AvgPool, GlobalAvgPool, MaxPool
 from nnft.nn._layers.window import MOST_TAPS, Padding
+from nnft.nn._protocols.finite import Params
 
 Signals = np.ndarray
 """A large and a small test signal: shape (2, inputs, …)."""

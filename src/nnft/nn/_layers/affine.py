@@ -17,6 +17,7 @@ from nnft.algebra.gaussian.roots import gram_root
 from nnft.errors import InputError
 from nnft.nn._layer import Layer
 from nnft.nn._limit.tile import Shape, Signal, Tile
+from nnft.nn._protocols.limit import Limit
 from nnft.nn._samplers.weights import DISTRIBUTIONS, draw_weights, gaussian, gaussians, orthonormal
 from nnft.nn._settings import Scalar, size
 from nnft.sampling._random import normal
@@ -129,7 +130,7 @@ class Affine(Layer):
         cheap = self.weights == "gaussian" and self.factors(rows, fan_in)
         return max(rows * max(self.width, fan_in), 0 if cheap else self.parameter_count(shape))
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         standard = self.parameterization == "standard"
         fan_in = np.float64(self.fan_in(signal.shape)) if standard else None
         # Independent weights of another distribution sum to a Gaussian only over many channels.

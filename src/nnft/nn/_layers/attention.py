@@ -17,8 +17,10 @@ from nnft._checks import flag, scalar
 from nnft._pytrees import replaced
 from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Inputs
-from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer, Params, positions_of
+from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer, positions_of
 from nnft.nn._limit.tile import SelfKernel, Shape, Side, Signal, Tile
+from nnft.nn._protocols.finite import Params
+from nnft.nn._protocols.limit import Limit
 from nnft.nn._samplers.weights import gaussian, gaussians
 from nnft.nn._settings import Scalar, numbers, size
 
@@ -75,7 +77,7 @@ class PositionalEmbedding(Layer):
             vectors = jnp.matmul(jnp.asarray(self.root, h.dtype), vectors, precision="highest")
         return h + jnp.asarray(self.sigma, h.dtype) * vectors.reshape(h.shape[1:])
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         return self, signal
 
     def own_map(self, own: SelfKernel) -> tuple[SelfKernel, None]:
@@ -226,7 +228,7 @@ class Attention(ContextLayer):
         z = gain / math.sqrt(self.heads * self.value_dim) * z + offset * params["bias"]
         return inputs.with_values(z.reshape(*h.shape[:-1], self.width))
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         if self.scaling == "sqrt" and self.mechanism != "identity":
             raise NoTheoryError(
                 f"{self.mechanism} attention scaled by 1/√d has no formula at infinite width; "

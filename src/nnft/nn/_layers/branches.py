@@ -19,12 +19,14 @@ from nnft._pytrees import replaced
 from nnft.activations import Activation
 from nnft.activations._lookup import ActivationLike
 from nnft.errors import InputError, NoTheoryError
-from nnft.nn._channel import ChannelT
 from nnft.nn._inputs import Inputs
-from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, InputSummary, Layer, Params, map_channel
+from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer
 from nnft.nn._layers.dense import Dense
 from nnft.nn._layers.pointwise import Scale
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
+from nnft.nn._protocols.finite import Params
+from nnft.nn._protocols.fluctuation import ChannelT, map_channel
+from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._sequential import Sequential
 from nnft.nn._settings import Scalar
 
@@ -110,7 +112,7 @@ class _Join(ContextLayer):
     def needs_pairs(self, later: bool, masked: bool) -> bool:
         return any(branch.needs_pairs(later, masked) for branch in self.branches)
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         start = signal._replace(fresh=False, held=0, work=0)
         limits, signals = zip(*(branch.infinite(start) for branch in self.branches), strict=True)
         self._check_independent(signals)
@@ -322,7 +324,7 @@ class Concat(_Join):
         shares = jnp.asarray(self.shares, arrays[0].dtype)
         return reduce(jnp.add, (shares[i] * array for i, array in enumerate(arrays)))
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         widths = np.array([branch.output_shape(signal.shape)[-1] for branch in self.branches])
         wide, after = super().infinite(signal)
         wide = replaced(wide, shares=widths / math.fsum(widths))

@@ -9,10 +9,11 @@ from jaxtyping import PRNGKeyArray
 
 from nnft._pytrees import replaced
 from nnft.nn._inputs import Inputs, Mask
-from nnft.nn._layer import InputSummary, Layer, Params
+from nnft.nn._layer import Layer
 from nnft.nn._layers.affine import Affine
 from nnft.nn._layers.window import Padding, Window
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
+from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._settings import Scalar, size
 
 Sizes = int | Sequence[int]
@@ -144,18 +145,15 @@ class ConvLocal(Conv):
     def needs_pairs(self, later: bool, masked: bool) -> bool:
         return False
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         wide, after = super().infinite(signal)
         return (_Unrelated(wide) if signal.full else wide), after
 
 
-class _Unrelated(Layer):
+class _Unrelated(Limit):
     """A layer whose outputs at unequal positions are independent, with those zeros written out."""
 
-    layer: Layer
-
-    def apply(self, params: Params, h: Array) -> Array:
-        return self.layer.apply(params, h)
+    layer: Limit
 
     def own_map(self, own: SelfKernel) -> tuple[SelfKernel, InputSummary]:
         own, summary = self.layer.own_map(own)

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
-from nnft.nn._channel import ChannelT
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import Layer
 from nnft.nn._layers.affine import Affine
 from nnft.nn._limit.tile import SelfKernel, Shape, Tile
+from nnft.nn._protocols.fluctuation import ChannelT
 from nnft.nn._samplers.weights import EXCESS_KURTOSIS
 
 

@@ -9,9 +9,10 @@ from jax import Array
 
 from nnft.errors import InputError
 from nnft.nn._inputs import Edges, Graph, Inputs, as_graph, check_nodes, graph_count
-from nnft.nn._layer import Layer, positions_of
+from nnft.nn._layer import positions_of
 from nnft.nn._layers.position_maps import PositionMap
 from nnft.nn._limit.tile import Shape, Side, Signal
+from nnft.nn._protocols.limit import Limit
 
 
 class Aggregate(PositionMap):
@@ -50,7 +51,7 @@ class Aggregate(PositionMap):
                 "Let each input bring its own: nn.Aggregate() and nn.Inputs(x, graph=…)."
             )
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         if self.graph is None:
             edges = signal.edges or 0
         else:

@@ -9,10 +9,11 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from nnft._checks import flag, scalar
-from nnft.nn._channel import ChannelT
 from nnft.nn._inputs import Inputs, Mask
 from nnft.nn._layer import ContextLayer, Layer
 from nnft.nn._limit.tile import SelfKernel, Signal, Tile
+from nnft.nn._protocols.fluctuation import ChannelT
+from nnft.nn._protocols.limit import Limit
 from nnft.nn._settings import Scalar
 
 
@@ -76,7 +77,7 @@ class LayerNorm(_Norm):
     def deterministic(self) -> bool:
         return True
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         return self, signal
 
     @property

@@ -16,9 +16,10 @@ from nnft.activations._averages.for_layers import Summary
 from nnft.activations._kinds.builtin import Linear
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.errors import NoTheoryError
-from nnft.nn._channel import ChannelT
 from nnft.nn._layer import SAMPLE_INSTEAD, Layer
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
+from nnft.nn._protocols.fluctuation import ChannelT
+from nnft.nn._protocols.limit import Limit
 from nnft.nn._settings import Scalar, as_call
 
 
@@ -44,7 +45,7 @@ class Pointwise(Layer):
     def deterministic(self) -> bool:
         return True
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         if isinstance(self.activation, Linear):
             return Scale(), signal
         if not signal.gaussian:
@@ -104,7 +105,7 @@ class Scale(Layer):
     def deterministic(self) -> bool:
         return True
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         return self, signal._replace(gaussian=signal.gaussian and self.shift is None)
 
     @property

@@ -11,11 +11,12 @@ from jax import Array
 from nnft._checks import flag
 from nnft._pytrees import replaced
 from nnft.nn._inputs import Inputs
-from nnft.nn._layer import ContextLayer, Layer, positions_of
+from nnft.nn._layer import ContextLayer, positions_of
 from nnft.nn._layers.conv import Sizes
 from nnft.nn._layers.position_maps import PositionMap, Trailing
 from nnft.nn._layers.window import AxisWindow, Padding, Window
 from nnft.nn._limit.tile import Shape, Side
+from nnft.nn._protocols.limit import Limit
 
 
 class _Pool(ContextLayer):
@@ -74,7 +75,7 @@ class SumPool(_Pool, PositionMap):
     def act(self, array: Array, side: Side, per_input: Array | None) -> Array:
         return self.geometry.total(array, [[axis] for axis in side.axes])
 
-    def split_off_trailing_axes(self) -> tuple[Layer | None, Layer]:
+    def split_off_trailing_axes(self) -> tuple[PositionMap | None, Limit]:
         first, *others = self.geometry.axis_windows
         single = [AxisWindow(1, 1, 1, "valid", False)] * len(others)
         trailing = Trailing(replaced(self, geometry=Window(tuple(others))))
@@ -108,7 +109,7 @@ class AvgPool(SumPool):
         super().__init__(window, strides, padding)
         self.count_padding = flag("count_padding", count_padding)
 
-    def split_off_trailing_axes(self) -> tuple[Layer | None, Layer]:
+    def split_off_trailing_axes(self) -> tuple[PositionMap | None, Limit]:
         return super().split_off_trailing_axes() if self.count_padding else (None, self)
 
     def per_input(self, inputs: Inputs) -> Array | None:
@@ -135,7 +136,7 @@ class GlobalSumPool(PositionMap):
         weighted = array if per_input is None else array * side.spread(per_input, array.ndim)
         return weighted.sum(side.axes)
 
-    def split_off_trailing_axes(self) -> tuple[Layer | None, Layer]:
+    def split_off_trailing_axes(self) -> tuple[PositionMap | None, Limit]:
         return Trailing(self), self
 
 

@@ -18,8 +18,9 @@ from nnft._checks import flag
 from nnft._pytrees import replaced
 from nnft.errors import InputError
 from nnft.nn._inputs import Inputs, Mask
-from nnft.nn._layer import ContextLayer, InputSummary, Layer, positions_of
+from nnft.nn._layer import ContextLayer, positions_of
 from nnft.nn._limit.tile import SelfKernel, Shape, Side, Signal, Tile
+from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._settings import numbers, sizes
 
 IndexItem = int | tuple[int | None, ...]
@@ -60,7 +61,7 @@ class PositionMap(ContextLayer):
         masked = inputs.mask is not None and h.ndim > 2
         return replaced(inputs, x=h, mask=self.next_mask(inputs.mask) if masked else None)
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         return self, signal
 
     def needs_pairs(self, later: bool, masked: bool) -> bool:
@@ -215,7 +216,7 @@ class Flatten(ContextLayer):
     def forward(self, params: None, inputs: Inputs) -> Inputs:
         return replaced(inputs, x=inputs.zeroed().reshape(len(inputs), -1), mask=None)
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         # Units from different positions have different variances, and mix to no Gaussian.
         single = math.prod(signal.shape[:-1]) == 1
         return self, signal._replace(

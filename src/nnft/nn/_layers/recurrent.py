@@ -18,8 +18,9 @@ from nnft.activations import Activation
 from nnft.activations._averages.for_layers import Summary
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.nn._inputs import Inputs, Mask
-from nnft.nn._layer import ContextLayer, Layer, positions_of
+from nnft.nn._layer import ContextLayer, positions_of
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
+from nnft.nn._protocols.limit import Limit
 from nnft.nn._samplers.weights import gaussians
 from nnft.nn._settings import Scalar, size
 
@@ -163,7 +164,7 @@ class Recurrent(_Cell):
         z = driven[0] + fed[0]
         return z, self.activation(z), cell
 
-    def infinite(self, signal: Signal) -> tuple[Layer, Signal]:
+    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         return replaced(self, width=1), signal.redrawn()
 
     def needs_pairs(self, later: bool, masked: bool) -> bool:

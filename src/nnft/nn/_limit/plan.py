@@ -13,10 +13,11 @@ from jaxtyping import Float, Int
 
 from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Edges, Inputs
-from nnft.nn._layer import InputSummary, Layer
+from nnft.nn._layer import Layer
 from nnft.nn._limit.separation import Separation
 from nnft.nn._limit.steps import FEW_CHANNELS, Diagonal, Fixed, KernelStep, Overlap, Sliced
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
+from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._repeats import Run, Stacked, by_layer, find_runs, fold
 
 
@@ -32,7 +33,7 @@ class NetworkSummary(NamedTuple):
 class InfiniteSequential(KernelStep):
     """The layers of a `Sequential` at infinite width, as `plan` leaves them."""
 
-    runs: list[Run]
+    runs: list[Run[Limit]]
     separating: bool = eqx.field(static=True, default=False)
     """Whether tiles carry a `Separation`."""
 
@@ -62,7 +63,7 @@ class InfiniteSequential(KernelStep):
     def by_layer(self, summary: NetworkSummary) -> Float[Array, "layers P P"]:
         """The NNGP, averaged over equal positions, after each layer from the first random one."""
 
-        def observe(layer: Layer, tile: Tile) -> Array | None:
+        def observe(layer: Limit, tile: Tile) -> Array | None:
             if isinstance(layer, KernelStep):
                 return None
             return tile.diagonal().nngp.reshape(*tile.same.shape, -1).mean(-1)
@@ -84,10 +85,10 @@ class InfiniteSequential(KernelStep):
         tile: Tile,
         left: list[Stacked],
         right: list[Stacked],
-        observe: Callable[[Layer, Tile], Array | None],
+        observe: Callable[[Limit, Tile], Array | None],
     ) -> tuple[Tile, list[Stacked]]:
         def step(
-            tile: Tile, layer: Layer, summaries: tuple[InputSummary, InputSummary]
+            tile: Tile, layer: Limit, summaries: tuple[InputSummary, InputSummary]
         ) -> tuple[Tile, Array | None]:
             tile = layer.kernel_map(tile, *summaries)
             return tile, observe(layer, tile)
@@ -120,7 +121,7 @@ class _TileForm(NamedTuple):
 
 
 class _PlannedStep(NamedTuple):
-    step: Layer
+    step: Limit
     shape: Shape
     """The shape that it receives."""
     entries: int
@@ -140,7 +141,7 @@ def plan(
     needs, start = pair_needs(layers, signal.full, signal.masked), signal
     steps: list[_PlannedStep] = []
 
-    def add(step: Layer, shape: Shape, full: bool) -> None:
+    def add(step: Limit, shape: Shape, full: bool) -> None:
         positions = 0 if signal.fixed else math.prod(signal.shape[:-1])
         entries = positions**2 if full else positions
         steps.append(_PlannedStep(step, shape, entries, _form(signal, full)))
@@ -153,7 +154,7 @@ def plan(
             output = layer.output_shape(shape)
             layer.check_job(signal)
             if signal.fixed and layer.deterministic:
-                wide: Layer = Fixed(layer)
+                wide: Limit = Fixed(layer)
             else:
                 if signal.fixed and not layer.parts:
                     signal = signal._replace(fixed=False)
@@ -181,7 +182,7 @@ def _form(signal: Signal, full: bool) -> _TileForm | None:
     return None if signal.fixed else _TileForm(signal.shape[:-1], full and len(signal.shape) > 1)
 
 
-def _runs(steps: Sequence[_PlannedStep], entering: _TileForm | None) -> list[Run]:
+def _runs(steps: Sequence[_PlannedStep], entering: _TileForm | None) -> list[Run[Limit]]:
     forms = [entering, *(planned.form for planned in steps)]
     # A new object equals nothing else, so a step beside an unknown form joins no loop.
     keys = [object() if form is None else form for form in forms]

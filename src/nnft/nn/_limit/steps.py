@@ -1,7 +1,7 @@
 """Steps that only the infinitely wide network takes."""
 
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,25 +9,26 @@ from jax import Array, lax
 
 from nnft._pytrees import replaced
 from nnft.jobs.hardware import cpu_barrier
-from nnft.nn._layer import InputSummary, Layer
 from nnft.nn._limit.separation import Separation
 from nnft.nn._limit.tile import SelfKernel, Tile
+from nnft.nn._protocols.finite import Finite
+from nnft.nn._protocols.limit import InputSummary, Limit
+
+if TYPE_CHECKING:
+    from nnft.nn._layers.position_maps import PositionMap
 
 FEW_CHANNELS = 8
 """Up to this many, a sum of products is faster than a matrix product."""
 
 
-class KernelStep(Layer):
+class KernelStep(Limit):
     """A step that has a kernel map, and no counterpart in the finite network."""
-
-    def apply(self, params: None, h: Array) -> Array:
-        return h
 
 
 class Fixed(KernelStep):
     """A layer before the first parameters, which acts on the values themselves."""
 
-    layer: Layer
+    layer: Finite
 
     def own_map(self, own: SelfKernel) -> tuple[SelfKernel, None]:
         return SelfKernel(self.layer.forward(None, own.inputs), own.tile), None
@@ -72,6 +73,9 @@ class Overlap(KernelStep):
 class Diagonal(KernelStep):
     """Forget unequal positions, once no later layer needs them."""
 
+    def own_map(self, own: SelfKernel) -> tuple[SelfKernel, None]:
+        return own._replace(tile=own.tile.diagonal()), None
+
     def kernel_map(self, tile: Tile, left: None, right: None) -> Tile:
         return tile.diagonal()
 
@@ -83,8 +87,8 @@ class Sliced(KernelStep):
     shrinks a slice along the other axes before the slices are put together.
     """
 
-    inner: Layer
-    pool: Any
+    inner: Limit
+    pool: "PositionMap | None"
     length: int = eqx.field(static=True)
 
     def own_map(self, own: SelfKernel) -> tuple[SelfKernel, InputSummary]:

@@ -23,7 +23,7 @@ from nnft.activations import Activation
 from nnft.activations._averages.moments import moments, unresolved
 from nnft.errors import NoTheoryError, NumericalError
 from nnft.nn._inputs import check_rows
-from nnft.nn._layer import map_channel
+from nnft.nn._protocols.fluctuation import map_channel
 from nnft.nn._sequential import as_network, suggesting
 from nnft.theory._width.ancestry import Ancestry
 

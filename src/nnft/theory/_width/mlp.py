@@ -6,8 +6,8 @@ from numpy.typing import ArrayLike
 from nnft import _checks, nn
 from nnft.errors import NoTheoryError, NumericalError
 from nnft.nn._inputs import check_rows
-from nnft.nn._layer import map_channel
 from nnft.nn._mlp import Mlp, MlpChannel, as_mlp
+from nnft.nn._protocols.fluctuation import map_channel
 from nnft.nn._sequential import as_network
 
 MEASURE_INSTEAD = "nnft.measure samples any network."

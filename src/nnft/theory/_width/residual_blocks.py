@@ -21,7 +21,7 @@ from nnft.activations._averages.standardised import StandardisedActivation
 from nnft.activations._lookup import distinct_activations
 from nnft.algebra.gaussian.hermite import power_table
 from nnft.errors import NoTheoryError
-from nnft.nn._layer import map_channel
+from nnft.nn._protocols.fluctuation import map_channel
 from nnft.nn._sequential import suggesting
 from nnft.theory._width.ancestry import Ancestry
 from nnft.theory._width.gram_noise import Gram, Noises, Reading, Share, Shares, reciprocal

@@ -6,9 +6,8 @@ from typing import Generic
 from nnft import _checks
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.errors import InputError, NnftError
-from nnft.nn._channel import ChannelT
-from nnft.nn._layer import Layer
 from nnft.nn._layers.dense import Dense, is_dense
+from nnft.nn._protocols.fluctuation import ChannelT, Fluctuation
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class CheckedChannel(Generic[ChannelT]):
         return CheckedChannel(self.inner.plus(_unwrapped("`plus` takes", other)))
 
 
-def checked_channel_map(layer: Layer, channel: ChannelT) -> ChannelT:
+def checked_channel_map(layer: Fluctuation, channel: ChannelT) -> ChannelT:
     try:
         return _unwrapped("it must return", layer.channel_map(CheckedChannel(channel)))
     except NnftError:

@@ -1,4 +1,4 @@
-"""The operations in which a layer describes what it does to one channel.
+"""The fluctuation protocol: what a layer does to one channel.
 
 At finite width, the channels of a layer are independent copies of one random variable, given a few
 averages over them. A layer's `channel_map` says how that variable changes, and knows nothing else.
@@ -9,7 +9,10 @@ spellings of one network get one theory, and so does a layer that nnft has never
 
 from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
+import equinox as eqx
+
 from nnft.activations import Activation
+from nnft.errors import NoTheoryError
 
 if TYPE_CHECKING:
     from nnft.nn._layers.dense import Dense
@@ -38,3 +41,24 @@ class Channel(Protocol):
 
 
 ChannelT = TypeVar("ChannelT", bound=Channel)
+
+
+class Fluctuation(eqx.Module):
+    """What corrections in 1/width, flows and Jacobians need."""
+
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        """What this layer does to one channel, written with the methods of `Channel`."""
+        raise NoTheoryError(
+            "the theory covers Dense layers, activations, scales, norms and sums, and layers of "
+            "your own that have a `channel_map`"
+        )
+
+
+def map_channel(layer: Fluctuation, channel: ChannelT) -> ChannelT:
+    """`layer.channel_map`, through the class: looking it up on a `Sequential` flattens that."""
+    kind = type(layer)
+    if kind.channel_map.__module__.startswith("nnft."):
+        return kind.channel_map(layer, channel)
+    from nnft.nn._protocols.checked_channel import checked_channel_map  # which needs Dense
+
+    return checked_channel_map(layer, channel)

@@ -1,0 +1,1 @@
+"""The three protocols of a layer: finite, limit and fluctuation. `Layer` joins them."""
