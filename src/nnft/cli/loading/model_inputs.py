@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nnft import _memory
+from nnft import _memory, _seeds
 from nnft.errors import InputError
 from nnft.tables.reading import Dataset
 
@@ -12,7 +12,7 @@ _RANDOM = "The inputs are random. Real ones, from --data, can give another verdi
 
 
 def real_batch(rows: Dataset | None, count: int, shape: tuple[int, ...], seed: int) -> Dataset:
-    generator = np.random.default_rng(seed)
+    generator = _seeds.generator(seed)
     if rows is None:
         _check_size(count, shape)
         return Dataset(generator.standard_normal((count, *shape)), "random inputs", [_RANDOM])
@@ -20,7 +20,7 @@ def real_batch(rows: Dataset | None, count: int, shape: tuple[int, ...], seed: i
 
 
 def token_batch(rows: Dataset | None, count: int, length: int, limit: int, seed: int) -> Dataset:
-    generator = np.random.default_rng(seed)
+    generator = _seeds.generator(seed)
     if rows is None:
         _check_size(count, (length,))
         return Dataset(generator.integers(limit, size=(count, length)), "random tokens", [_RANDOM])

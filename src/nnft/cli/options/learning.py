@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import numpy as np
     import optax
 
-    from nnft import nn
+    from nnft import _seeds, nn
     from nnft.tables.reading import Dataset
     from nnft.theory._training.result import Training
 
@@ -98,7 +98,7 @@ def task(
     classify = _is_classification(y, classify)
 
     most_rows = most_rows or _DEFAULT_ROWS
-    order = np.random.default_rng(seed).permutation(len(x))
+    order = _seeds.generator(seed).permutation(len(x))
     count = min(most_rows, round((1 - _TEST_SHARE) * len(x)))
     train, test = order[:count], order[count : count + most_rows]
     if classify:
