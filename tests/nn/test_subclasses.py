@@ -1,11 +1,10 @@
 """A subclass that computes something else does not get its parent's formulas."""
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import nnft
-from nnft import activations, kernels, nn, theory
+from nnft import kernels, nn, theory
 from nnft.errors import InputError, NoTheoryError
 from tests.support import assert_within_errors
 
@@ -117,32 +116,3 @@ def test_mistakes_in_a_channel_map_are_named(channel_map, message):
 
     with pytest.raises((InputError, NoTheoryError), match=message):
         theory.four_point(nn.Sequential(nn.Dense(16), Careless(), nn.Dense(1)), X)
-
-
-class JumpingRelu(nn.Activation):
-    threshold: float
-
-    def __call__(self, z):
-        return jnp.where(z > self.threshold, z, 0)
-
-
-class DeclaredJump(JumpingRelu):
-    @property
-    def landmarks(self):
-        return activations.Landmarks((self.threshold,), smooth=False, continuous=False)
-
-
-@pytest.mark.slow
-def test_a_jump_must_be_declared_for_the_theory_but_not_for_draws():
-    x = [[1.0, 0.5], [0.2, 1.3]]
-    nnft.kernel(nn.mlp([64], JumpingRelu(0.0), 1.0, 0.0), x)  # which has none
-    undeclared = nn.mlp([64], JumpingRelu(1.0), 1.0, 0.0)
-    for call in (
-        lambda: nnft.correlator(undeclared, x),
-        lambda: theory.four_point(undeclared, x),
-        lambda: theory.fixed_point(JumpingRelu(1.0), 2.0, 0.5),
-    ):
-        with pytest.raises(InputError, match="jumps at z = 1,"):
-            call()
-    declared = nn.mlp([64], DeclaredJump(1.0), 1.0, 0.0)
-    assert_within_errors(nnft.measure(undeclared, x), nnft.correlator(declared, x))

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float, PyTree
 
 from nnft.activations._averages.hermite_series import hermite_series, summed_series
-from nnft.activations._jumps import undeclared_jumps
+from nnft.activations._survey.subclasses import Findings, findings
 from nnft.algebra.elementary import correlation, safe_sqrt
 from nnft.algebra.gaussian.quadrature import Landmarks, gaussian_product, landmark_rule
 from nnft.errors import InputError
@@ -26,10 +26,18 @@ def pair_root(std1: Array, std2: Array, c: Array, sine: Array | None = None) -> 
     return jnp.array([[std1, 0 * std1], [std2 * c, std2 * sine]])
 
 
+def _surveyed(phi: "Activation") -> Findings:
+    """What is found in a user's function. The built-in classes declare what is not the default."""
+    if type(phi).__call__.__module__.startswith("nnft."):
+        return Findings(Landmarks())
+    return findings(phi)
+
+
 class Activation(eqx.Module):
     """An elementwise nonlinearity φ. A subclass needs only `__call__` and, for lookup, `name`.
 
-    Its averages ⟨…⟩ are over centred Gaussian z, and come from a Hermite series or quadrature.
+    Its averages ⟨…⟩ are over centred Gaussian z, and come from a Hermite series or quadrature,
+    around the kinks and jumps that are found in it.
     Subclass `ClosedForm` or `Analytic` instead if you know them.
 
     Examples:
@@ -59,18 +67,25 @@ class Activation(eqx.Module):
 
     @property
     def landmarks(self) -> Landmarks:
-        """Where φ has kinks or bends. The default fits a smooth φ that bends near zero."""
-        return Landmarks()
+        """Where φ has kinks, jumps or steep bends. They are found, unless a subclass says."""
+        found = _surveyed(self)
+        if found.obstacle:
+            raise InputError(
+                f"The kinks and jumps of {type(self).__name__} cannot be found. {found.obstacle} "
+                "Make its fields plain Python numbers, or return them from its property "
+                "`landmarks`, as activations.Landmarks(points, smooth=False, continuous=False)."
+            )
+        return found.landmarks
 
     @property
     def continuous(self) -> bool:
         """Whether φ has no jumps."""
         declared = self.landmarks.continuous
-        if declared and (place := undeclared_jumps.get(type(self))) is not None:
+        # The series for ⟨φφ⟩ integrates φ′, which knows nothing of a jump.
+        if declared and not _surveyed(self).landmarks.continuous:
             raise InputError(
-                f"{type(self).__name__} jumps at z = {place:g}, but its `landmarks` do not say so. "
-                f"Return activations.Landmarks(({place:g},), smooth=False, continuous=False) from "
-                "that property, or pass a plain function, whose jumps are found."
+                f"{type(self).__name__} jumps, but its `landmarks` do not say so. Give them "
+                "continuous=False, or leave the property out."
             )
         return declared
 
@@ -82,7 +97,7 @@ class Activation(eqx.Module):
     @property
     def angle_sensitive(self) -> bool:
         """Whether φ is bounded, so that between large inputs even a tiny angle matters."""
-        return False
+        return _surveyed(self).bounded
 
     def with_slope(self, z: Float[Array, "*shape"]) -> Float[Array, "2 ..."]:
         """φ(z) and φ′(z), stacked. A jump has slope zero, as in backpropagation."""
@@ -178,6 +193,11 @@ class ClosedForm(Activation):
                     f"{type(self).__name__} overrides `__call__`, but would keep the Gaussian "
                     f"averages of {base.__name__}. Subclass nn.Activation, or use nn.Custom."
                 )
+
+    @property
+    def landmarks(self) -> Landmarks:
+        """Those that can be found, since the formula needs none."""
+        return _surveyed(self).landmarks
 
     @abc.abstractmethod
     def pair(self, std1: Array, std2: Array, covariance: Array) -> tuple[Array, Array]:

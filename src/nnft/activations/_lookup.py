@@ -13,19 +13,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTreeDef
 
-from nnft import _checks
-from nnft.activations._base import Activation, ClosedForm
-from nnft.activations._jumps import find_jump, undeclared_jumps
+from nnft.activations._base import Activation
 from nnft.activations._kinds.custom import Custom
 from nnft.errors import InputError
-from nnft.jobs.checkpoints.fingerprint import fingerprint
 from nnft.jobs.user_code import edits_noticed, notice_edits
 
 ActivationLike = str | Activation | Callable[[Array], Array]
 """A name, an `Activation`, or an elementwise function written with `jax.numpy`."""
 T = TypeVar("T")
-
-_searched: set[object] = set()
 
 
 def cached_by_activation(function: Callable[[Activation], T]) -> Callable[[ActivationLike], T]:
@@ -99,8 +94,6 @@ def as_activation(activation: ActivationLike) -> Activation:
     """The activation with this name, or the one that wraps this function."""
     if isinstance(activation, Activation):
         notice_edits(activation)
-        if not type(activation).__module__.startswith("nnft."):
-            _look_for_jumps(activation)
         return activation
     if isinstance(activation, type):
         raise InputError(f"Got the class {activation.__name__}; write {activation.__name__}(…).")
@@ -113,15 +106,3 @@ def as_activation(activation: ActivationLike) -> Activation:
             "or in Python pass a function."
         )
     return as_activation(known[activation.lower()]())
-
-
-def _look_for_jumps(phi: Activation) -> None:
-    settings, structure = jax.tree.flatten(phi)
-    if not (isinstance(phi, ClosedForm) or any(map(_checks.is_traced, settings))):
-        key = (structure, fingerprint(settings), edits_noticed())
-        if key not in _searched and phi.landmarks.continuous:
-            _searched.add(key)
-            # One that reads a traced value, or takes no derivative, fails where it is used.
-            with suppress(TypeError, ValueError):
-                if (place := find_jump(phi.with_slope)) is not None:
-                    undeclared_jumps[type(phi)] = place

@@ -1,0 +1,1 @@
+"""Finding the kinks, jumps and steep bends of an activation that a user has written."""
