@@ -99,8 +99,9 @@ def test_poles_that_cancel_give_the_right_series_or_none(name):
         exact = np.array(mpmath.taylor(reference, mpmath.mpf(0.5), 6), float)
     found = learners.series(learner, [1.0], base=[0.5])
     np.testing.assert_allclose(found.ravel(), exact, atol=1e-11)
-    with pytest.raises(NumericalError, match="poles that cancel"):
-        learners.series(learner, [1.0], base=[1e-4])
+    for base in (1e-4, 1e-9, 1e-12):
+        with pytest.raises(NumericalError, match="poles that cancel"):
+            learners.series(learner, [1.0], base=[base])
 
 
 def test_a_gap_in_a_series_is_not_its_end():

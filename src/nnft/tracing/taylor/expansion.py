@@ -24,7 +24,7 @@ from nnft.algebra.series.one_variable import Terms
 from nnft.errors import InputError, SlowSeriesWarning
 from nnft.tracing.program import Jaxpr, Program, Step, scan_parts
 from nnft.tracing.taylor.removable import REWRITTEN, remove_singularities
-from nnft.tracing.taylor.rounding import OTHER_SCALE, where_repeatable
+from nnft.tracing.taylor.rounding import OTHER_SCALE, rounded_otherwise, where_repeatable
 from nnft.tracing.taylor.rules import (
     BY_DERIVATIVE,
     JUMPING,
@@ -61,16 +61,17 @@ def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Terms:
         >>> [round(float(term), 4) for term in taylor(jnp.exp, line)]
         [1.0, 1.0, 0.5, 0.1667]
     """
-    interpreter = _TaylorInterpreter(len(terms), _Hazards(set(), set()))
+    hazards = _Hazards(set(), set())
 
     def expand(scale: float) -> Terms:
+        interpreter = _TaylorInterpreter(len(terms), hazards, repeating=scale != 1)
         scaled = [term * scale**k if k > 0 else term for k, term in enumerate(terms)]
         (result,) = interpreter.call(lambda x: [function(x)], [scaled])
         found = interpreter.as_series(result)
         return [term / scale**k if k > 0 else term for k, term in enumerate(found)]
 
     found = expand(1)
-    if len(terms) < 3 or not interpreter.hazards.poles:
+    if len(terms) < 3 or not hazards.poles:
         return found
     return where_repeatable(found, expand(OTHER_SCALE), jnp.abs(terms[1]).max(initial=0))
 
@@ -122,8 +123,8 @@ class _Hazards(NamedTuple):
 class _TaylorInterpreter:
     """Runs programs on series of `length` terms, and notes the `hazards` on the way."""
 
-    def __init__(self, length: int, hazards: _Hazards) -> None:
-        self.length, self.hazards = length, hazards
+    def __init__(self, length: int, hazards: _Hazards, repeating: bool = False) -> None:
+        self.length, self.hazards, self.repeating = length, hazards, repeating
 
     def as_series(self, value: Value) -> Terms:
         if isinstance(value, list):
@@ -166,6 +167,8 @@ class _TaylorInterpreter:
         inexact = [jnp.issubdtype(kind.dtype, jnp.inexact) for kind in output_types]
         if _has_pole(step, operands):
             self.hazards.poles.add(name)
+            if self.repeating:
+                operands = rounded_otherwise(operands, step.outputs[0])
         if _may_jump(step, values, inexact):
             self.hazards.jumps.add(name)
         if name in STEPS or not any(inexact):
@@ -216,7 +219,7 @@ class _TaylorInterpreter:
         def rate(*arrays: Array) -> list[Array]:
             return jax.jvp(function, arrays[: len(moving)], arrays[len(moving) :])[1]
 
-        lower = _TaylorInterpreter(self.length - 1, self.hazards)
+        lower = _TaylorInterpreter(self.length - 1, self.hazards, self.repeating)
         rates = lower.call(rate, [*(a[:-1] for a in moving), *map(series.derivative, moving)])
         values = function(*(a[0] for a in moving))
         return [series.integral(v, lower.as_series(r)) for v, r in zip(values, rates, strict=True)]

@@ -37,6 +37,22 @@ def unless_cancelled(q: Terms, b: Terms, size_a: Array, size_b: Array) -> Terms:
     return kept
 
 
+def rounded_otherwise(operands: list[Terms | Array], step: int) -> list[Terms | Array]:
+    """The operands of a step with a pole, whose values move by a few units in the last place.
+
+    Another scale alone repeats an error in a value, as in (1 + u)^(1/u), and a cancellation to the
+    last bit. The shift depends on the step's number, so that two poles do not move together.
+    """
+
+    def moved(terms: Terms, units: int) -> Terms:
+        return [terms[0] * (1 + units * jnp.finfo(terms[0].dtype).eps), *terms[1:]]
+
+    return [
+        moved(operand, 1 + (step + 8 * place) % 17) if isinstance(operand, list) else operand
+        for place, operand in enumerate(operands)
+    ]
+
+
 def where_repeatable(found: Terms, again: Terms, speed: Array) -> Terms:
     """The terms on which two expansions that differ only in their rounding agree.
 
