@@ -52,6 +52,11 @@ def test_empty_and_complex_observables_are_refused(observable):
         sampling.expect(LINE, POINTS, observable)
 
 
+def test_a_mean_takes_no_option_of_correlators():
+    with pytest.raises(InputError, match="`normalize` belongs to correlators"):
+        sampling.expect(LINE, POINTS, jnp.square, normalize=True)
+
+
 @pytest.fixture(scope="module")
 def packed():
     """A symmetric tensor, whose entries share their deviations."""

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from jax import Array
@@ -31,6 +31,7 @@ from nnft.jobs.scope import Executor
 from nnft.sampling import Estimate, derive
 from nnft.sampling._expect import mean_of
 from nnft.sampling._measure import MIN_SAMPLES
+from nnft.sampling._options import DrawOptions, MeanOptions, MomentOptions
 from nnft.sampling._precision import Precision, sample_to_precision
 
 _PILOT = 2**14  # the draws that first show how many a precision takes
@@ -45,7 +46,12 @@ class FromMoments(Field):
 
     @abc.abstractmethod
     def sample_moments(
-        self, x: np.ndarray, factors: Factors, samples: int | None, seed: int, **options: Any
+        self,
+        x: np.ndarray,
+        factors: Factors,
+        samples: int | None,
+        seed: int,
+        **options: Unpack[MomentOptions],
     ) -> Estimate:
         """Real and imaginary parts, shape (2, products), of the mean of each padded product."""
 
@@ -66,7 +72,7 @@ class FromMoments(Field):
         memory: Memory = DEFAULT_MEMORY,
         executor: Executor = None,
         checkpoint: PathLike | None = None,
-        **options: Any,
+        **options: Unpack[DrawOptions],
     ) -> Estimate:
         """What `nnft.measure` returns: the "real" or "imag" `part` of a connected correlator.
 
@@ -74,7 +80,6 @@ class FromMoments(Field):
         """
         x, part = self.checked(x), _checks.choice("part", part, ("real", "imag"))
         normalize = _checks.flag("normalize", normalize)
-        options = {name: value for name, value in options.items() if value is not None}
         if at is None:
             order = _checks.integer("order", order, 1, MAX_ORDER)
             size = 2048 * packed_size(len(x) + 1, order) + 1024 * len(x) ** order
@@ -148,7 +153,7 @@ class ComplexValued(FromMoments):
         *,
         estimator: str = "auto",
         method: str = "auto",
-        **options: Any,
+        **options: Unpack[MeanOptions],
     ) -> Estimate:
         estimator = _checks.choice("estimator", estimator, ("auto", "conditional", "plain"))
         method = _checks.choice("method", method, ("auto", "weights"))
@@ -161,7 +166,11 @@ class ComplexValued(FromMoments):
         return replace(moments * scale, estimator="conditional" if np.any(scale != 1) else "plain")
 
     def measure_moment(
-        self, x: ArrayLike, samples: int | None = None, seed: int = 0, **options: Any
+        self,
+        x: ArrayLike,
+        samples: int | None = None,
+        seed: int = 0,
+        **options: Unpack[MomentOptions],
     ) -> ComplexEstimate:
         """The whole correlator E Π φ(xᵢ) over the rows of `x`, disconnected parts included.
 

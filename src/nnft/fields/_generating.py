@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,7 @@ from nnft.fields._free.plane_waves import turns
 from nnft.fields._products import first_component
 from nnft.sampling import Ensemble, Estimate
 from nnft.sampling._expect import expect, mean_of
+from nnft.sampling._options import MeanOptions
 from nnft.sampling._random import normal
 
 _MOST_TERMS = 1000
@@ -92,7 +93,7 @@ def measure_generating_functional(
     seed: int = 0,
     *,
     estimator: str = "auto",
-    **options: Any,
+    **options: Unpack[MeanOptions],
 ) -> Estimate:
     """Z[J] = E exp Σ Jᵢφ(xᵢ) of any real ensemble's first output, sampled.
 

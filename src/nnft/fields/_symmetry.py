@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,7 @@ from nnft.fields._products import multiply, padded, real_and_imaginary
 from nnft.fields._shapes import Values
 from nnft.sampling import Ensemble, Estimate
 from nnft.sampling._expect import expect
+from nnft.sampling._options import MeanOptions
 from nnft.sampling._statistics import significance
 from nnft.sampling._statistics.estimate import BLOCKS
 
@@ -58,7 +59,7 @@ def check_symmetry(
     order: int = 4,
     samples: int = 100_000,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[MeanOptions],
 ) -> SymmetryTest:
     """Test that act(φ(move(x))) has the same moments as φ(x), up to `order`.
 

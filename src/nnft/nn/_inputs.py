@@ -1,7 +1,7 @@
 """Inputs that bring their own mask or graph."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -15,6 +15,11 @@ from nnft import _checks
 from nnft._pytrees import replaced
 from nnft.errors import InputError
 from nnft.nn._settings import numbers
+
+if TYPE_CHECKING:
+    AnyArray: TypeAlias = Any  # no checker can tell which of the two a layer is given
+else:
+    AnyArray = Array | np.ndarray  # NumPy's on the host, and JAX's inside compiled code
 
 Mask = Bool[Array, "inputs ..."]
 """True at real positions, and false at padding."""
@@ -94,12 +99,11 @@ class Inputs(eqx.Module):
         [[True, True, True], [True, False, False]]
     """
 
-    # The arrays are NumPy's on the host, and JAX's inside compiled code.
-    x: Any
-    mask: Any
-    graph: Any
-    rows: Any
-    """Each input's number in the whole job, once it has been cut into tiles."""
+    x: Float[AnyArray, "P ... channels"]
+    mask: Bool[AnyArray, "P ..."] | None
+    graph: Graph | None
+    rows: Int[AnyArray, " P"]
+    """Each input's number in the whole job, once it has been cut into tiles. None until then."""
 
     def __init__(self, x: object, mask: object = None, graph: object = None) -> None:
         if isinstance(x, np.ndarray):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from nnft import worldsheet as ws
 from nnft.errors import InputError
 from nnft.report._comparison import Comparison, PendingFigure, Row, measurement
 from nnft.worldsheet._networks.neurons import Width
+from nnft.worldsheet._options import EstimatorOptions
 from nnft.worldsheet._theories.free import Theory
 
 if TYPE_CHECKING:
@@ -43,14 +44,6 @@ _STRINGS = {
     "closed": _Scattering("bosonic", "Virasoro–Shapiro", ws.virasoro_shapiro, (-16 / 3, -16 / 3)),
     "super": _Scattering("super", "Four-gluon", ws.four_gluons, (-1, -0.5)),
 }
-
-
-class _Sampling(TypedDict):
-    """The options that all measurements of one result share."""
-
-    estimator: str
-    samples: int | None
-    seed: int
 
 
 class _Check(NamedTuple):
@@ -129,7 +122,9 @@ def _width_scan(ax: "Axes", make: Callable[[int, float], Theory], neurons: int, 
     width_scan(ax, found)
 
 
-def _stress_panels(c: ws.Measurement, make: Callable[..., Theory], run: _Sampling) -> PendingFigure:
+def _stress_panels(
+    c: ws.Measurement, make: Callable[..., Theory], run: EstimatorOptions
+) -> PendingFigure:
     def draw(left: "Axes", right: "Axes") -> None:
         from nnft.plot.worldsheet import against
 
@@ -171,7 +166,7 @@ def boson(
         "seed": seed,
     }
     theory = ws.FreeBoson(width, uv, ir)
-    run = _Sampling(estimator=estimator, samples=samples, seed=seed)
+    run = EstimatorOptions(estimator=estimator, samples=samples, seed=seed)
     slope = theory.phi.d()
     c = theory.central_charge(**run)
     checks = {"c": _Check(c, 1), "z²⟨∂φ∂φ⟩": _Check(ws.two_point(slope, slope, 2, **run), -1)}
@@ -202,7 +197,7 @@ def wzw(
         "seed": seed,
     }
     model = ws.WZW(algebra, level, width, uv, ir)
-    run = _Sampling(estimator=estimator, samples=samples, seed=seed)
+    run = EstimatorOptions(estimator=estimator, samples=samples, seed=seed)
     h, e, f = ("h", "e", "f") if algebra == "su2" else ("h1", "e1", "f1")
     n, c = int(algebra[-1]), model.central_charge(**run)
     checks = {
@@ -245,7 +240,7 @@ def string(kind: str, s: float | None, t: float | None, samples: int, seed: int)
             "the cutoffs."
         )
     theory = ws.String(sheet)
-    run = _Sampling(estimator="conditional", samples=samples // 4, seed=seed)
+    run = EstimatorOptions(estimator="conditional", samples=samples // 4, seed=seed)
     ghosts, dimension = theory.ghosts.central_charge(**run), theory.critical_dimension(**run)
     checks["c of the ghosts"] = _Check(ghosts, -15 if sheet == "super" else -26)
     checks["critical dimension"] = _Check(dimension, 26 if sheet == "bosonic" else 10)

@@ -2,13 +2,13 @@
 
 import abc
 import math
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import _checks
 from nnft.errors import InputError
@@ -80,7 +80,7 @@ class Ensemble(eqx.Module):
         """The same ensemble, drawn with all of its parameters and no shortcut."""
         return self
 
-    def accept(self, x: Any, dtype: DTypeLike) -> tuple["Ensemble", np.ndarray]:
+    def accept(self, x: ArrayLike, dtype: DTypeLike) -> tuple["Ensemble", np.ndarray]:
         """A user's inputs as a checked array, and the ensemble that takes that array.
 
         A subclass may take inputs of its own kind, such as `nn.Inputs` with their masks.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ from nnft.errors import InputError
 from nnft.jobs.devices import full_precision
 from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._measure import measure
+from nnft.sampling._options import MeanOptions
 from nnft.sampling._statistics.estimate import Estimate
 
 Statistic = Callable[[PRNGKeyArray, Array], PyTree[Array]]
@@ -30,7 +31,7 @@ def expect(
     observable: Callable[[Float[Array, "P ..."]], PyTree[Array]],
     samples: int | None = None,
     seed: int = 0,
-    **options: Any,
+    **options: Unpack[MeanOptions],
 ) -> PyTree[Estimate]:
     """The mean of `observable(values)`, a JAX function of one draw at `x`, with its error.
 
@@ -77,9 +78,16 @@ def _can_be_stacked(parts: list[Any]) -> bool:
 
 
 def mean_of(
-    statistic: Statistic, x: np.ndarray, cost: Cost, samples: int | None, seed: int, **options: Any
+    statistic: Statistic,
+    x: np.ndarray,
+    cost: Cost,
+    samples: int | None,
+    seed: int,
+    **options: Unpack[MeanOptions],
 ) -> PyTree[Estimate]:
     """The mean of `statistic(key, x)` over keys. `options` are those of `measure`."""
+    if misplaced := options.keys() & {"at", "normalize"}:
+        raise InputError(f"`{min(misplaced)}` belongs to correlators, and not to a mean.")
     arrays, rest = eqx.partition((statistic, x), eqx.is_array)
 
     def one_draw(arrays: PyTree[Array]) -> PyTree[Array]:

@@ -1,6 +1,6 @@
 """The coefficients of two- and three-point functions."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from nnft.worldsheet._measurement import Measurement
 from nnft.worldsheet._networks.species import DEFAULTS
 from nnft.worldsheet._networks.torus import SPACING
 from nnft.worldsheet._operators.local import Operator, checked
+from nnft.worldsheet._options import RunOptions
 
 
 def two_point(
@@ -20,7 +21,8 @@ def two_point(
     *,
     estimator: str = "conditional",
     directions: int = 8,
-    **run: Any,
+    charge_at_infinity: bool = False,
+    **run: Unpack[RunOptions],
 ) -> Measurement:
     """The coefficient of z⁻ᵖ in ⟨first(z) second(0)⟩, averaged over directions at |z| = 1.
 
@@ -32,6 +34,7 @@ def two_point(
         power: p.
         estimator: As for `correlator`.
         directions: How many points of the half circle to average.
+        charge_at_infinity: As for `correlator`.
         run: `samples`, `seed`, `executor` and `checkpoint`, as for `correlator`.
 
     Examples:
@@ -52,7 +55,14 @@ def two_point(
         z, window = np.exp(1j * np.pi * np.arange(count) / count), np.ones(count)
     # The coefficient is Σ g zᵖ ⟨first(z) second(0)⟩/Σ g, for the window g.
     weights = z**power * window / window.sum()
-    return correlator(first(z), second(0), estimator=estimator, weights=weights, **run)
+    return correlator(
+        first(z),
+        second(0),
+        estimator=estimator,
+        weights=weights,
+        charge_at_infinity=charge_at_infinity,
+        **run,
+    )
 
 
 def three_point(
@@ -62,11 +72,12 @@ def three_point(
     powers: tuple[int, int, int],
     *,
     estimator: str = "conditional",
-    **run: Any,
+    charge_at_infinity: bool = False,
+    **run: Unpack[RunOptions],
 ) -> Measurement:
     """The coefficient of 1/(z₁₂ᵃ z₁₃ᵇ z₂₃ᶜ), on a unit triangle or on eight that fit the grid.
 
-    `powers` is (a, b, c). `estimator` and `run` are the options of `correlator`.
+    `powers` is (a, b, c). The other options are those of `correlator`.
     """
     first, second, third = map(checked, ("first", "second", "third"), (first, second, third))
     if _checks.array("powers", powers).shape != (3,):
@@ -77,4 +88,12 @@ def three_point(
         turns = np.array([[1], [1j], [-1], [-1j]])
         z1, z3 = 1.5 * turns, turns * np.array([0.75 + 1.25j, 0.75 - 1.25j])
     weights = z1**a * (z1 - z3) ** b * (-z3) ** c / z3.size
-    return correlator(first(z1), second(0), third(z3), estimator=estimator, weights=weights, **run)
+    return correlator(
+        first(z1),
+        second(0),
+        third(z3),
+        estimator=estimator,
+        weights=weights,
+        charge_at_infinity=charge_at_infinity,
+        **run,
+    )

@@ -6,7 +6,7 @@ The construction is that of Halverson, Naskar and Tian (2024).
 import abc
 import math
 from functools import cache
-from typing import Any
+from typing import Unpack
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from nnft.fields._from_moments import ComplexValued
 from nnft.fields._shapes import ComponentTuples, Correlators, Points, PointTuples, Values
 from nnft.sampling import Estimate
 from nnft.sampling._ensemble import Cost
+from nnft.sampling._options import MomentOptions
 from nnft.sampling._random import normal
 
 _SCALAR = "a scalar conformal field, such as a ConformalNode"
@@ -93,7 +94,11 @@ class ConformalScalar(Embedded):
     def _g(self, u: np.ndarray, v: np.ndarray) -> np.ndarray: ...
 
     def measure_g(
-        self, x: ArrayLike, samples: int | None = None, seed: int = 0, **options: Any
+        self,
+        x: ArrayLike,
+        samples: int | None = None,
+        seed: int = 0,
+        **options: Unpack[MomentOptions],
     ) -> Estimate:
         """The same at four points, with all three correlators sampled.
 

@@ -3,7 +3,7 @@
 import math
 from functools import cache
 from itertools import combinations, permutations
-from typing import Any
+from typing import Unpack
 
 import equinox as eqx
 import jax
@@ -25,6 +25,7 @@ from nnft.fields._shapes import ComponentTuples, Correlators, Points, PointTuple
 from nnft.fields._spectra.mixtures import Massive
 from nnft.sampling._ensemble import Cost
 from nnft.sampling._expect import mean_of
+from nnft.sampling._options import MeanOptions
 from nnft.sampling._random import normal
 
 _PAULI = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
@@ -94,7 +95,11 @@ class Dirac(Field):
         return scalar - 1j * (slopes[..., None, None] * self.gammas).sum(1)
 
     def measure_propagator(
-        self, r: ArrayLike, samples: int | None = None, seed: int = 0, **options: Any
+        self,
+        r: ArrayLike,
+        samples: int | None = None,
+        seed: int = 0,
+        **options: Unpack[MeanOptions],
     ) -> ComplexEstimate:
         """`propagator`, averaged over drawn networks."""
         r = arguments.points("r", r, self.dim)
@@ -147,7 +152,7 @@ class Dirac(Field):
         bar: ArrayLike,
         samples: int | None = None,
         seed: int = 0,
-        **options: Any,
+        **options: Unpack[MeanOptions],
     ) -> ComplexEstimate:
         """`moment`, as the mean over networks of each one's determinant."""
         r, a, b = self._pairs(psi, bar)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from nnft.fields._spectra.quadrature import legendre
 from nnft.sampling import Estimate
 from nnft.sampling._ensemble import Cost
 from nnft.sampling._expect import mean_of
+from nnft.sampling._options import MeanOptions
 
 _MOST_LOOP_NODES = 4000
 
@@ -107,7 +108,7 @@ class Maxwell(PlaneWaves):
         charge: float = 1.0,
         samples: int | None = None,
         seed: int = 0,
-        **options: Any,
+        **options: Unpack[MeanOptions],
     ) -> Estimate:
         """⟨cos(charge·∮A)⟩ round a polygon, with each neuron integrated exactly along each side."""
         corners = self._loop(corners)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +10,7 @@ from scipy.special import logsumexp
 
 from nnft import _checks, sampling
 from nnft._display import Brief, Shown
+from nnft._files import PathLike
 from nnft.errors import NumericalError
 from nnft.fields import _arguments as arguments
 from nnft.fields._free.mode_net import ModeNet
@@ -18,8 +19,10 @@ from nnft.fields._interacting.potential import Quartic
 from nnft.fields._interacting.theory import MOST_SEPARATIONS, Interacting
 from nnft.fields._shapes import Factors
 from nnft.fields._spectra.quadrature import legendre
+from nnft.jobs.scope import Executor
 from nnft.sampling import Estimate
 from nnft.sampling._chains.chain_run import ChainRun
+from nnft.sampling._options import ChainSettings, MomentOptions
 
 _MOST_STATES = 2000
 _COLD = 4.0  # the least β·gap at which thermal excitations shift the fitted gap by under 0.5%
@@ -120,7 +123,12 @@ class Oscillator(Interacting):
         return self.free_propagator(separations) - self.field.kernel(separations[:, None])
 
     def sample_moments(
-        self, x: np.ndarray, factors: Factors, samples: int | None, seed: int, **options: Any
+        self,
+        x: np.ndarray,
+        factors: Factors,
+        samples: int | None,
+        seed: int,
+        **options: Unpack[MomentOptions],
     ) -> Estimate:
         moments = super().sample_moments(x, factors, samples, seed, **options)
         if factors.shape[1] != 2:  # an independent Gaussian changes no other cumulant
@@ -130,14 +138,23 @@ class Oscillator(Interacting):
         return moments + np.outer([1, 0], tail)
 
     @sampling.long_job("steps", "max_steps", "memory")
-    def run(self, steps: int | None = None, seed: int = 0, **options: Any) -> ChainRun:
+    def run(
+        self,
+        steps: int | None = None,
+        seed: int = 0,
+        *,
+        clusters: bool | None = None,
+        executor: Executor = None,
+        checkpoint: PathLike | None = None,
+        **options: Unpack[ChainSettings],
+    ) -> ChainRun:
         """As `Interacting.run`, with the energy `gap` from the decay of the correlator.
 
         It is marked unreliable if β·gap < 4, where thermal excitations bias it by over 0.5%.
         """
         from scipy.optimize import brentq  # slow to import
 
-        found = super().run(steps, seed, **options)
+        found = super().run(steps, seed, clusters=clusters, **options)
         near, far = np.searchsorted(self.separations, np.array([0.999, 1.999]) / self.frequency)
         far, near = min(far, MOST_SEPARATIONS - 1), min(near, MOST_SEPARATIONS // 2)
         to_middle = self.beta / 2 - self.separations[[near, far]]

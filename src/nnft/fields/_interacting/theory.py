@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import PRNGKeyArray
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
 
 from nnft import _checks, sampling
 from nnft._checks import Entries
@@ -38,6 +38,7 @@ from nnft.sampling import Estimate
 from nnft.sampling._chains.chain import Observables
 from nnft.sampling._chains.chain_run import ChainRun
 from nnft.sampling._ensemble import Cost
+from nnft.sampling._options import ChainSettings, MomentOptions
 
 MOST_SEPARATIONS = 17
 _MEASURING_CHAINS = 16
@@ -157,7 +158,7 @@ class Interacting(FromMoments):
         clusters: bool | None = None,
         executor: Executor = None,
         checkpoint: PathLike | None = None,
-        **options: Any,
+        **options: Unpack[ChainSettings],
     ) -> ChainRun:
         """Run Hybrid Monte Carlo, and warn if it has not converged.
 
@@ -230,16 +231,12 @@ class Interacting(FromMoments):
         factors: Factors,
         samples: int | None,
         seed: int,
-        *,
-        method: str = "auto",
-        estimator: str = "auto",
-        dtype: DTypeLike = "float64",
-        memory: Memory = DEFAULT_MEMORY,
-        **options: Any,
+        **options: Unpack[MomentOptions],
     ) -> Estimate:
         """By `method` "hmc", the default, or "reweight". Both work in float64."""
-        _checks.choice("estimator", estimator, ("auto", "plain"))
-        _checks.float_type(dtype)
+        _checks.choice("estimator", options.pop("estimator", "auto"), ("auto", "plain"))
+        _checks.float_type(options.pop("dtype", "float64"))
+        method, memory = options.pop("method", "auto"), options.pop("memory", DEFAULT_MEMORY)
         if options:
             raise InputError(f"Measuring an interacting theory takes no `{min(options)}`.")
         if _checks.choice("method", method, ("auto", "hmc", "reweight")) == "reweight":

@@ -3,7 +3,7 @@
 import cmath
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, Unpack
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from nnft.fields._shapes import Points, Values
 from nnft.jobs.scope import Executor
 from nnft.sampling import Estimate, derive
 from nnft.sampling._expect import mean_of
+from nnft.sampling._options import MeanOptions
 
 _NEGLIGIBLE_ACTION = 40  # exp(−40) is below float64's rounding
 _FEWEST_WINDINGS = 1500  # about so many of the draws should wind
@@ -158,7 +159,9 @@ class CompactBoson(Network):
         n, w = n / self.radius, w * self.radius
         return (n + w) ** 2 / 4, (n - w) ** 2 / 4
 
-    def measure_sectors(self, samples: int = 10**6, seed: int = 0, **options: Any) -> Sectors:
+    def measure_sectors(
+        self, samples: int = 10**6, seed: int = 0, **options: Unpack[MeanOptions]
+    ) -> Sectors:
         """Z and ⟨w²⟩ from the windings and the oscillators of drawn networks.
 
         The trivial sector has weight 1, so its frequency gives the sum of all weights. Where
@@ -201,7 +204,7 @@ class CompactBoson(Network):
         return derive(factor, variances)
 
     def _measure_windings(
-        self, oscillators: Estimate, samples: int, seed: int, **options: Any
+        self, oscillators: Estimate, samples: int, seed: int, **options: Unpack[MeanOptions]
     ) -> Sectors:
         # Z = R·√(A/det′∇²)·Σ weights. Draw at a radius at which the cheapest winding is common.
         action = max(math.log(_checks.integer("samples", samples, 1, 10**15) / _FEWEST_WINDINGS), 2)

@@ -1,6 +1,6 @@
 """What the Villain and XY models share: angles on a square torus, and their vortices."""
 
-from typing import Any, TypeVar
+from typing import TypeVar, Unpack
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from nnft.fields import _arguments as arguments
 from nnft.fields._free.mode_net import laplacian
 from nnft.jobs.scope import Executor
 from nnft.sampling._chains.chain_run import ChainRun
+from nnft.sampling._options import ChainSettings
 
 State = TypeVar("State")
 Sites = Float[Array, "L L"]
@@ -82,7 +83,7 @@ class Planar(sampling.Chain[State]):
         *,
         executor: Executor = None,
         checkpoint: PathLike | None = None,
-        **options: Any,
+        **options: Unpack[ChainSettings],
     ) -> ChainRun:
         """Measure `helicity` (the modulus over T), `vortex_density`, `chi` and `correlator`.
 

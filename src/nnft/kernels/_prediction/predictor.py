@@ -16,7 +16,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -43,6 +43,9 @@ from nnft.nn._sequential import as_network
 
 Source = nn.Layer | Callable[..., ArrayLike | nn.Kernel] | str
 """Where kernels come from: a network, a function k(x1, x2), or "precomputed"."""
+
+KernelInputs: TypeAlias = Any
+"""What the source takes: an array or `nn.Inputs`, whatever the function does, or a kernel."""
 
 _DIAGONAL_ROWS = 64
 
@@ -75,7 +78,7 @@ class Predictor:
     def __init__(
         self,
         net: Source,
-        x: Any,
+        x: KernelInputs,
         y: ArrayLike,
         *,
         ridge: float = 0.0,
@@ -103,7 +106,7 @@ class Predictor:
 
     def posterior(
         self,
-        x: Any,
+        x: KernelInputs,
         *,
         kind: str = "nngp",
         spread: str | None = "variance",
@@ -119,7 +122,7 @@ class Predictor:
 
     def gradient_descent(
         self,
-        x: Any,
+        x: KernelInputs,
         steps: ArrayLike = math.inf,
         learning_rate: float = 1.0,
         *,
@@ -182,7 +185,7 @@ class Predictor:
 
     def _predict(
         self,
-        x: Any,
+        x: KernelInputs,
         kind: str,
         start: str,
         times: np.ndarray,
@@ -244,7 +247,9 @@ class Predictor:
                 self._grams[name] = gram
         return self._grams
 
-    def _kernels(self, x1: Any, x2: Any, kind: str, train: bool = True) -> dict[str, np.ndarray]:
+    def _kernels(
+        self, x1: KernelInputs, x2: KernelInputs | None, kind: str, train: bool = True
+    ) -> dict[str, np.ndarray]:
         found: Any = x1
         if isinstance(self.net, nn.Layer):
             net = as_network(self.net)
@@ -265,7 +270,12 @@ class Predictor:
         return matrices
 
     def _prior(
-        self, x: Any, kind: str, full: bool, given: ArrayLike | nn.Kernel | None, count: int
+        self,
+        x: KernelInputs,
+        kind: str,
+        full: bool,
+        given: ArrayLike | nn.Kernel | None,
+        count: int,
     ) -> np.ndarray:
         if given is not None:
             matrix = _checks.array("prior", getattr(given, kind, given))
@@ -294,7 +304,7 @@ def _matrix(found: ArrayLike | nn.Kernel, kind: str) -> ArrayLike:
     return getattr(matrix, "value", matrix)
 
 
-def _among(function: Callable[..., Any], x: Any) -> Any:
+def _among(function: Callable[..., Any], x: KernelInputs) -> Any:
     """The kernel of inputs with themselves.
 
     A function whose second argument is optional is called without it. White noise and dropout add

@@ -67,8 +67,8 @@ class _Join(ContextLayer):
         return reduce(jnp.logical_and, masks)
 
     def _joined(self, outputs: list[Inputs], x: Array) -> Inputs:
-        masks = [output.mask for output in outputs]
-        mask = None if masks[0] is None else self._join_masks(masks)
+        masks = [output.mask for output in outputs if output.mask is not None]
+        mask = self._join_masks(masks) if masks else None
         return replaced(outputs[0], x=x, mask=mask)
 
     @property

@@ -58,8 +58,8 @@ class PositionMap(ContextLayer):
 
     def forward(self, params: None, inputs: Inputs) -> Inputs:
         h = self.act(inputs.zeroed(), Side(0, 1, inputs.x.ndim - 2), self.per_input(inputs))
-        masked = inputs.mask is not None and h.ndim > 2
-        return replaced(inputs, x=h, mask=self.next_mask(inputs.mask) if masked else None)
+        mask = None if inputs.mask is None or h.ndim <= 2 else self.next_mask(inputs.mask)
+        return replaced(inputs, x=h, mask=mask)
 
     def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         return self, signal

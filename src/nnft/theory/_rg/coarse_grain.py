@@ -1,7 +1,6 @@
 """The running quartic coupling of a random function, as its fine modes are integrated out."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +11,7 @@ from nnft._files import PathLike
 from nnft._memory import DEFAULT_MEMORY, Memory
 from nnft.errors import InputError, NoTheoryError
 from nnft.jobs.scope import Executor
-from nnft.sampling import Ensemble
+from nnft.sampling import Ensemble, Estimate
 from nnft.sampling._draws import collect
 from nnft.theory._rg import modes as _modes
 from nnft.theory._width.corrections import vertex_only
@@ -33,13 +32,13 @@ class CoarseGraining(Tabular):
     """k, the number of modes kept."""
     scale: np.ndarray
     """The last mode's eigenvalue or wave number; for "learned", the information kept, in nats."""
-    coupling: Any
+    coupling: np.ndarray | Estimate
     """g(k) = E|f|⁴ − k(k + 2), where f is the kept modes, whitened. An `Estimate` if measured."""
     modes: np.ndarray
     """Shape (P, modes). The first k columns take function values to the k coarse variables."""
 
     @property
-    def per_mode(self) -> Any:
+    def per_mode(self) -> np.ndarray | Estimate:
         """g/(k(k + 2)). It is u at k = 1, and stays u if the kernel only changes in size."""
         return self.coupling / (self.kept * (self.kept + 2))
 
@@ -122,7 +121,7 @@ def coarse_grain(
         raise InputError(f"The coarsest shell has more than {most} modes. Raise `modes`.")
     vectors = vectors[:, chosen]
     if draws is None:
-        coupling: Any = _calculated(found.four_point, covariance, vectors)
+        coupling: np.ndarray | Estimate = _calculated(found.four_point, covariance, vectors)
     else:
         projected = draws @ vectors if draws.ndim == 2 else vectors.T @ draws @ vectors
         coupling = sampling.jackknife(projected, _measured)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, product
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +27,9 @@ from nnft.theory._studies.sweep_points import (
 from nnft.theory._training.setup import TrainingSetup, set_up_training
 from nnft.theory._training.train import train_all
 from nnft.theory._width.mlp import checked_mlp
+
+if TYPE_CHECKING:
+    import optax
 
 SETTINGS = ("activation", "width", "depth", "sigma_w", "sigma_b", "learning_rate", "steps")
 """What a sweep can vary: the first columns of a `SweepRow`."""
@@ -83,7 +86,7 @@ def sweep(
     sigma_b: float | Sequence[float] | None = None,
     learning_rate: float | Sequence[float] | None = None,
     steps: int | Sequence[int] = 256,
-    optimizer: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     parameterization: str = "ntk",
     networks: int | None = None,
     samples: int = 4000,

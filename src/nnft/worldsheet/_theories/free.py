@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,7 @@ from nnft.worldsheet._networks.neurons import Width
 from nnft.worldsheet._networks.species import Species
 from nnft.worldsheet._operators.elementary import Factor
 from nnft.worldsheet._operators.local import Operator, checked, finite
+from nnft.worldsheet._options import EstimatorOptions, RunOptions
 
 
 class Theory:
@@ -27,7 +28,9 @@ class Theory:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(T = {textwrap.shorten(repr(self.stress_tensor), 200)})"
 
-    def central_charge(self, estimator: str = "conditional", **run: Any) -> Measurement:
+    def central_charge(
+        self, estimator: str = "conditional", **run: Unpack[RunOptions]
+    ) -> Measurement:
         """c, from ⟨T(z)T(0)⟩ = c/(2z⁴).
 
         Args:
@@ -37,7 +40,9 @@ class Theory:
         return central_charge(self.stress_tensor, estimator, **run)
 
 
-def central_charge(stress: Operator, estimator: str = "conditional", **run: Any) -> Measurement:
+def central_charge(
+    stress: Operator, estimator: str = "conditional", **run: Unpack[RunOptions]
+) -> Measurement:
     """The central charge of any stress tensor, such as a sum of those of several theories.
 
     `estimator` and `run` are the options of `two_point`.
@@ -113,7 +118,10 @@ class FreeBoson(_Multiplet):
         return Operator.of(charges=tuple(zip(self._factors, lowered, strict=True)))
 
     def vertex_dimension(
-        self, charge: ArrayLike, distances: tuple[float, float] = (0.5, 2), **run: Any
+        self,
+        charge: ArrayLike,
+        distances: tuple[float, float] = (0.5, 2),
+        **run: Unpack[EstimatorOptions],
     ) -> Measurement:
         """Δ, from the slope of ⟨V(r) V̄(0)⟩ ∝ r^(−2Δ) between two distances."""
         r = _checks.array("distances", distances, 1e-12, 1e12)

@@ -1,6 +1,6 @@
 """String worldsheets: matter, ghosts, supercurrents, and the dimension at which they balance."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from nnft.worldsheet._correlator import correlator
 from nnft.worldsheet._measurement import Measurement, combine
 from nnft.worldsheet._networks.neurons import Width
 from nnft.worldsheet._operators.local import Operator, checked
+from nnft.worldsheet._options import CountOptions, EstimatorOptions, RunOptions
 from nnft.worldsheet._theories.free import (
     BC,
     BetaGamma,
@@ -33,7 +34,9 @@ class Sector(Theory):
         self.stress_tensor = checked("stress_tensor", stress_tensor)
         self.supercurrent = None if supercurrent is None else checked("supercurrent", supercurrent)
 
-    def super_central_charge(self, estimator: str = "conditional", **run: Any) -> Measurement:
+    def super_central_charge(
+        self, estimator: str = "conditional", **run: Unpack[RunOptions]
+    ) -> Measurement:
         """c, from ⟨G(z)G(0)⟩ = 2c/(3z³)."""
         if self.supercurrent is None:
             raise InputError("Only String('super') has a supercurrent. Use `central_charge`.")
@@ -93,7 +96,7 @@ class String(Theory):
 
     @long_job()
     def critical_dimension(
-        self, estimator: str = "conditional", *, seed: int = 0, **run: Any
+        self, estimator: str = "conditional", *, seed: int = 0, **run: Unpack[CountOptions]
     ) -> Measurement:
         """The dimension at which c vanishes: −c of all else, over c of matter per dimension."""
         rest = self.ghosts.stress_tensor + self.internal
@@ -103,7 +106,10 @@ class String(Theory):
 
 
 def ramond_weight(
-    width: Width | None = None, uv: float | None = None, ir: float | None = None, **run: Any
+    width: Width | None = None,
+    uv: float | None = None,
+    ir: float | None = None,
+    **run: Unpack[EstimatorOptions],
 ) -> Measurement:
     """1/16, the weight of the Ramond ground state, as z²⟨T(z)⟩ with T split around a circle.
 

@@ -1,7 +1,7 @@
 """Wess–Zumino–Witten models of su(2) and su(3), in free fields, after Wakimoto (1986)."""
 
 import cmath
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +25,7 @@ from nnft.worldsheet._measurement import Measurement
 from nnft.worldsheet._networks.neurons import Width
 from nnft.worldsheet._operators.local import Insertion, Operator, checked, finite
 from nnft.worldsheet._operators.ope import normal_product, ope
+from nnft.worldsheet._options import EstimatorOptions, RunOptions
 from nnft.worldsheet._theories.free import BetaGamma, FreeBoson, Theory
 
 # The simple roots, one in each row, of squared length 2.
@@ -100,7 +101,9 @@ class WZW(Theory):
     def _current(self, name: str) -> Operator:
         return self.currents[_checks.choice("current", name, self.currents)]
 
-    def measured_level(self, first: str = "e", second: str = "f", **run: Any) -> Measurement:
+    def measured_level(
+        self, first: str = "e", second: str = "f", **run: Unpack[EstimatorOptions]
+    ) -> Measurement:
         """k, from ⟨A(z)B(0)⟩ = k tr(AB)/z²."""
         a, b = self._current(first), self._current(second)
         trace = np.trace(self.matrices[first] @ self.matrices[second])
@@ -108,12 +111,16 @@ class WZW(Theory):
             raise InputError(f"⟨{first} {second}⟩ is zero at every level. Pair e with f, or two h.")
         return two_point(a / trace, b, 2, **run)
 
-    def structure_constant(self, first: str, second: str, third: str, **run: Any) -> Measurement:
+    def structure_constant(
+        self, first: str, second: str, third: str, **run: Unpack[EstimatorOptions]
+    ) -> Measurement:
         """k tr([A, B]C), from ⟨A B C⟩ z₁₂z₁₃z₂₃. For h, e and f it is 2k."""
         a, b, c = map(self._current, (first, second, third))
         return three_point(a, b, c, (1, 1, 1), **run)
 
-    def sugawara_central_charge(self, estimator: str = "quadrature", **run: Any) -> Measurement:
+    def sugawara_central_charge(
+        self, estimator: str = "quadrature", **run: Unpack[RunOptions]
+    ) -> Measurement:
         """c from four-current correlators alone, with each T split around a unit circle."""
         return split_central_charge(self._casimir, estimator=estimator, **run)
 
@@ -128,7 +135,7 @@ class WZW(Theory):
             field *= boson.vertex(charge)
         return field
 
-    def primary_weight(self, spin: ArrayLike, **run: Any) -> Measurement:
+    def primary_weight(self, spin: ArrayLike, **run: Unpack[EstimatorOptions]) -> Measurement:
         """h, from ⟨T(z)V(0)⟩ = h/z². For su(2) it is j(j + 1)/(k + 2)."""
         return two_point(self.stress_tensor, self.primary(spin), 2, charge_at_infinity=True, **run)
 
@@ -176,7 +183,9 @@ def _point_split(
     return sum((a(centre + circle) * b(centre) for a, b in pairs), Insertion([]))
 
 
-def split_central_charge(pairs: list[tuple[Operator, Operator]], **run: Any) -> Measurement:
+def split_central_charge(
+    pairs: list[tuple[Operator, Operator]], **run: Unpack[EstimatorOptions]
+) -> Measurement:
     """The central charge of T = Σ (AB), with the products taken numerically, at 3 and at 0.
 
     `pairs` lists the operators (A, B), and `run` holds the options of `correlator`.
