@@ -25,7 +25,8 @@ plugins:
         python:
           paths: [src]
           options:
-            filters: public
+            filters: ["!^_", "^__call__$"]
+            show_attribute_values: false
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
