@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -19,17 +20,17 @@ settings.load_profile("seeded")
 TUNED = {
     "algebra/test_algebra.py",
     "jobs/test_accelerator.py",
-    "kernels/test_analytic.py",
-    "kernels/test_empirical.py",
-    "learners/test_series.py",
-    "nn/test_architectures.py",
-    "nn/test_kernel_scales.py",
-    "nn/test_layers.py",
+    "kernels/analytic/test_analytic.py",
+    "kernels/empirical/test_empirical.py",
+    "learners/series/test_series.py",
+    "nn/layers/test_architectures.py",
+    "nn/limit/test_kernel_scales.py",
+    "nn/layers/test_layers.py",
     "nn/test_networks.py",
-    "sampling/test_calibration.py",
-    "sampling/test_chains.py",
+    "sampling/statistics/test_calibration.py",
+    "sampling/chains/test_chains.py",
     "sampling/test_measure.py",
-    "sampling/test_statistics.py",
+    "sampling/statistics/test_statistics.py",
     "stored/test_released_checkpoints.py",
 }
 
@@ -51,7 +52,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if f"{item.path.parent.name}/{item.path.name}" in TUNED:
+        if item.path.relative_to(Path(__file__).parent).as_posix() in TUNED:
             item.add_marker("tuned")
 
 

@@ -134,7 +134,8 @@ def _as_numpy(value: Any) -> np.ndarray:
 
 def _can_be_checked(name: str, given: np.ndarray, dtype: np.dtype) -> None:
     if given.size > 10**8:  # it may be a file, or a broadcast view
-        needed = given.size * (1 + dtype.itemsize * (given.dtype != dtype))
+        copy_bytes = 0 if given.dtype == dtype else dtype.itemsize
+        needed = given.size * (1 + copy_bytes)
         within_ram(f"Checking `{name}`, of shape {given.shape},", needed, "Use less data")
 
 

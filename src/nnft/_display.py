@@ -5,7 +5,7 @@ import html
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 _MOST_ROWS = 24
 
@@ -173,3 +173,12 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [[str(cell) for cell in line] for line in (columns, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+Result = TypeVar("Result", bound=type)
+
+
+def brief_repr(result: Result) -> Result:
+    """Have a named tuple, which cannot inherit from `Brief`, show only the sizes of its arrays."""
+    type.__setattr__(result, "__repr__", brief)
+    return result

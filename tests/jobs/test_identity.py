@@ -21,8 +21,8 @@ import nnft
 from nnft import _files, _resources, nn, sampling
 from nnft.activations._critical import critical_init
 from nnft.errors import CheckpointError, InputError, TracedError, WorkerError
-from nnft.jobs import user_code
-from nnft.jobs.user_code import notice_edits
+from nnft.jobs import edits
+from nnft.jobs.edits import notice_edits
 from nnft.kernels._analytic import assembly
 from tests import small_jobs
 from tests.stored import released_jobs
@@ -232,7 +232,7 @@ def test_a_released_checkpoint_learns_the_code_that_continues_it(tmp_path, monke
     path = shutil.copy(released_jobs.folder_of(job) / "run.ckpt", tmp_path)
     job(checkpoint=path)
     monkeypatch.setattr(released_jobs.Wave, "setting", 1, raising=False)
-    monkeypatch.setattr(user_code, "_states", {})
+    monkeypatch.setattr(edits, "_states", {})
     with pytest.raises(CheckpointError, match="before an edit"):
         job(checkpoint=path)
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, PyTree
 
+from nnft._batching import replaced_where
 from nnft.activations._averages.hermite_series import hermite_series, summed_series
-from nnft.activations._survey.subclasses import Findings, findings
+from nnft.activations._landmarks.subclasses import Findings, findings
 from nnft.algebra.elementary import correlation, safe_sqrt
 from nnft.algebra.gaussian.quadrature import Landmarks, gaussian_product, landmark_rule
 from nnft.errors import InputError
-from nnft.tracing.rows import replaced_where
 
 _PAIRS_AT_ONCE = 16
 

@@ -11,12 +11,12 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import PyTreeDef
+from jaxtyping import PyTree, PyTreeDef
 
 from nnft.activations._base import Activation
 from nnft.activations._kinds.custom import Custom
 from nnft.errors import InputError
-from nnft.jobs.user_code import edits_noticed, notice_edits
+from nnft.jobs.edits import edits_noticed, notice_edits
 
 ActivationLike = str | Activation | Callable[[Array], Array]
 """A name, an `Activation`, or an elementwise function written with `jax.numpy`."""
@@ -63,6 +63,15 @@ def _descendants(base: type[Activation] | None = None) -> Iterator[type[Activati
 def _is_ready_made(kind: type[Activation]) -> bool:
     _, *parameters = inspect.signature(kind.__init__).parameters.values()
     return not inspect.isabstract(kind) and all(p.default is not p.empty for p in parameters)
+
+
+def activations_in(tree: PyTree) -> list[Activation]:
+    """Those within a layer or a network, at any depth."""
+    return list(filter(is_activation, jax.tree.leaves(tree, is_leaf=is_activation)))
+
+
+def is_activation(part: object) -> bool:
+    return isinstance(part, Activation)
 
 
 def distinct_activations(

@@ -62,7 +62,7 @@ def functions(name: str, value: Observables | None) -> Observables:
     return dict(value)
 
 
-def finite(values: Result) -> Result:
+def finite_result(values: Result) -> Result:
     """A calculated result, unless it has overflowed."""
     if not np.isfinite(values).all():
         raise NumericalError(
@@ -107,6 +107,6 @@ def vector(name: str, value: ArrayLike, size: int) -> np.ndarray:
 
 
 def indices(name: str, value: ArrayLike, count: int) -> np.ndarray:
-    if not np.isin(value, np.arange(count)).all():
+    if np.asarray(value).dtype == bool or not np.isin(value, np.arange(count)).all():
         raise InputError(f"{name} must hold whole numbers from 0 to {count - 1}.")
     return np.asarray(value, np.intp)

@@ -95,7 +95,7 @@ class Field(sampling.Ensemble):
         pieces = np.array_split(entries, math.ceil(len(entries) / max(at_once, 1)))
         with np.errstate(over="ignore", invalid="ignore"):
             values = [self.cumulants(x[piece], np.zeros_like(piece)) for piece in pieces]
-        return arguments.finite(np.concatenate(values))
+        return arguments.finite_result(np.concatenate(values))
 
     def indexed(self) -> "Indexed":
         """This field with one more input column, which numbers the component."""

@@ -16,7 +16,7 @@ from nnft.fields import _arguments as arguments
 from nnft.fields._network import Narrowable
 from nnft.fields._shapes import Points, Values
 from nnft.jobs.devices import full_precision
-from nnft.jobs.user_code import notice_edits
+from nnft.jobs.edits import notice_edits
 from nnft.sampling._ensemble import Cost
 
 Architecture = Callable[[PyTree[Array], Float[Array, " dim"]], Float[Array, "*outputs"]]

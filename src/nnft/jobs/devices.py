@@ -88,3 +88,9 @@ def _blas() -> "ThreadpoolController":
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")
+
+
+def make_room_to_compile() -> None:
+    """Call this for each new function: XLA crashes once its code has used up the memory maps."""
+    if _resources.short_of_mappings():
+        jax.clear_caches()

@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast
 from nnft import _checks, _files
 from nnft.jobs.checkpoints.checkpoint import Checkpoint
 from nnft.jobs.checkpoints.fingerprint import fingerprint
+from nnft.jobs.edits import watching_edits
 from nnft.jobs.scope import Executor, current, device_kind, entered
-from nnft.jobs.user_code import code_fingerprint, watching_edits
+from nnft.jobs.user_code import code_fingerprint
 
 F = TypeVar("F", bound=Callable[..., object])
 

@@ -1,6 +1,6 @@
-"""The user's own code within a job, and whether it, or anything that it reads, has been edited.
+"""The user's own code within a job, and digests of it and of all that it reads.
 
-A checkpoint must then be refused. And JAX, which knows a function by its address, must trace again.
+A checkpoint is refused once they differ, and so is a worker.
 """
 
 import dataclasses
@@ -9,17 +9,14 @@ import importlib.util
 import numbers
 import sys
 import types
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeGuard
 
 import jax
 import numpy as np
 
-from nnft import _resources
 from nnft.jobs.checkpoints.fingerprint import (
     LIBRARIES,
     Digester,
@@ -34,11 +31,6 @@ _PLAIN = (numbers.Number, str, bytes, type(None), np.ndarray, np.generic)
 _RULES = ("jvp", "fwd", "bwd")  # the attributes of jax.custom_jvp and jax.custom_vjp
 # A larger array is a data set, of which a function takes a part. Reading it all would take seconds.
 _LARGEST_WATCHED = 2**24
-
-_states: dict[int, str] = {}
-"""What each function, class and object read when it last ran, by its address."""
-_edits = 0
-_call: ContextVar[object] = ContextVar("nnft call", default=None)
 
 
 def code_fingerprint(value: object) -> str | None:
@@ -62,7 +54,7 @@ def definitions(job: object) -> dict[str, str]:
     """
     watcher = _Watcher()
     watcher.text(list(users_code(job)))
-    functions = list(filter(_is_users_function, watcher.visited()))
+    functions = list(filter(is_users_function, watcher.visited()))
     assigned = {name for function in functions for name in _assigned(function.__code__)}
     found = {}
     for function in functions:
@@ -74,63 +66,6 @@ def definitions(job: object) -> dict[str, str]:
             if isinstance(value, numbers.Number) and name not in assigned:
                 found[f"{owner}.{name}"] = repr(value)
     return dict(sorted(found.items()))
-
-
-def notice_edits(*values: object) -> None:
-    """Drop compiled code if the user's code in these values has changed since it last ran."""
-    _notice(_watched(values))
-
-
-@contextmanager
-def watching_edits(job: object, *arguments: object) -> Iterator[None]:
-    """`notice_edits`, where what the code changes by running, such as a count, is no edit."""
-    _notice(pieces := _watched(arguments))
-    token = _call.set(None if _is_users_function(job) else object())
-    try:
-        yield
-    finally:
-        _call.reset(token)
-        _states.update((id(piece), state_of(piece)) for piece in pieces if id(piece) in _states)
-
-
-def call_in_hand() -> object:
-    """A mark of the call to nnft that is running, during which nobody edits; None outside one."""
-    return _call.get()
-
-
-def edits_noticed() -> int:
-    """How many there have been. It belongs in the key of any cache of what users' code gave."""
-    return _edits
-
-
-def make_room_to_compile() -> None:
-    """Call this for each new function: XLA crashes once its code has used up the memory maps."""
-    if _resources.short_of_mappings():
-        jax.clear_caches()
-
-
-def _watched(values: object) -> list[object]:
-    return [piece for piece in users_code(values) if not isinstance(piece, StandIn)]
-
-
-def _notice(pieces: list[object]) -> None:
-    global _edits
-    new = edited = False
-    for piece in pieces:
-        state = state_of(piece)
-        if id(piece) not in _states:
-            try:
-                weakref.finalize(piece, _states.pop, id(piece), None)
-            except TypeError:  # it has slots, and no weak references
-                continue
-            new = True
-        edited |= _states.get(id(piece), state) != state
-        _states[id(piece)] = state
-    if edited:
-        _edits += 1
-        jax.clear_caches()
-    elif new:
-        make_room_to_compile()
 
 
 def users_code(value: object) -> Iterator[object]:
@@ -157,8 +92,8 @@ def _is_users_piece(item: Any) -> bool:
     if kind is partial:
         return _is_users_piece(item.func)
     if isinstance(item, jax.custom_jvp | jax.custom_vjp):
-        return any(_is_users_function(getattr(item, name, None)) for name in ("fun", *_RULES))
-    return isinstance(item, StandIn) or _is_users_function(item) or _is_users_class(kind)
+        return any(is_users_function(getattr(item, name, None)) for name in ("fun", *_RULES))
+    return isinstance(item, StandIn) or is_users_function(item) or _is_users_class(kind)
 
 
 def _members(item: object) -> list[object]:
@@ -186,7 +121,7 @@ def _is_installed(file: str) -> bool:
     return file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file
 
 
-def _is_users_function(function: object) -> TypeGuard[types.FunctionType]:
+def is_users_function(function: object) -> TypeGuard[types.FunctionType]:
     if not isinstance(function, types.FunctionType) or _is_installed(function.__code__.co_filename):
         return False
     return is_users(function) or function.__name__ == "__call__"  # which no dataclass writes
@@ -204,7 +139,7 @@ def _is_users_module(module: object) -> TypeGuard[types.ModuleType]:
 @lru_cache(maxsize=1024)
 def _is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
-    return _is_users_module(module) or any(map(_is_users_function, vars(kind).values()))
+    return _is_users_module(module) or any(map(is_users_function, vars(kind).values()))
 
 
 class _Reader(Digester):
@@ -226,14 +161,14 @@ class _Reader(Digester):
         return [value for value, _ in self._found.values()]
 
     def is_users(self, function: object) -> bool:
-        return _is_users_function(function)
+        return is_users_function(function)
 
     def parts(self, value: Any) -> Iterator[object]:
         if isinstance(value, types.CodeType):
             yield _code_digest(value)
             return
         yield from super().parts(value)
-        if _is_users_function(value):
+        if is_users_function(value):
             yield [(name, found) for _, name, found in _read_from_modules(value)]
         elif isinstance(value, jax.custom_jvp | jax.custom_vjp):
             yield [getattr(value, rule, None) for rule in _RULES]

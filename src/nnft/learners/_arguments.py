@@ -19,7 +19,7 @@ _NOISE_STREAM = 0x6E6E6674  # "nnft" in ASCII
 LARGEST = 1e50  # so that fourth powers, as in the error of a variance, stay finite
 
 
-def finite(name: str, value: ArrayLike, largest: float = math.inf) -> np.ndarray:
+def finite_copy(name: str, value: ArrayLike, largest: float = math.inf) -> np.ndarray:
     """A copy, which later edits of the caller's array do not reach."""
     _checks.concrete(name, value, PURE_CALL)
     array = _checks.snapshot(name, _checks.array(name, value, -largest, largest))
@@ -30,7 +30,7 @@ def finite(name: str, value: ArrayLike, largest: float = math.inf) -> np.ndarray
 
 def vector(name: str, value: ArrayLike, size: int | None = None) -> np.ndarray:
     """One number for each label. Several labels for each input are read row by row."""
-    array = finite(name, value, LARGEST)
+    array = finite_copy(name, value, LARGEST)
     if size is not None and array.ndim == 0:
         return np.full(size, array)
     if size not in (None, array.size):
@@ -40,7 +40,7 @@ def vector(name: str, value: ArrayLike, size: int | None = None) -> np.ndarray:
 
 def square(name: str, value: ArrayLike, size: int | None = None) -> Float[np.ndarray, "N N"]:
     """A square matrix, of this size if one is given."""
-    array = finite(name, value, LARGEST)
+    array = finite_copy(name, value, LARGEST)
     if array.ndim != 2 or array.shape != (size or len(array),) * 2:
         wanted = f"{size} × {size}" if size else "square"
         raise InputError(f"`{name}` must be a {wanted} matrix, but has shape {array.shape}.")
@@ -49,12 +49,12 @@ def square(name: str, value: ArrayLike, size: int | None = None) -> Float[np.nda
 
 def features(name: str, value: ArrayLike) -> np.ndarray:
     """Training inputs, one in each row."""
-    return finite(name, _checks.inputs(name, value), LARGEST)
+    return finite_copy(name, _checks.inputs(name, value), LARGEST)
 
 
 def indices(name: str, value: ArrayLike, size: int) -> np.ndarray:
     """Positions among `size` things. A Boolean mask is refused: it would read as 0s and 1s."""
-    array = np.atleast_1d(finite(name, value))
+    array = np.atleast_1d(finite_copy(name, value))
     mask = np.asarray(value).dtype == bool
     if mask or (array % 1).any() or array.min() < 0 or array.max() >= size:
         raise InputError(f"`{name}` must list whole numbers from 0 to {size - 1:,}.")

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from nnft import _checks, sampling
 from nnft.errors import InputError, NumericalError, TracedError
 from nnft.jobs.devices import full_precision
-from nnft.jobs.user_code import notice_edits
+from nnft.jobs.edits import notice_edits
 from nnft.learners import _arguments as arguments
 from nnft.learners import _compiled as compiled
 from nnft.learners._types import LabelMap

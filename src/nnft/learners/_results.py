@@ -1,23 +1,13 @@
-"""How draws become estimates, and how results show themselves."""
+"""How draws become estimates."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import sampling
-from nnft._display import brief
 from nnft.sampling import Estimate
-
-Result = TypeVar("Result", bound=type)
-
-
-def brief_repr(result: Result) -> Result:
-    """Have a named tuple, which cannot inherit from `Brief`, show only the sizes of its arrays."""
-    type.__setattr__(result, "__repr__", brief)
-    return result
 
 
 def average(draws: ArrayLike, method: str, seed: int) -> Estimate:

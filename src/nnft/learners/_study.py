@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, sampling
+from nnft import _checks, _seeds, sampling
+from nnft._display import brief_repr
 from nnft._files import PathLike
 from nnft.jobs.scope import Executor
 from nnft.learners import _arguments as arguments
@@ -13,7 +14,6 @@ from nnft.learners._capacity.influence import Response, leading_response
 from nnft.learners._capacity.sure import Sure, degrees_of_freedom, stein_risk, sure
 from nnft.learners._flows.grades import grade_profile, harmonics
 from nnft.learners._learner import Learner, accept
-from nnft.learners._results import brief_repr
 from nnft.sampling import Estimate
 
 
@@ -72,7 +72,7 @@ def study(
         curve = sure(learner, y, sigma, seed, probes=probes)
         learner = curve.learner
     # Fresh probes: those of the curve chose the stage, which biases their value there downwards.
-    df = degrees_of_freedom(learner, y, sigma, (seed + 1) % 2**63, probes=probes)
+    df = degrees_of_freedom(learner, y, sigma, _seeds.offset(seed, 1), probes=probes)
     error = curve.training_error[curve.best_index] if curve else np.mean((y - learner(y)) ** 2)
     risk = stein_risk(error, df, sigma, len(y))
     if df.method == "black_box":  # it may jump, or is chaotic, so derivatives say little

@@ -10,8 +10,12 @@ from nnft.adapters.graph import Graph, numbers_in
 from nnft.adapters.tape import split_rows
 from nnft.adapters.types import Call, Data, Loss, Model, Tensor
 from nnft.errors import InputError
-from nnft.models import _audit
-from nnft.models._audit import ActivationMonitor, AuditedModel
+from nnft.models._audit.activity import ActivationMonitor
+from nnft.models._audit.audited_model import AuditedModel
+from nnft.models._audit.gradients import gradient_faults
+from nnft.models._audit.loss import loss_faults
+from nnft.models._audit.unseen import unseen_parts
+from nnft.models._audit.values import non_finite, scale_faults, symmetry_faults
 from nnft.models._check_result import Check
 from nnft.models._finding import Finding
 from nnft.models._propagation.blocks import Block, Parts, Stack, find_stack
@@ -129,7 +133,7 @@ def examine(adapter: Adapter, stack: Stack, trained: bool, probes: int | None) -
     tracked = _weight_to_track(model, stack)
     recording = adapter.run(set(boundaries), hooks=activity.hooks, tracked=tracked)
     profiles = [measure_profile(adapter, each, recording, probes) for each in stacks]
-    unseen = _audit.unseen_parts(model, recording, boundaries, tracked)
+    unseen = unseen_parts(model, recording, boundaries, tracked)
     del recording  # the audit may run further passes
 
     faults = _faults(model, activity, profiles[0], trained)
@@ -167,24 +171,24 @@ def _faults(
     model: AuditedModel, activity: ActivationMonitor, profile: DepthProfile, trained: bool
 ) -> list[Finding]:
     """The audit's findings, with causes before their effects."""
-    if faults := list(_audit.non_finite(model)):
+    if faults := list(non_finite(model)):
         return faults
     underflows = -np.inf < float(profile.log10_gain.value) < _UNDERFLOW
     if trained:
         # Training leaves no matrix constant or zero, so those are new parts, such as a head.
         constants = [
-            fault for fault in _audit.symmetry_faults(model) if fault.name in ("constant", "zero")
+            fault for fault in symmetry_faults(model) if fault.name in ("constant", "zero")
         ]
-        zeros = [fault for fault in _audit.gradient_faults(model, underflows) if fault.fixes]
-        return constants + _audit.scale_faults(model, trained) + zeros
+        zeros = [fault for fault in gradient_faults(model, underflows) if fault.fixes]
+        return constants + scale_faults(model, trained) + zeros
     faults = [
-        *_audit.symmetry_faults(model),
-        *_audit.scale_faults(model, trained),
+        *symmetry_faults(model),
+        *scale_faults(model, trained),
         *activity.faults(),
-        *_audit.loss_faults(model, activity.head_rms),
+        *loss_faults(model, activity.head_rms),
     ]
     if not any(fault.name.endswith("not finite") for fault in faults):
-        faults += _audit.gradient_faults(model, underflows)
+        faults += gradient_faults(model, underflows)
     return faults
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from nnft import _checks
 from nnft._display import Described, Facts, Heading, Note, Part, Table
 from nnft.models import _text
-from nnft.models._audit import Parameter
+from nnft.models._audit.audited_model import Parameter
 from nnft.models._finding import FLAGS, Finding, Outlook, worst
 from nnft.models._propagation.profile import DepthProfile
-from nnft.models._propagation.verdict import Phase
+from nnft.models._propagation.verdict import GradientPhase
 
 _ROWS_IN_A_TERMINAL, _MOST_SUSPECTS, _MOST_REASONS = 14, 8, 4
 _FORECASTS = {
@@ -40,7 +40,7 @@ class Excerpt(NamedTuple):
 class Check(Described):
     """The measurements of one model on one batch, and what they mean. Print it for a table."""
 
-    phase: Phase
+    phase: GradientPhase
     """"undetermined" for a trained model, and where the measurements do not decide it."""
     summary: str
     """A sentence about the phase."""

@@ -152,6 +152,11 @@ def resnet(
         scale: By default 1/√blocks, or 1 with `norm`.
         readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
         outputs: The number of output units.
+
+    Examples:
+        >>> from nnft import nn
+        >>> nn.resnet([64] * 3, "relu").output_shape((10,))
+        (1,)
     """
     widths, phi, (sigma_w, sigma_b) = _settings(widths, activation, sigma_w, sigma_b)
     norm = _checks.flag("norm", norm)
@@ -268,6 +273,11 @@ def transformer(
         sigma_position: The standard deviation of the positional embedding.
         readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
         outputs: The number of output units.
+
+    Examples:
+        >>> from nnft import nn
+        >>> nn.transformer([64] * 2).output_shape((16, 8))  # 16 tokens of 8 features
+        (1,)
     """
     widths, phi, sigmas = _settings(widths, activation, sigma_w, sigma_b)
     pre_norm = _checks.choice("norm", norm, ("pre", "post")) == "pre"

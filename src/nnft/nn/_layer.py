@@ -20,7 +20,7 @@ SAMPLE_INSTEAD = (
 
 _ABOUT_THE_PASS = {
     *("sample", "sample_size", "pointwise", "deterministic"),
-    *("kernel_map", "own_map", "infinite", "preserves_offsets", "channel_map"),
+    *("kernel_map", "own_map", "infinite", "preserves_offsets", "channel_map", "skip_factor"),
 }
 
 
@@ -63,11 +63,14 @@ class Layer(Finite, Limit, Fluctuation):
     spatial: ClassVar[bool] = False
     """Whether it makes use of position axes."""
 
-    altered: ClassVar[bool] = False
+    ntk_parameterization_only: ClassVar[bool] = False
+    """Whether it has parameters that are always standard normal, with the sigmas outside."""
+
+    overrides_pass: ClassVar[bool] = False
     """Whether it replaces the finite pass of another layer class, from which it derives."""
 
     def __init_subclass__(cls) -> None:
-        """Take from such a class what it inherits about a pass that is no longer its own."""
+        """A subclass with its own `apply`, `forward` or `init` loses its parent's maps and draw."""
         super().__init_subclass__()
         parent = next(filter(_has_finite_pass, cls.__mro__[1:]), None)
         if parent is None or cls.__module__.startswith("nnft."):
@@ -81,7 +84,7 @@ class Layer(Finite, Limit, Fluctuation):
                 f"{cls.__name__} overrides `apply`, but a network runs {parent.__name__} through "
                 "`forward`. Write a subclass of nn.Layer that holds it and calls it."
             )
-        cls.altered = True
+        cls.overrides_pass = True
         for name in _ABOUT_THE_PASS - written:
             setattr(cls, name, inspect.getattr_static(Layer, name))
 
@@ -92,6 +95,11 @@ class Layer(Finite, Limit, Fluctuation):
     def parts(self) -> tuple["Layer", ...]:
         """The layers inside this one."""
         return ()
+
+    @property
+    def skip_factor(self) -> float:
+        """The factor with which the input reaches the output past all weights and activations."""
+        return 0.0
 
     def own_map(self, own: SelfKernel) -> tuple[SelfKernel, InputSummary]:
         """Each input's kernels with itself after this layer, and a summary for `kernel_map`.

@@ -140,7 +140,7 @@ def by_run(items: jax.Array, runs: Sequence[Run]) -> list[Stacked]:
     ]
 
 
-def by_layer(outputs: Sequence[Stacked]) -> jax.Array:
+def stack_by_layer(outputs: Sequence[Stacked]) -> jax.Array:
     """The outputs of `fold`, which are arrays of one shape or None, stacked in layer order."""
     kept = ([item for item in output if item is not None] for output in outputs)
     stacked = [jnp.stack(items, axis=1) for items in kept if items]

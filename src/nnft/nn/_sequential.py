@@ -1,5 +1,6 @@
 """A stack of layers: an ordinary network, an ensemble and a kernel in one."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -14,12 +15,12 @@ from jaxtyping import Float, PRNGKeyArray
 
 from nnft import _checks, _memory
 from nnft._pytrees import replaced
-from nnft.activations._lookup import ActivationLike
+from nnft.activations._lookup import ActivationLike, activations_in
 from nnft.errors import InputError, NoTheoryError
-from nnft.jobs.user_code import notice_edits
+from nnft.jobs.edits import notice_edits
 from nnft.nn._inputs import Inputs, as_inputs, check_rows, checked_inputs, matched
 from nnft.nn._layer import Kernel, Layer
-from nnft.nn._layers.dense import is_dense
+from nnft.nn._layers.dense import Dense, is_dense
 from nnft.nn._layers.pointwise import Pointwise
 from nnft.nn._limit.missing_derivatives import with_missing_derivatives
 from nnft.nn._limit.plan import InfiniteSequential, pair_needs, plan, signal_of
@@ -28,7 +29,7 @@ from nnft.nn._limit.separation import may_cancel
 from nnft.nn._limit.tile import Shape, Signal
 from nnft.nn._protocols.finite import Params
 from nnft.nn._protocols.fluctuation import ChannelT, map_channel
-from nnft.nn._repeats import Stacked, by_layer, by_run, find_runs, fold, periods, unstacked
+from nnft.nn._repeats import Stacked, by_run, find_runs, fold, periods, stack_by_layer, unstacked
 from nnft.nn._samplers.kernel_chain import as_kernel_chain
 from nnft.nn._settings import sizes
 from nnft.sampling import Ensemble
@@ -76,7 +77,7 @@ class Sequential(Layer, Ensemble):
             raise InputError(f"A network needs 1 to {MAX_LAYERS:,} layers, branches included.")
 
     def __check_init__(self) -> None:
-        if self.altered:  # its samplers, kernels and theory all go straight to its layers
+        if self.overrides_pass:  # its samplers, kernels and theory all go straight to its layers
             raise InputError(
                 f"{type(self).__name__} changes the pass of a Sequential. Put that change in a "
                 "layer of its own."
@@ -105,6 +106,15 @@ class Sequential(Layer, Ensemble):
     def walk(self) -> Iterator[Layer]:
         """Every layer, those inside branches too."""
         return _walk(self.layers)
+
+    @property
+    def readout(self) -> Dense | None:
+        """The last layer, if that is a plain `Dense`."""
+        return last if is_dense(last := self.layers[-1]) else None
+
+    @property
+    def skip_factor(self) -> float:
+        return math.prod(layer.skip_factor for layer in self.layers)
 
     # The finite network
 
@@ -196,8 +206,7 @@ class Sequential(Layer, Ensemble):
         return self._propagate(key, inputs, len(self.layers))[0]
 
     def draw_kernel(self, key: PRNGKeyArray, x: Array) -> Array:
-        readout = self.layers[-1]
-        if not is_dense(readout):
+        if (readout := self.readout) is None:
             return super().draw_kernel(key, x)
         return readout.covariance(self._propagate(key, self.attached(x), len(self.layers) - 1)[0].x)
 
@@ -207,9 +216,9 @@ class Sequential(Layer, Ensemble):
         def observe(layer: Layer, h: Array) -> Array | None:
             return layer.covariance(h) if is_dense(layer) else None
 
-        if not is_dense(self.layers[-1]):
+        if self.readout is None:
             return super().draw_kernel(key, x)
-        return by_layer(self._propagate(key, self.attached(x), len(self.layers), observe)[1])
+        return stack_by_layer(self._propagate(key, self.attached(x), len(self.layers), observe)[1])
 
     def draw_profile(self, key: PRNGKeyArray, x: Array) -> Float[Array, "layers PP+1"]:
         """After each layer of one network, h·h′ for all pairs of inputs, then a change's square.
@@ -235,7 +244,7 @@ class Sequential(Layer, Ensemble):
         keys = jax.random.split(key, len(self.layers) + 1)
         start = self.attached(x), jax.random.rademacher(keys[-1], x.shape, x.dtype)
         runs = find_runs(self.layers, self.shapes(x.shape[1:]))
-        return by_layer(fold(step, start, runs, by_run(keys, runs))[1])
+        return stack_by_layer(fold(step, start, runs, by_run(keys, runs))[1])
 
     def _propagate(
         self,
@@ -255,7 +264,7 @@ class Sequential(Layer, Ensemble):
 
     @property
     def conditionally_gaussian(self) -> bool:
-        return is_dense(readout := self.layers[-1]) and readout.weights == "gaussian"
+        return self.readout is not None and self.readout.weights == "gaussian"
 
     @property
     def method(self) -> str:
@@ -315,8 +324,7 @@ class Sequential(Layer, Ensemble):
 
     def needs_separation(self, *sets: Inputs) -> bool:
         """Whether these inputs may be so large that their kernel cannot tell them apart."""
-        used = [layer.activation for layer in self.walk() if hasattr(layer, "activation")]
-        return may_cancel(used, self, [inputs.x for inputs in sets])
+        return may_cancel(activations_in(self), self, [inputs.x for inputs in sets])
 
     def _kernel_inputs(self, x1: object, x2: object) -> tuple[Inputs, Inputs]:
         first = as_inputs(x1)

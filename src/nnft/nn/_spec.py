@@ -54,7 +54,14 @@ def from_spec(spec: object) -> Sequential:
 
 
 def to_spec(net: Sequential) -> dict[str, Any]:
-    """The data from which `from_spec` rebuilds `net`. `json.dumps` makes a spec file of it."""
+    """The data from which `from_spec` rebuilds `net`. `json.dumps` makes a spec file of it.
+
+    Examples:
+        >>> from nnft import nn
+        >>> spec = nn.to_spec(nn.Sequential(nn.Dense(64), "relu", nn.Dense(1)))
+        >>> nn.from_spec(spec)
+        Sequential(Dense(64), Relu(), Dense(1))
+    """
     _checks.concrete("net", net)
     names = {kind: name for name, kind in _kinds().items()}
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nnft._display import Brief, Described, Part, Table
+from nnft._display import Brief, Part, Table
 from nnft.errors import NnftWarning
-from nnft.report._page import RESULT_VERSION, Page, Picture, as_image, strict_json
+from nnft.report._page import RESULT_VERSION, Page, Paged, Picture, as_image, strict_json
 from nnft.sampling import Estimate, long_job
 from nnft.sampling._statistics import significance
 
@@ -57,7 +57,7 @@ class PendingFigure(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(Brief, Described):
+class Comparison(Brief, Paged):
     """A table of measurements, with the exact value wherever one is known."""
 
     command: str
@@ -113,8 +113,7 @@ class Comparison(Brief, Described):
             head | {"passed": self.passed, "rows": rows, "warnings": list(self.doubts)} | self.data
         )
 
-    def html(self) -> str:
-        """The text of one self-contained page."""
+    def page(self) -> Page:
         from matplotlib.figure import Figure
 
         from nnft.plot import new_axes
@@ -139,7 +138,7 @@ class Comparison(Brief, Described):
             pictures=pictures,
             footer=[f"Settings: {settings}."],
             tone="" if self.passed else "unstable",
-        ).html()
+        )
 
 
 def measurement(make: Callable[..., Comparison]) -> Callable[..., Comparison]:

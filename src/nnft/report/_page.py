@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 import numpy as np
 
-from nnft._display import Table
+from nnft._display import Described, Table
 from nnft.sampling import Estimate
 
 if TYPE_CHECKING:
@@ -60,6 +61,18 @@ class Page:
         """The text of the page. Save it as UTF-8."""
         pages = jinja2.Environment(loader=jinja2.PackageLoader("nnft.report", "."), autoescape=True)
         return pages.get_template("page.html").render(vars(self))
+
+
+class Paged(Described):
+    """A result that also has a page with figures."""
+
+    @abstractmethod
+    def page(self) -> Page:
+        """The page, which a notebook shows."""
+
+    def html(self) -> str:
+        """The text of one self-contained page."""
+        return self.page().html()
 
 
 def drawn(draw: Callable[..., object], *results: object) -> str:

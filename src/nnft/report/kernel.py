@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnft import nn
-from nnft._display import wrap
-from nnft.report._page import RESULT_VERSION, Page, Picture, drawn, strict_json
+from nnft._display import Facts, Part
+from nnft.report._page import RESULT_VERSION, Page, Paged, Picture, drawn, strict_json
 from nnft.sampling import Estimate
 
 _MOST_ROWS_LISTED, _MOST_ROWS_DRAWN = 100, 1000
@@ -45,8 +45,8 @@ def _corner(kernel: np.ndarray) -> np.ndarray:
     return corner
 
 
-@dataclass
-class KernelReport:
+@dataclass(repr=False)
+class KernelReport(Paged):
     """Kernels as arrays or as `Estimate`s, and the files that hold them."""
 
     kernel: nn.Kernel
@@ -94,9 +94,8 @@ class KernelReport:
             *(("Note", note) for note in self.notes),
         ]
 
-    def __str__(self) -> str:
-        facts = [wrap(text, f"  {name:<7}") for name, text in self._facts()]
-        return "\n".join([self._headline(), *facts])
+    def _parts(self) -> list[Part]:
+        return [self._headline(), Facts(self._facts())]
 
     def to_dict(self) -> dict[str, Any]:
         """The entries themselves are included up to 10,000 of them."""
@@ -111,8 +110,7 @@ class KernelReport:
             }
         )
 
-    def html(self) -> str:
-        """The text of one self-contained page."""
+    def page(self) -> Page:
         from nnft import plot
 
         reading = "Left: the entries. Right: gradient descent learns the leading directions first."
@@ -125,4 +123,4 @@ class KernelReport:
             matrix = _corner(_values(found))
             image = drawn(plot.kernel_spectrum, matrix, kind.upper())
             pictures.append(Picture(f"The {kind.upper()}", reading, image))
-        return Page("nnft kernel", self._headline(), facts=self._facts(), pictures=pictures).html()
+        return Page("nnft kernel", self._headline(), facts=self._facts(), pictures=pictures)

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from nnft import _checks
-from nnft._display import Shown, Table, wrap
+from nnft._display import Facts, Heading, Part, Table
 from nnft.learners._study import Study
-from nnft.report._networks.words import aligned
-from nnft.report._page import RESULT_VERSION, Page, Picture, drawn, strict_json
+from nnft.report._page import RESULT_VERSION, Page, Paged, Picture, drawn, strict_json
 
 _ROWS_SHOWN = 8
 _METHODS = {
@@ -24,8 +23,8 @@ _PROFILES = {
 }
 
 
-@dataclass
-class LearnerReport(Shown):
+@dataclass(repr=False)
+class LearnerReport(Paged):
     """A `learners.study` as text, `to_dict()` and `html()`. The names go into its headline."""
 
     study: Study
@@ -83,9 +82,9 @@ class LearnerReport(Shown):
             "Most influential rows", ["data row", "leverage", "residual", "influence"], rows
         )
 
-    def __str__(self) -> str:
-        facts = (wrap(text, f"  {name:<11}") for name, text in self._facts())
-        return "\n".join([self._headline(), *facts, "", aligned(self._table())])
+    def _parts(self) -> list[Part]:
+        table = self._table()
+        return [self._headline(), Facts(self._facts()), Heading(table.title), table]
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON data."""
@@ -121,9 +120,7 @@ class LearnerReport(Shown):
             }
         )
 
-    def html(self) -> str:
-        """A self-contained page."""
-
+    def page(self) -> Page:
         from nnft.plot import learners as figures
 
         pictures = [Picture("When to stop", "This learner has no stages to choose between.")]
@@ -149,4 +146,4 @@ class LearnerReport(Shown):
             "follows its own label. Influence is how far all predictions would move if that label "
             "were replaced by its prediction.",
             pictures=[*pictures, Picture("The response to the labels", reading, image)],
-        ).html()
+        )

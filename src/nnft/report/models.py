@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnft import _checks
-from nnft._display import Described, Heading, Note, Part, Table
+from nnft._display import Heading, Note, Part, Table
 from nnft.models import Check, Repair
 from nnft.models._width.result import WidthCheck
-from nnft.report._page import RESULT_VERSION, Page, Picture, drawn, strict_json
+from nnft.report._page import RESULT_VERSION, Page, Paged, Picture, drawn, strict_json
 
 _MOST_BLOCKS = 40
 _VERDICT_KEYS = (
@@ -35,7 +35,7 @@ _LEGEND = (
 
 
 @dataclass(frozen=True, repr=False)
-class ModelReport(Described):
+class ModelReport(Paged):
     """A check or a repair, with `to_dict()` and `html()`. `source` names the model and its data."""
 
     result: Check | Repair
@@ -73,8 +73,7 @@ class ModelReport(Described):
             }
         return strict_json(data)
 
-    def html(self) -> str:
-        """A self-contained page."""
+    def page(self) -> Page:
         from nnft.plot import models as plots  # matplotlib loads only for a page
 
         found, repair = self._check_and_repair
@@ -121,11 +120,11 @@ class ModelReport(Described):
             lead=[*suspects, overview],
             code=repair.recipe.code if repair and repair.recipe else "",
             tone=_tone(found),
-        ).html()
+        )
 
 
 @dataclass(frozen=True, repr=False)
-class WidthReport(Described):
+class WidthReport(Paged):
     """A width-scaling check, with `to_dict()` and `html()`."""
 
     result: WidthCheck
@@ -144,8 +143,7 @@ class WidthReport(Described):
         header = {"version": RESULT_VERSION, "source": self.source, "verdict": found.verdict}
         return strict_json(header | vars(found) | {"notes": self.notes})
 
-    def html(self) -> str:
-        """A self-contained page."""
+    def page(self) -> Page:
         from nnft.plot import models as plots
 
         found = self.result
@@ -158,7 +156,7 @@ class WidthReport(Described):
             tables=[Table("Exponents", *found.table())],
             pictures=[Picture("Scaling with width", reading, drawn(plots.width_scaling, found))],
             tone={"pass": "critical", "fail": "chaotic"}.get(found.verdict, ""),
-        ).html()
+        )
 
 
 def _tone(found: Check) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nnft import _checks
+from nnft import _checks, _seeds
 from nnft import worldsheet as ws
 from nnft.errors import InputError
 from nnft.report._comparison import Comparison, PendingFigure, Row, measurement
@@ -116,7 +116,9 @@ def _width_scan(ax: "Axes", make: Callable[[int, float], Theory], neurons: int, 
     from nnft.plot.worldsheet import width_scan
 
     found = [
-        make(width, _SCAN_UV).central_charge(samples=neurons // width, seed=seed + width)
+        make(width, _SCAN_UV).central_charge(
+            samples=neurons // width, seed=_seeds.offset(seed, width)
+        )
         for width in _SCAN_WIDTHS
     ]
     width_scan(ax, found)
@@ -258,14 +260,19 @@ def string(kind: str, s: float | None, t: float | None, samples: int, seed: int)
         if s is None or t is None:
             dims = range(4, 17, 3)
             totals = [
-                ws.String(sheet, dim, 1024).central_charge(samples=few, seed=seed + dim)
+                ws.String(sheet, dim, 1024).central_charge(
+                    samples=few, seed=_seeds.offset(seed, dim)
+                )
                 for dim in dims
             ]
             against(left, dims, totals, "The anomaly", "dimension", "total c")
         else:
             room = {"open": -1 - s, "super": 1 - s, "closed": min(-4 - s, s + 12 + t)}[kind]
             values = s + np.linspace(-1, 1, 7) * min(room / 2, 0.75)  # within the convergent region
-            curve = [amplitude(x, t, samples=few, seed=seed + i) for i, x in enumerate(values)]
+            curve = [
+                amplitude(x, t, samples=few, seed=_seeds.offset(seed, i))
+                for i, x in enumerate(values)
+            ]
             against(left, values, curve, f"{name} amplitude at α′t = {t:.3g}", "α′s", "amplitude")
         _width_scan(
             right, lambda n, short: ws.String(sheet, 1, n, short).ghosts, _SCAN_NEURONS // 8, seed

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxtyping import PRNGKeyArray
 
 from nnft import _checks, _memory, _seeds
+from nnft._batching import fill_rows
 from nnft._memory import Memory
 from nnft.errors import NumericalError
 from nnft.jobs.devices import full_precision
@@ -20,7 +21,6 @@ from nnft.jobs.hardware import hardware, jit_with_cpu_options
 from nnft.jobs.runner import run
 from nnft.jobs.scope import section
 from nnft.sampling._ensemble import Cost
-from nnft.tracing.rows import fill_rows
 
 Draw = Callable[[PRNGKeyArray, Array], Array]
 

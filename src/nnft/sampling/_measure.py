@@ -218,7 +218,14 @@ def cumulants(
 
 
 def mean(draws: ArrayLike) -> Estimate:
-    """The mean over the first axis of independent draws, of any shape."""
+    """The mean over the first axis of independent draws, of any shape.
+
+    Examples:
+        >>> import numpy as np
+        >>> from nnft import sampling
+        >>> print(sampling.mean(np.random.default_rng(0).normal(2.0, 1.0, size=10_000)))
+        2.0063(92)
+    """
     draws = np.atleast_1d(_checks.array("draws", draws))
     _checks.integer("len(draws)", len(draws), MIN_SAMPLES)
     flat = cumulants(draws.reshape(len(draws), -1), 1)

@@ -70,22 +70,31 @@ def sample_to_precision(
         samples = min(_next_count(samples, shortfall, restarts), max_samples)
 
 
+def needed_growth(shortfall: float) -> float:
+    """The factor on a count that removes a shortfall, with a margin: errors fall as 1/√count."""
+    return 1.1 * shortfall**2
+
+
+def warn_gave_up(place: str, state: str, remedy: str) -> None:
+    _checks.warn(f"Gave up at {place}: {state}. {remedy}", PrecisionWarning)
+
+
 def _next_count(samples: int, shortfall: float, restarts: bool) -> int:
-    """The error falls as 1/√samples. The caps keep a rough first error from asking too much.
+    """The caps keep a rough first error from asking too much.
 
     A checkpoint holds the rounds, and is refused if a rerun asks for fewer draws in one of them.
     """
     if restarts:
         return math.ceil(samples * max(1.3 * min(shortfall, 7) ** 2, 2))
-    return BLOCKS * math.ceil(samples * min(1.1 * min(shortfall, 10) ** 2, 16) / BLOCKS)
+    return BLOCKS * math.ceil(samples * min(needed_growth(min(shortfall, 10)), 16) / BLOCKS)
 
 
 def _warn_imprecise(estimate: Estimate, shortfall: float) -> None:
     state = "the draws have heavy tails"
     if np.all(estimate.reliable):
         state = f"the worst error is still {shortfall:.3g} times the one requested"
-    _checks.warn(
-        f"Gave up at max_samples={estimate.samples:,}: {state}. Raise `max_samples` or `rtol`. "
-        "For entries near zero, set `atol` or leave them out with `at`.",
-        PrecisionWarning,
+    remedy = (
+        "Raise `max_samples` or `rtol`. For entries near zero, set `atol` or leave them out with "
+        "`at`."
     )
+    warn_gave_up(f"max_samples={estimate.samples:,}", state, remedy)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
 from nnft.algebra.elementary import economised, polynomial
+from nnft.jobs.hardware import cpu_barrier
 
 # Series in x², each to about 1e-11: well within the spacing of 32-bit uniform numbers.
 _SINE = economised([(-1) ** n / math.factorial(2 * n + 1) for n in range(16)], math.pi**2, 7)
@@ -79,7 +80,7 @@ def _words(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
         return a.astype(jnp.uint64) << 32 | b
 
     # A loop of one turn that XLA cannot see through, or it would repeat the rounds for each use.
-    once = lax.optimization_barrier(np.uint32(1))
+    once = cpu_barrier(np.uint32(1))
     return lax.fori_loop(np.uint32(0), once, threefry, jnp.zeros(shape, jnp.uint64))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from nnft.errors import InputError, TooLargeError
 from nnft.tables import cells
 from nnft.tables.array_table import read_array
+from nnft.tables.built_in import half_circle
 from nnft.tables.raw_table import MOST_DIGITS, RawTable, check_size
 from nnft.tables.row_labels import without_row_labels
 
@@ -87,18 +88,6 @@ def _rounding(x: np.ndarray) -> np.ndarray:
     whole = ((x == np.round(x)) & (np.abs(x) < 2**53)).all(0)
     # Spreadsheets keep 15 digits, which is coarser than float64.
     return np.select([whole, single], [0, 4 * float(np.finfo(np.float32).eps)], 5e-14)
-
-
-def half_circle(shape: tuple[int, ...], count: int = 12) -> np.ndarray:
-    """Inputs of mean square one, on a half circle through two orthogonal directions."""
-    size, angles = math.prod(shape), np.linspace(0, np.pi, count, endpoint=False)
-    if size < 2:
-        raise InputError("The built-in inputs need at least two numbers each. Give --data.")
-    plane = np.eye(2)
-    if shape != (2,):
-        plane = np.linalg.qr(np.random.default_rng(0).normal(size=(size, 2)))[0].T
-    circle = np.column_stack([np.cos(angles), np.sin(angles)])
-    return (np.sqrt(size) * circle @ plane).reshape(-1, *shape)
 
 
 def _read(

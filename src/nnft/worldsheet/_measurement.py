@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Inexact
 
-from nnft import sampling
+from nnft import _seeds, sampling
 from nnft.errors import NumericalError
 from nnft.sampling import Estimate
 from nnft.sampling._measure import MIN_SAMPLES
@@ -111,7 +111,7 @@ def _mean(values: np.ndarray) -> Estimate:
     """A quadrature has too few draws for `sampling.mean`, which also tests their tails."""
     if len(values) >= MIN_SAMPLES:
         return sampling.mean(values)
-    return sampling.jackknife(values, lambda kept: kept.mean(axis=0))
+    return sampling.of_means(values)
 
 
 def draw_in_chunks(
@@ -133,4 +133,4 @@ def _seeded(draw: Sampler, seed: int, piece: tuple[int, int]) -> np.ndarray:
     """One chunk's values, from a generator that depends only on the seed and the chunk's number."""
     chunk, count = piece
     with np.errstate(over="ignore", invalid="ignore"):
-        return draw(np.random.Generator(np.random.SFC64([chunk, seed])), count)
+        return draw(_seeds.chunk_generator(seed, chunk), count)

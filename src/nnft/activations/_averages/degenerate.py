@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnft._batching import replaced_where
 from nnft.activations._base import Activation
-from nnft.activations._kinds.analytic import change_of
+from nnft.activations._kinds.analytic import tangent_only
 from nnft.algebra.elementary import derivatives
 from nnft.algebra.gaussian.quadrature import landmark_rule
-from nnft.tracing.rows import replaced_where
 
 EXACT_ORDERS, EXACT_ORDERS_WITH_KINKS = 5, 2
 """Up to these orders, derivatives with respect to the inputs are exact."""
@@ -40,7 +40,11 @@ def mean_near_zero(coefficients: Array, variance: Array) -> Array:
 
 
 def near_zero(coefficients: Array, variance1: Array, variance2: Array, covariance: Array) -> Array:
-    """Where both variances vanish: Wick's theorem on the Taylor series."""
+    """Where both variances vanish: Wick's theorem on φ = Σ aₙzⁿ gives, to second order,
+
+    ⟨φφ⟩ = a₀·(a₀ + a₂(K₁₁ + K₂₂) + 3a₄(K₁₁² + K₂₂²)) + a₁·(a₁ + 3a₃(K₁₁ + K₂₂))·K₁₂
+           + a₂²·(K₁₁K₂₂ + 2K₁₂²).
+    """
     a = coefficients.T.reshape(5, 2, *[1] * covariance.ndim)
     trace = variance1 + variance2
     return (
@@ -76,7 +80,7 @@ def _smooth_line(phi: Activation, larger: Array, smaller: Array, covariance: Arr
     """With z₂ = λz₁ + η and η of variance v, ⟨f g⟩ = ⟨f(z₁)·(g + v g″/2 + v² g⁗/8)(λz₁)⟩."""
     std = jnp.sqrt(larger)
     along = covariance / std
-    rest = change_of(smaller - along * along)
+    rest = tangent_only(smaller - along * along)
     u, weights = _rule(phi, std, lax.stop_gradient(along))
     g = _derivatives(phi, along * u, 5 if phi.landmarks.smooth else 3)
     blurred = g[:2] + rest / 2 * g[2:4] + (rest**2 / 8 * g[4:] if len(g) > 4 else 0)
@@ -92,9 +96,9 @@ def _kinked_line(phi: Activation, larger: Array, smaller: Array, covariance: Arr
     silent = smaller <= 0
     std1, std2 = jnp.sqrt(larger), jnp.sqrt(jnp.where(silent, 1, smaller))
     sign = jnp.where(covariance < 0, -1, 1)
-    distance = change_of(covariance - sign * std1 * std2)
+    distance = tangent_only(covariance - sign * std1 * std2)
     tied = jnp.abs(std1 - std2) <= 64 * jnp.finfo(std1.dtype).eps * std1
-    ratio = jnp.where(tied, change_of(jnp.log(std1 / std2) / 2), 0)
+    ratio = jnp.where(tied, tangent_only(jnp.log(std1 / std2) / 2), 0)
     common = jnp.sqrt(std1) * jnp.sqrt(std2)
     slope1, slope2 = jnp.where(tied, common, std1), sign * jnp.where(tied, common, std2)
     u, weights = _rule(phi, slope1, slope2)

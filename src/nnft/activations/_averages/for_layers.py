@@ -11,7 +11,7 @@ from jaxtyping import Float, PyTree
 
 from nnft.activations._averages import degenerate
 from nnft.activations._base import Activation, ClosedForm
-from nnft.activations._kinds.analytic import Analytic, Pair, change_of
+from nnft.activations._kinds.analytic import Analytic, Pair, tangent_only
 from nnft.activations._kinds.builtin import PiecewiseLinear
 from nnft.algebra.elementary import correlation, safe_sqrt
 
@@ -148,7 +148,7 @@ def _with_derivatives_of(
 
 def _with_derivatives_where(found: Array, chosen: Array, expansion: Array) -> Array:
     """The values `found`, with the derivatives of `expansion` at the chosen entries."""
-    return jnp.where(chosen, lax.stop_gradient(found) + change_of(expansion), found)
+    return jnp.where(chosen, lax.stop_gradient(found) + tangent_only(expansion), found)
 
 
 def _vanishes(phi: Activation, variance: Array) -> Array:
@@ -238,12 +238,14 @@ def _pairs_differentiable(
     if isinstance(phi, Analytic):
         pair = Pair.of(*lax.stop_gradient((std1, std2, covariance, sine)))
         tied = jnp.where(same, (left.variance + right.variance) / 2, covariance)
-        value, slope = phi.formula(pair.following(left.variance, right.variance, tied, determinant))
+        value, slope = phi.formula(
+            pair.with_derivatives_of(left.variance, right.variance, tied, determinant)
+        )
         trusted = 1 if sine is None else _nan_if_lost(phi, covariance, left, right, same, sine)
         return value * trusted, slope * trusted
     found = jnp.stack(_pairs(phi, covariance, left, right, same, determinant))
     if isinstance(phi, PiecewiseLinear):  # by Price's theorem, ∂⟨φφ⟩/∂K₁₂ = ⟨φ′φ′⟩
-        distance = jnp.where(parallel, change_of(covariance - c * std1 * std2), 0)
+        distance = jnp.where(parallel, tangent_only(covariance - c * std1 * std2), 0)
         return found[0] + found[1] * distance, found[1]
     if sine is not None:
         parallel &= sine <= 0

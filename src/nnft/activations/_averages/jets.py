@@ -157,7 +157,10 @@ def _from_stencil(
 
 
 def _in_covariances(value: np.ndarray, first: np.ndarray, second: np.ndarray, c: np.ndarray) -> Jet:
-    """The chain rule, from derivatives by c and the two combinations of logarithms."""
+    """The chain rule, from derivatives by c and the two combinations of logarithms.
+
+    With v those three variables and J = ∂v/∂K, the Hessian is Jᵀ·(∂²f/∂v²)·J + Σᵢ ∂f/∂vᵢ·∂²vᵢ/∂K².
+    """
     inner = correlation_jet(c)
     logs = np.array([[0, 1, 1], [0, 1, -1]]) / 4
     jacobian = np.concatenate([inner.gradient[:, None], np.tile(logs, (len(c), 1, 1))], 1)

@@ -8,10 +8,10 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._batching import map_rows
 from nnft.activations._base import Activation
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.errors import InputError, NumericalError
-from nnft.tracing.rows import map_rows
 
 
 class Moments(NamedTuple):

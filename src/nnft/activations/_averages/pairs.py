@@ -9,11 +9,11 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._batching import map_rows
 from nnft.activations._base import Activation, ClosedForm, pair_root
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.algebra.gaussian.quadrature import gaussian_product
 from nnft.errors import InputError
-from nnft.tracing.rows import map_rows
 
 
 class PairMeans(NamedTuple):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnft._batching import map_rows
 from nnft.activations._averages.standardised import StandardisedActivation
 from nnft.activations._base import Activation
 from nnft.activations._kinds.builtin import Cos, PiecewiseLinear, Sign, Sin
@@ -20,7 +21,6 @@ from nnft.algebra.gaussian.orthants import wedge_products
 from nnft.algebra.gaussian.quadrature import gaussian_product
 from nnft.algebra.gaussian.quartet_series import SLOPE_PATTERNS, Tabulated, quartet_series
 from nnft.algebra.gaussian.roots import pivoted_cholesky
-from nnft.tracing.rows import map_rows
 
 WORST_ACCEPTED_ERROR = 1e-3
 _WORTH_QUADRATURE = 10  # tolerances, by which a series of three or four inputs must miss

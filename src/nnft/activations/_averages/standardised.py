@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from nnft._batching import map_rows
 from nnft.activations._base import Activation
 from nnft.algebra.gaussian.hermite import hermite_rule, hermite_table
 from nnft.algebra.gaussian.quartet_series import Tabulated
-from nnft.tracing.rows import map_rows
 
 # The rows of each input's table. The last holds only ⟨φ²⟩ and ⟨φ′²⟩, at its start.
 _NODES, _WEIGHTS, _VALUE_AND_SLOPE, _SQUARES = 0, 1, slice(2, 4), 4

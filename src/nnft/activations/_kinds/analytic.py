@@ -11,7 +11,7 @@ from nnft.algebra.elementary import correlation
 from nnft.jobs.hardware import cpu_barrier
 
 
-def change_of(value: Array) -> Array:
+def tangent_only(value: Array) -> Array:
     """Zero, with the derivatives of `value`."""
     return value - lax.stop_gradient(value)
 
@@ -44,7 +44,7 @@ class Pair(NamedTuple):
         determinant, gap = square * share1 * share2, (std1 - std2) ** 2 + 2 * std1 * std2 * versine
         return cls(variance1, variance2, covariance, determinant, gap)
 
-    def following(
+    def with_derivatives_of(
         self, variance1: Array, variance2: Array, covariance: Array, determinant: Array | None
     ) -> Self:
         """The same numbers, with the derivatives of these entries, which no square root spoils.
@@ -64,7 +64,7 @@ class Pair(NamedTuple):
             gap = jnp.where(cancels, product / jnp.where(cancels, total, 1), gap)
         entries = variance1, variance2, covariance, scaled, gap
         both = zip(self, entries, strict=True)
-        return type(self)(*(lax.stop_gradient(own) + change_of(new) for own, new in both))
+        return type(self)(*(lax.stop_gradient(own) + tangent_only(new) for own, new in both))
 
     @property
     def inverses(self) -> tuple[Array, Array]:
@@ -72,7 +72,7 @@ class Pair(NamedTuple):
         return 1 / (1 + self.variance1), 1 / (1 + self.variance2)
 
     @property
-    def shrink(self) -> Array:
+    def inverse_scale(self) -> Array:
         """1/√((1 + K₁₁)(1 + K₂₂))."""
         return lax.rsqrt(1 + self.variance1) * lax.rsqrt(1 + self.variance2)
 

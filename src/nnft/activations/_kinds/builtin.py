@@ -132,7 +132,7 @@ class Erf(Analytic):
 
     def formula(self, pair: Pair) -> tuple[Array, Array]:
         c = pair.covariance * lax.rsqrt(0.5 + pair.variance1) * lax.rsqrt(0.5 + pair.variance2)
-        slope = pair.shrink / jnp.sqrt(pair.shifted_determinant(0.5))
+        slope = pair.inverse_scale / jnp.sqrt(pair.shifted_determinant(0.5))
         return 2 / math.pi * arcsin(c), 2 / math.pi * slope
 
 
@@ -150,13 +150,15 @@ class Gelu(Analytic):
         return jax.nn.gelu(z, approximate=False)
 
     def formula(self, pair: Pair) -> tuple[Array, Array]:
-        (inverse1, inverse2), shrink = pair.inverses, pair.shrink
-        r = pair.covariance * shrink
+        (inverse1, inverse2), inverse_scale = pair.inverses, pair.inverse_scale
+        r = pair.covariance * inverse_scale
         determinant = pair.shifted_determinant(1)  # det(1 + K)·S², which is 1 − r²
         orthant = 0.25 + arcsin(r) / (2 * math.pi)
         density = 1 / (2 * math.pi * jnp.sqrt(determinant))
-        rest = r * r * shrink + pair.variance1 * shrink * pair.variance2 * determinant
-        slope = orthant + density * r * (inverse1 + inverse2 + shrink * shrink / determinant)
+        rest = r * r * inverse_scale + pair.variance1 * inverse_scale * pair.variance2 * determinant
+        slope = orthant + density * r * (
+            inverse1 + inverse2 + inverse_scale * inverse_scale / determinant
+        )
         return pair.covariance * orthant + density * rest, slope
 
 

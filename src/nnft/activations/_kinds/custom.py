@@ -8,8 +8,8 @@ from jax import Array
 
 from nnft import _checks
 from nnft.activations._base import Activation
-from nnft.activations._survey.grid import is_bounded, survey
-from nnft.activations._survey.snapshot import Followed, Snapshot
+from nnft.activations._landmarks.grid import find_landmarks, is_bounded
+from nnft.activations._landmarks.snapshot import Followed, Snapshot
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
 
@@ -39,7 +39,9 @@ class Custom(Activation):
             )
         self.function = Followed(Snapshot(function))
         resolution = _checks.integer("resolution", resolution, 1, 16)
-        self._landmarks = survey(self.function.now()).on_grid._replace(resolution=resolution)
+        self._landmarks = find_landmarks(self.function.now()).on_grid._replace(
+            resolution=resolution
+        )
 
     def __call__(self, z: Array) -> Array:
         return jnp.asarray(self.function(z), z.dtype)
@@ -58,5 +60,5 @@ class Custom(Activation):
 
     @property
     def landmarks(self) -> Landmarks:
-        found = survey(self.function.now()).complete
+        found = find_landmarks(self.function.now()).complete
         return found._replace(resolution=found.resolution * self.resolution)

@@ -65,12 +65,19 @@ class Gaussian(Analytic):
 
     def formula(self, pair: Pair) -> tuple[Array, Array]:
         twice = 2 * jnp.asarray(self.gamma, pair.covariance.dtype)
-        value = pair.shrink * lax.rsqrt(pair.shifted_determinant(1, twice))
+        value = pair.inverse_scale * lax.rsqrt(pair.shifted_determinant(1, twice))
         return value, twice**2 * (pair.covariance * value) * value**2
 
 
 class Gabor(Analytic):
-    """exp(−z²)·sin z. The envelope leaves a narrower Gaussian, over which the sines average."""
+    """exp(−z²)·sin z. The envelope leaves a narrower Gaussian, over which the sines average.
+
+    With D = det(1 + 2K),
+
+        ⟨φφ⟩ = exp(−(K₁₁ + K₂₂ + 4·det K)/2D)·sinh(K₁₂/D)/√D,
+
+    and ⟨φ′φ′⟩ is its derivative by K₁₂.
+    """
 
     def __call__(self, z: Array) -> Array:
         return jnp.exp(-z * z) * jnp.sin(z)
@@ -83,20 +90,22 @@ class Gabor(Analytic):
         return True
 
     def formula(self, pair: Pair) -> tuple[Array, Array]:
-        shrink, trace = pair.shrink, pair.variance1 + pair.variance2
+        inverse_scale, trace = pair.inverse_scale, pair.variance1 + pair.variance2
 
         def value(step: Array) -> Array:
-            """At the covariance K₁₂ + step/shrink."""
+            """At the covariance K₁₂ + step/inverse_scale."""
             moved = pair._replace(
-                determinant=pair.determinant - 2 * pair.covariance * shrink * step
+                determinant=pair.determinant - 2 * pair.covariance * inverse_scale * step
             )
             inverse = 1 / moved.shifted_determinant(1, 2)  # of det(1 + 2K), over shrink²
-            exponent = (trace * shrink * shrink / 2 + 2 * moved.determinant) * inverse
-            envelope = shrink * jnp.sqrt(inverse) * jnp.exp(-exponent)
-            return envelope * jnp.sinh((pair.covariance * shrink + step) * (shrink * inverse))
+            exponent = (trace * inverse_scale * inverse_scale / 2 + 2 * moved.determinant) * inverse
+            envelope = inverse_scale * jnp.sqrt(inverse) * jnp.exp(-exponent)
+            return envelope * jnp.sinh(
+                (pair.covariance * inverse_scale + step) * (inverse_scale * inverse)
+            )
 
         zero = jnp.zeros_like(pair.determinant)
-        return jax.jvp(value, (zero,), (zero + shrink,))  # Price's theorem
+        return jax.jvp(value, (zero,), (zero + inverse_scale,))  # Price's theorem
 
 
 class Rbf(Analytic):

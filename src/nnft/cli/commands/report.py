@@ -86,18 +86,20 @@ def report(
         drop=drop or [], header=header, key=key, standardize=standardize, target=target
     )
     inputs, x = positions.load_for(network, data, input_shape, mask, graph, **reading)
-    task = learning.task(inputs, data is None, classify, train_rows, seed, x) if train else None
-    notes = [*inputs.notes, task.note] if task else inputs.notes
 
     from nnft import nn, sampling
+    from nnft.cli.loading.task import Task, make_task
     from nnft.report import make
+
+    task = make_task(inputs, data is None, classify, train_rows, seed, x) if train else None
+    notes = [*inputs.notes, task.note] if task else inputs.notes
 
     # One job, so that one checkpoint holds the training, the diagnosis and the page's scans.
     @sampling.long_job("networks")
     def nnft_report(
         net: nn.Sequential,
         data: nn.Inputs,
-        task: learning.Task | None,
+        task: Task | None,
         optimizer: str | None,
         rows: int,
         seed: int,

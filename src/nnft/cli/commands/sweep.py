@@ -72,7 +72,9 @@ def sweep(
     )
     settings["x"], notes = inputs.x, inputs.notes
     if target or learning_rate or steps:
-        split, note = learning.task(inputs, data is None, classify, train_rows, seed)
+        from nnft.cli.loading.task import make_task
+
+        split, note = make_task(inputs, data is None, classify, train_rows, seed)
         notes = [*notes, note]
         settings |= {
             **split._asdict(),

@@ -103,7 +103,7 @@ class ConformalNode(ConformalScalar):
         x = self.checked(x)
         _checks.integer("len(x)", len(x), 1, MAX_ORDER)
         powers = [node_power(delta) for delta in arguments.per_axis("deltas", deltas, len(x))]
-        return float(arguments.finite(self.moments(x[None], powers)[0]))
+        return float(arguments.finite_result(self.moments(x[None], powers)[0]))
 
     def _g(self, u: np.ndarray, v: np.ndarray) -> np.ndarray:
         # g = (μ_2n/μ_n²) Σ_{a+b+c=n} (n!/(a! b! c!))² u^(−b−c) v^c

@@ -79,7 +79,7 @@ class Embedded(ComplexValued):
         x = self.checked(x)
         _checks.integer("len(x)", len(x), 1, MAX_ORDER)
         with np.errstate(over="ignore", invalid="ignore"):
-            return arguments.finite(self.moments(x[None])[0])
+            return arguments.finite_result(self.moments(x[None])[0])
 
 
 class ConformalScalar(Embedded):
@@ -88,7 +88,7 @@ class ConformalScalar(Embedded):
     def g(self, u: ArrayLike, v: ArrayLike) -> np.ndarray:
         """⟨1234⟩/(⟨12⟩⟨34⟩) as a function of the cross-ratios."""
         with np.errstate(over="ignore", invalid="ignore"):
-            return arguments.finite(self._g(*checked_ratios(u, v)))
+            return arguments.finite_result(self._g(*checked_ratios(u, v)))
 
     @abc.abstractmethod
     def _g(self, u: np.ndarray, v: np.ndarray) -> np.ndarray: ...

@@ -32,8 +32,8 @@ from nnft.fields._interacting.reweight import Reweighted, reweighted
 from nnft.fields._network import Network
 from nnft.fields._products import first_component, multiply
 from nnft.fields._shapes import ComponentTuples, Correlators, Factors, Points, PointTuples, Values
+from nnft.jobs.edits import notice_edits
 from nnft.jobs.scope import Executor
-from nnft.jobs.user_code import notice_edits
 from nnft.sampling import Estimate
 from nnft.sampling._chains.chain import Observables
 from nnft.sampling._chains.chain_run import ChainRun

@@ -13,11 +13,12 @@ import numpy as np
 from nnft import _checks, _seeds, sampling
 from nnft._display import Brief, Shown
 from nnft._files import PathLike
-from nnft.errors import ConvergenceWarning, InputError, NumericalError, PrecisionWarning
+from nnft.errors import ConvergenceWarning, InputError, NumericalError
 from nnft.fields import _arguments as arguments
 from nnft.fields._topological.planar import Planar
 from nnft.jobs.scope import Executor
 from nnft.sampling import Estimate
+from nnft.sampling._precision import needed_growth, warn_gave_up
 
 _SPACING = 0.025  # the relative distance in K from the fit's anchor to its runs on either side
 _TRUSTED = 0.8 * _SPACING  # how far from the anchor the fitted zero is believed
@@ -156,14 +157,10 @@ def locate_transition(
         if reliable and root.error <= atol and spent > steps:  # the first centre was a guess
             break
         if spent >= max_steps:
-            _checks.warn(
-                f"Gave up at max_steps={max_steps:,}, with K = {root}. Raise `max_steps` or "
-                "`atol`.",
-                PrecisionWarning,
-            )
+            warn_gave_up(f"max_steps={max_steps:,}", f"K = {root}", "Raise `max_steps` or `atol`.")
             break
-        if inside:  # the error falls as 1/√steps
-            wanted = spent * (1.1 * (root.error / atol) ** 2 - 1)
+        if inside:
+            wanted = spent * (needed_growth(float(root.error) / atol) - 1)
             least = steps if reliable else 2 * steps
             steps = int(min(np.clip(wanted, least, _MOST_GROWTH * steps), max_steps))
     helicity, root = sampling.stack(scan.helicities), replace(root, reliable=reliable, seed=seed)

@@ -13,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from nnft.algebra.waves import cos_turns
 from nnft.fields._topological.planar import Links, Planar, Sites, curl, differences
+from nnft.jobs.hardware import cpu_barrier
 from nnft.sampling._random import next_key, normal, uniform_pairs
 
 _NEGLIGIBLE_ACTION = 23.0  # exp(−23) = 1e-10
@@ -105,7 +106,7 @@ class Villain(Planar[VillainState]):
 
         def jump(carry: tuple[Array, Array], uniform: Array) -> tuple[tuple[Array, Array], None]:
             links, potential = carry
-            charges = jax.lax.optimization_barrier(curl(links))
+            charges = cpu_barrier(curl(links))
             # Choose a vortex of unit charge. If there is none, `charge` is 0 and nothing moves.
             row, column = _choose(jnp.where(jnp.abs(charges) == 1, 1.0, 0.0), uniform[:2])
             charge = jnp.where(jnp.abs(charges[row, column]) == 1, charges[row, column], 0)

@@ -19,8 +19,9 @@ import jax
 
 from nnft.errors import WorkerError
 from nnft.jobs.devices import devices, full_precision, on_device, one_blas_thread, spare_page_faults
+from nnft.jobs.edits import edits_noticed, notice_edits
 from nnft.jobs.scope import Scope, entered
-from nnft.jobs.user_code import definitions, edits_noticed, notice_edits
+from nnft.jobs.user_code import definitions
 
 _MOST_JOBS = 4
 

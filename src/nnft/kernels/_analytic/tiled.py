@@ -15,6 +15,7 @@ from nnft import _checks, _memory, activations, nn, sampling
 from nnft._files import PathLike
 from nnft._memory import DEFAULT_MEMORY, Memory
 from nnft.activations._averages.moments import inseparable, unresolved
+from nnft.activations._lookup import activations_in
 from nnft.errors import NumericalError
 from nnft.jobs import devices
 from nnft.jobs.devices import device_memory, full_precision, on_cpu
@@ -336,7 +337,8 @@ def _explain(job: _Job, inputs: Inputs) -> NumericalError:
     for index, nngp in _by_layer(job.net, inputs, int(job.columns.rows[-1]) + 1).items():
         if not np.isfinite(nngp).all():
             layer, place = job.net.layers[index], job.net.describe(index)
-            culprit, phi = f"{place}: the kernel", getattr(layer, "activation", None)
+            culprit = f"{place}: the kernel"
+            phi = None if layer.parts else next(iter(activations_in(layer)), None)
             if phi is not None and phi.angle_sensitive and np.isfinite(np.diagonal(nngp)).all():
                 return inseparable(phi, before, place)
             in_range = before < np.finfo(dtype).max ** 0.25

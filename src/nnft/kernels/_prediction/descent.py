@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from nnft import _checks
 from nnft._pytrees import Numbers
 from nnft.errors import InputError, NumericalError
-from nnft.jobs.user_code import notice_edits
+from nnft.jobs.edits import notice_edits
 from nnft.kernels._empirical.recompiling import Current
 from nnft.kernels._prediction.arguments import checked_steps
 

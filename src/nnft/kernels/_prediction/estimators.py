@@ -96,6 +96,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _KernelEstimator):
     `net` defaults to three hidden ReLU layers. `kind="nngp"` gives the Bayesian posterior.
     `ridge` defaults to 1e-4 of the mean training diagonal, in which outlying rows do not count. The
     other arguments are those of `Predictor` and its `gradient_descent`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from nnft import kernels, nn
+        >>> x = np.linspace(-2, 2, 20)[:, None]
+        >>> net = nn.mlp([512, 512], "erf", sigma_w=1.5, sigma_b=0.5)
+        >>> kernels.KernelRegressor(net).fit(x, np.sin(x[:, 0])).predict([[0.5]]).round(2)
+        array([0.48])
     """
 
     def fit(self, X: ArrayLike | nn.Inputs, y: ArrayLike) -> Self:

@@ -25,6 +25,7 @@ from nnft import _checks, _memory, nn
 from nnft._memory import DEFAULT_MEMORY, Memory
 from nnft.activations._kinds.builtin import Linear, PiecewiseLinear
 from nnft.activations._kinds.families import Polynomial, RectifiedMonomial
+from nnft.activations._lookup import activations_in
 from nnft.errors import InputError
 from nnft.kernels._analytic.assembly import kinds_of
 from nnft.kernels._analytic.tiled import diagonal, kernel
@@ -172,9 +173,8 @@ class Predictor:
         """Whether eigenvalues at the level of rounding may be zero in exact arithmetic too."""
         if not isinstance(self.net, nn.Layer):
             return self._precision < 1e-10 or not noise.any()
-        layers = list(as_network(self.net).walk())
-        used = [layer.activation for layer in layers if hasattr(layer, "activation")]
-        if any(getattr(layer, "sigma_b", 0) for layer in layers):
+        used = activations_in(self.net)
+        if any(getattr(layer, "sigma_b", 0) for layer in as_network(self.net).walk()):
             return all(isinstance(phi, Linear | Polynomial) for phi in used)
         # Without biases, homogeneous activations see only the direction of an input.
         simple = Linear | Polynomial | PiecewiseLinear | RectifiedMonomial

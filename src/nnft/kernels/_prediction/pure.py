@@ -142,6 +142,14 @@ def gradient_descent(
     """`Predictor(net, x, y, …).gradient_descent(x_test, …)` as a pure function, like `posterior`.
 
     `steps` is one number, or None for training to convergence. The rate is taken to be small.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from nnft import kernels, nn
+        >>> net, x, y = nn.mlp([512], "erf"), jnp.array([[-1.0], [1.0]]), jnp.array([-1.0, 1.0])
+        >>> trained = kernels.gradient_descent(net, x, y, x, steps=1000)
+        >>> print(trained.mean.round(3))
+        [-1.  1.]
     """
     problem, time = _regression(as_network(net), _inputs("x", x), y, noise, ridge), None
     if _checks.is_traced(steps) or not (steps is None or np.array_equal(steps, math.inf)):

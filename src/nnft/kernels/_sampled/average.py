@@ -19,7 +19,6 @@ from nnft.kernels._analytic.assembly import as_kernel, kinds_of
 from nnft.kernels._empirical.gradients import gram
 from nnft.kernels._empirical.kernel import Model
 from nnft.nn._inputs import checked_inputs, matched
-from nnft.nn._layers.dense import is_dense
 from nnft.nn._sequential import as_network
 from nnft.sampling._draws import collect
 from nnft.sampling._ensemble import Cost
@@ -40,7 +39,7 @@ def _draw_kernels(net: nn.Sequential, key: PRNGKeyArray, x: Array, kinds: tuple[
     its covariance given the hidden layers or, without a Dense read-out, a mean over the outputs.
     """
     inputs = net.attached(x)
-    if is_dense(last := net.layers[-1]) and len(net.layers) > 1:
+    if (last := net.readout) is not None and len(net.layers) > 1:
         body, readout = nn.Sequential(*net.layers[:-1]), last
     else:
         body, readout = net, nn.Dense(1)
@@ -106,6 +105,13 @@ def estimate(
         memory: The budget for working memory.
         executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
         checkpoint: A file that keeps the draws. More `samples` extend it.
+
+    Examples:
+        >>> from nnft import kernels, nn
+        >>> net = nn.Sequential(nn.Dense(64), "relu", nn.Dense(1))
+        >>> found = kernels.estimate(net, [[1.0]], kind="nngp").nngp  # of ⟨relu²⟩ = ½
+        >>> bool(abs(found.value - 0.5) < 4 * found.error)
+        True
     """
     net, kinds = as_network(net), kinds_of(kind)
     samples = _checks.integer("samples", samples, MIN_SAMPLES)

@@ -117,7 +117,7 @@ def sample(
     sampler, prepared = fast or (ByAutodiff(net, count), x)
     size, axes = len(x), (count,) if blocks else ()
     # Without a Dense read-out, f(x)·f(x′) stands in for the last kernel.
-    kernels = dense if is_dense(net.layers[-1]) else dense + 1
+    kernels = dense + 1 if net.readout is None else dense
     layers = (kernels,) if every_layer else ()
     shapes = [(*layers, size, size), (size, size, *axes, *axes), (size, *axes), (-1, size)]
     ends = np.cumsum([math.prod(shape) for shape in shapes[:-1]])

@@ -49,7 +49,7 @@ def differentiate(
     nngp = [
         layer.covariance(h) for layer, h in zip(net.layers, values, strict=False) if is_dense(layer)
     ]
-    if not is_dense(net.layers[-1]):
+    if net.readout is None:
         nngp.append(jnp.outer(outputs[:, 0], outputs[:, 0]))
     norms = [(by_values[i].reshape(len(x), -1) ** 2).sum(1) for i in sorted(by_values)]
     return NetworkDraw(jnp.array(nngp), ntk, outputs, jnp.array(norms).reshape(-1, len(x)))

@@ -8,12 +8,13 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from nnft import _checks, _memory, sampling
+from nnft._display import brief_repr
 from nnft._files import PathLike
 from nnft._memory import DEFAULT_MEMORY, Memory
 from nnft.jobs.scope import Executor
 from nnft.learners import _arguments as arguments
 from nnft.learners._learner import Learner, accept
-from nnft.learners._results import average, brief_repr
+from nnft.learners._results import average
 from nnft.sampling import Estimate
 
 _MATRIX_REMEDY = "Use `degrees_of_freedom`, `leading_response` or `restrict`, which need no matrix"

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _checks, _memory, _seeds, sampling
+from nnft._display import brief_repr
 from nnft._files import PathLike
 from nnft.errors import NumericalError
 from nnft.jobs.devices import full_precision
@@ -14,7 +15,6 @@ from nnft.learners import _arguments as arguments
 from nnft.learners._capacity.hats import jacobian
 from nnft.learners._compiled import jacobian_rows
 from nnft.learners._learner import Learner, accept
-from nnft.learners._results import brief_repr
 
 
 @sampling.long_job(pure=arguments.PURE_CALL)

@@ -76,7 +76,17 @@ def capacity(
     executor: Executor = None,
     checkpoint: PathLike | None = None,
 ) -> Estimate:
-    """Σ Cov(f_i, y_i)/σ² for labels ~ N(mean, σ²), by refitting: for a known noiseless `mean`."""
+    """Σ Cov(f_i, y_i)/σ² for labels ~ N(mean, σ²), by refitting: for a known noiseless `mean`.
+
+    Examples:
+        A learner that halves each of eight labels has four degrees of freedom:
+
+        >>> import numpy as np
+        >>> from nnft import learners
+        >>> found = learners.capacity(learners.Learner(lambda y: y / 2), np.zeros(8), sigma=1.0)
+        >>> bool(abs(found.value - 4) <= 4 * found.error + 1e-9)
+        True
+    """
     mean = accept(learner, "mean", mean)
     samples, sigma = arguments.count(samples, len(mean)), arguments.positive("sigma", sigma)
     found = degrees_of_freedom(

@@ -8,12 +8,13 @@ from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 
 from nnft import _checks, _seeds, sampling
+from nnft._display import brief_repr
 from nnft._files import PathLike
 from nnft.jobs.scope import Executor
 from nnft.kernels._empirical.kernel import Apply
 from nnft.learners import _arguments as arguments
 from nnft.learners._experiments.trainings import each_training
-from nnft.learners._results import average, brief_repr
+from nnft.learners._results import average
 from nnft.learners._series.rays import series
 from nnft.learners._sources.training import from_training
 from nnft.learners._types import ModelInputs

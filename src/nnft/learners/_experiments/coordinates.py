@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import _seeds, sampling
+from nnft._display import brief_repr
 from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.jobs.scope import Executor
 from nnft.learners import _arguments as arguments
 from nnft.learners._capacity.hats import jacobian
 from nnft.learners._learner import Learner, accept
-from nnft.learners._results import average, brief_repr, of_positive
+from nnft.learners._results import average, of_positive
 from nnft.sampling import Estimate
 
 

@@ -74,10 +74,12 @@ class Memory:
         return path
 
 
-def linearised_step(apply: Apply, params: PyTree, X: ModelInputs, rate: float) -> np.ndarray:
-    """F = 1 − rate·Θ/N: one step of gradient descent on the residuals, for a single output."""
+def linearised_step(
+    apply: Apply, params: PyTree, X: ModelInputs, learning_rate: float
+) -> np.ndarray:
+    """F = 1 − η·Θ/N: one step of gradient descent on the residuals, for a single output."""
     problem = Problem(apply, params, X, None, half_squared_error, centre=False)
     if problem.shape[1] != 1:
         raise InputError(f"`apply` must have a single output, but has {problem.shape[1]}.")
     ntk = np.asarray(kernels.empirical(apply, params, problem.x).ntk)
-    return np.eye(len(ntk)) - arguments.positive("rate", rate) * ntk / len(ntk)
+    return np.eye(len(ntk)) - arguments.positive("learning_rate", learning_rate) * ntk / len(ntk)

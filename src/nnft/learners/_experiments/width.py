@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn, sampling
+from nnft._display import brief_repr
 from nnft._files import PathLike
 from nnft.errors import InputError, NumericalError
 from nnft.jobs.scope import Executor
@@ -21,7 +22,7 @@ from nnft.learners import _arguments as arguments
 from nnft.learners._compiled import explaining
 from nnft.learners._experiments.trainings import each_training
 from nnft.learners._learner import accept
-from nnft.learners._results import average, brief_repr, of_positive
+from nnft.learners._results import average, of_positive
 from nnft.learners._series.rays import series
 from nnft.learners._sources.problem import initialised
 from nnft.learners._sources.training import TrainingRun, from_training

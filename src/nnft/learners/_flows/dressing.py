@@ -37,7 +37,7 @@ def _cumulant_series(basis: Monomials, cumulants: Cumulants) -> np.ndarray:
     """The coefficients of Σ κ_n·tⁿ/n!."""
     found, labels = np.zeros(basis.size), basis.variables
     for n, given in enumerate(cumulants[: basis.order], 1):
-        kappa, here = arguments.finite("cumulants", given), basis.of_degree(n)
+        kappa, here = arguments.finite_copy("cumulants", given), basis.of_degree(n)
         entries = packed_entries(labels, n)
         if kappa.shape == (labels,) * n:
             found[here] = kappa[tuple(entries.T)]
@@ -110,7 +110,7 @@ class Dressed:
 
     def shrunk(self, penalties: ArrayLike) -> "Dressed":
         """D_n/(1 + λ_n), which minimises squared error plus Σ λ_n × the energy of grade n."""
-        if np.any((penalties := arguments.finite("penalties", penalties)) < 0):
+        if np.any((penalties := arguments.finite_copy("penalties", penalties)) < 0):
             raise InputError("`penalties` must not be negative.")
         return replace(self, kernels=self.kernels.scaled(1 / (1 + penalties)))
 
@@ -148,7 +148,7 @@ def dress(series: Volterra, cumulants: Cumulants) -> Dressed:
         3.0
     """
     given = [
-        arguments.finite("cumulants", k, arguments.LARGEST)
+        arguments.finite_copy("cumulants", k, arguments.LARGEST)
         for k in arguments.listed("cumulants", cumulants)
     ]
     return Dressed(_averaged(series, _about(given, checked_series(series).base)), given)
@@ -205,7 +205,7 @@ def dressed(
     """
     mean, sigma = accept(learner, "mean", mean), arguments.positive("sigma", sigma)
     if breaks is not None:
-        breaks = np.subtract.outer(arguments.finite("breaks", breaks), mean) / sigma
+        breaks = np.subtract.outer(arguments.finite_copy("breaks", breaks), mean) / sigma
     z, weights = gaussian_rule(len(mean), nodes, breaks)
     basis = basis_for(len(mean), order, 1)
     _memory.within_ram("The table of polynomials", 24 * basis.size * len(z), "Use fewer `nodes`")

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnft import sampling
+from nnft._display import brief_repr
 from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.jobs.scope import Executor
 from nnft.learners import _arguments as arguments
 from nnft.learners._learner import Learner, accept
-from nnft.learners._results import average, brief_repr, of_positive
+from nnft.learners._results import average, of_positive
 from nnft.sampling import Estimate
 
 _ANGLES = 12  # round the circle of `harmonics`, which resolves half as many
@@ -128,7 +129,9 @@ def anomalous_dimensions(
     )
     energies = arguments.listed("energies", energies)
     sampled = all(isinstance(row, Estimate) and row.shape == energies[0].shape for row in energies)
-    table = sampling.stack(list(energies)) if sampled else arguments.finite("energies", energies)
+    table = (
+        sampling.stack(list(energies)) if sampled else arguments.finite_copy("energies", energies)
+    )
     if table.shape[:-1] != sigmas.shape or len(sigmas) < 2 or np.any(np.diff(sigmas) <= 0):
         raise InputError("Give two or more rising `sigmas`, and a row of `energies` for each.")
     if np.any(np.asarray(getattr(table, "value", table)) <= 0):

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from nnft import _checks, _seeds, sampling
+from nnft._display import brief_repr
 from nnft._files import PathLike
 from nnft._pytrees import Numbers
 from nnft.errors import InputError
@@ -19,7 +20,7 @@ from nnft.jobs.scope import Executor
 from nnft.learners import _arguments as arguments
 from nnft.learners._flows.dressing import gaussian_rule
 from nnft.learners._learner import Learner, accept, checked
-from nnft.learners._results import average, brief_repr
+from nnft.learners._results import average
 from nnft.learners._sources.combined import evaluator
 from nnft.learners._types import FlatLabelMap
 from nnft.sampling import Estimate
@@ -135,7 +136,7 @@ def capacity_flow(
     """
     mean, sigma = accept(learner, "mean", mean), arguments.positive("sigma", sigma)
     fractions = _checks.array(
-        "fractions", arguments.finite("fractions", fractions), 0, 0.999
+        "fractions", arguments.finite_copy("fractions", fractions), 0, 0.999
     ).ravel()
     x, z = arguments.normals(samples, (2, len(mean)), seed).swapaxes(0, 1)
 

@@ -7,8 +7,8 @@ import numpy as np
 import scipy
 
 from nnft import _checks
+from nnft._display import brief_repr
 from nnft.learners import _arguments as arguments
-from nnft.learners._results import brief_repr
 from nnft.learners._series.volterra import Volterra, checked_series
 
 

@@ -7,10 +7,10 @@ from numpy.polynomial import polynomial
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._display import brief_repr
 from nnft.errors import InputError, NumericalError
 from nnft.learners import _arguments as arguments
 from nnft.learners._learner import Learner, accept, stages_of
-from nnft.learners._results import brief_repr
 
 _MOST_TERMS = 100
 _ROUNDING = 1e-13  # the relative size of a coefficient that counts as zero
@@ -52,7 +52,7 @@ class Radius(NamedTuple):
 
 def _columns(coefficients: ArrayLike) -> np.ndarray:
     """The checked coefficients, shape (order + 1, outputs)."""
-    found = np.atleast_1d(arguments.finite("coefficients", coefficients, 1e150))
+    found = np.atleast_1d(arguments.finite_copy("coefficients", coefficients, 1e150))
     if len(found) > _MOST_TERMS:
         raise InputError(
             f"`coefficients` has {len(found):,} orders along its first axis, and the limit is "

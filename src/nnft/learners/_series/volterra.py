@@ -58,7 +58,8 @@ class Volterra:
     def from_tensors(cls, tensors: Sequence[ArrayLike], base: ArrayLike = 0.0) -> "Volterra":
         """From K_0, K_1, …, each of shape (outputs, labels, …), or numbers for a single label."""
         found = [
-            arguments.finite("tensors", tensor) for tensor in arguments.listed("tensors", tensors)
+            arguments.finite_copy("tensors", tensor)
+            for tensor in arguments.listed("tensors", tensors)
         ]
         found = [k.reshape((1,) * (n + 1)) if k.ndim == 0 else k for n, k in enumerate(found)]
         shape = found[1].shape if len(found) > 1 else ()
@@ -132,7 +133,7 @@ class Volterra:
 
     def scaled(self, factors: ArrayLike) -> "Volterra":
         """With K_n multiplied by factors[n]."""
-        factors = arguments.finite("factors", factors)
+        factors = arguments.finite_copy("factors", factors)
         if factors.shape != (self.order + 1,):
             raise InputError(f"Give one number for each order from 0 to {self.order}.")
         return replace(self, coefficients=self.coefficients * factors[self.basis.degrees, None])

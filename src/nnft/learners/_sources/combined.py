@@ -92,7 +92,7 @@ def family(
     """
     members = [checked(member, "members") for member in arguments.listed("members", members)]
     _checks.instance("name", name, str, "text")
-    values = arguments.finite("values", values)
+    values = arguments.finite_copy("values", values)
     if values.shape != (len(members),):
         raise InputError(f"`values` must have one number for each of the {len(members)} members.")
     black_box = any(member.black_box for member in members)
@@ -109,7 +109,7 @@ def restrict(learner: Learner, y: ArrayLike, to: ArrayLike, *, square: bool = Fa
     subspace too, which is what traces and spectra need.
     """
     y = accept(learner, "y", y)
-    basis = arguments.finite("to", to, arguments.LARGEST)
+    basis = arguments.finite_copy("to", to, arguments.LARGEST)
     if basis.ndim == 2:
         if len(basis) != len(y):
             raise InputError(f"`to` needs a row for each of the {len(y):,} labels.")

@@ -22,7 +22,7 @@ from nnft.errors import InputError
 from nnft.jobs.devices import full_precision
 from nnft.learners import _arguments as arguments
 from nnft.learners._learner import Learner
-from nnft.learners._sources.problem import in_float64
+from nnft.learners._sources.problem import frozen_float64_copy
 
 _MOST_ITERATIONS = 500
 _SINGULAR = 1e-11  # the lowest eigenvalue of the Hessian, over its largest
@@ -151,7 +151,7 @@ def from_optimum(
     """
     loss, readout = _checks.function("loss", loss), _checks.function("readout", readout)
     params = jax.tree.map(lambda p: np.asarray(p) if type(p) is float else p, params)
-    params = in_float64("params", params)
+    params = frozen_float64_copy("params", params)
     count = sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(params, eqx.is_inexact_array)))
     if not count:
         raise InputError("`params` must hold floating-point arrays or numbers.")

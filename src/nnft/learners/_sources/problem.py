@@ -16,7 +16,7 @@ from nnft import _checks, _seeds, nn
 from nnft._pytrees import Numbers
 from nnft.errors import InputError
 from nnft.jobs.devices import full_precision
-from nnft.jobs.user_code import notice_edits
+from nnft.jobs.edits import notice_edits
 from nnft.kernels._empirical.kernel import Apply, Model
 from nnft.learners import _arguments as arguments
 from nnft.learners._compiled import explaining
@@ -52,7 +52,7 @@ def _init(net: nn.Sequential, seed: Int[Array, ""], shape: tuple[int, ...]) -> P
     return net.init(jax.random.key(seed), shape)
 
 
-def in_float64(name: str, tree: PyTree) -> PyTree:
+def frozen_float64_copy(name: str, tree: PyTree) -> PyTree:
     """A frozen copy, whose floating-point arrays are finite and in float64."""
 
     def convert(leaf: Numbers) -> np.ndarray:
@@ -84,7 +84,7 @@ class Problem(eqx.Module):
         centre: bool,
     ) -> None:
         notice_edits(apply, params, loss)
-        self.model = Model(apply, in_float64("params", params))
+        self.model = Model(apply, frozen_float64_copy("params", params))
         self.loss, self.centre = _checks.function("loss", loss), _checks.flag("centre", centre)
         at = _checks.same_columns("at", at, x)
         self.x, self.at = _inputs("X", x), None if at is None else _inputs("at", at)
@@ -163,7 +163,7 @@ def _inputs(name: str, x: ModelInputs) -> PyTree[np.ndarray]:
     def convert(part: ArrayLike) -> np.ndarray:
         table = hasattr(part, "columns")  # a data frame, whose columns may differ in type
         part = _checks.inputs(name, part) if table else part
-        array = arguments.finite(name, part, arguments.LARGEST)
+        array = arguments.finite_copy(name, part, arguments.LARGEST)
         if not array.ndim:
             raise InputError(f"`{name}` must be an array with a row for each input.")
         given = np.asarray(part)

@@ -23,7 +23,11 @@ _TREES = 20
 
 
 def network_learner(
-    net: nn.Sequential, X: ArrayLike, steps: int = 1000, rate: float | None = None, seed: int = 0
+    net: nn.Sequential,
+    X: ArrayLike,
+    steps: int = 1000,
+    learning_rate: float | None = None,
+    seed: int = 0,
 ) -> Learner:
     """Gradient descent on a network less its initial output, for labels of order one.
 
@@ -31,16 +35,16 @@ def network_learner(
         net: A network from `nnft.nn`.
         X: The training inputs, one in each row.
         steps: How many steps to train for.
-        rate: The learning rate. By default a quarter of the largest stable one at the start.
+        learning_rate: By default a quarter of the largest stable one at the start.
         seed: Of the initial weights.
     """
     x = arguments.features("X", X)
     net = as_network(net)
     params = initialised(net, x, _checks.seed(seed))
-    if rate is None:
+    if learning_rate is None:
         problem = Problem(net.apply, params, x, None, half_squared_error, True)
-        rate = 0.5 / max(problem.sharpness(), 1e-12)  # descent is stable below 2/sharpness
-    optimizer = optax.sgd(arguments.positive("rate", rate))
+        learning_rate = 0.5 / max(problem.sharpness(), 1e-12)  # descent is stable below 2/sharpness
+    optimizer = optax.sgd(arguments.positive("learning_rate", learning_rate))
     return from_training(net.apply, params, x, optimizer, steps, centre=True)
 
 
@@ -84,7 +88,10 @@ def forest_path(X: ArrayLike, seed: int = 0) -> Learner:
     """Random forests of 20 trees, with ever smaller leaves."""
     from sklearn.ensemble import RandomForestRegressor
 
-    x, seed = arguments.finite("X", arguments.features("X", X), 1e38), _checks.seed(seed) % 2**32
+    x, seed = (
+        arguments.finite_copy("X", arguments.features("X", X), 1e38),
+        _checks.seed(seed) % 2**32,
+    )
     x = x.reshape(len(x), -1).astype(np.float32)  # as the trees want it
     sizes = np.unique(np.geomspace(1, max(len(x) / 6, 2), 6).round().astype(int))[::-1]
     forest = RandomForestRegressor(_TREES, max_features=0.5, random_state=seed)

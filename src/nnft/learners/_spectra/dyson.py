@@ -9,14 +9,13 @@ import scipy
 from numpy.typing import ArrayLike
 
 from nnft import _checks, _memory, sampling
-from nnft._display import brief
+from nnft._display import brief, brief_repr
 from nnft._files import PathLike
 from nnft.errors import InputError, NumericalError
 from nnft.jobs.scope import Executor
 from nnft.learners import _arguments as arguments
 from nnft.learners._capacity.hats import jacobian
 from nnft.learners._learner import Learner, accept
-from nnft.learners._results import brief_repr
 from nnft.sampling import Estimate
 
 _WORST_CONDITION = 1e12
@@ -46,7 +45,9 @@ def spectral_density(matrix: ArrayLike, x: ArrayLike, width: float = 0.01) -> np
             f"An eigenvalue lies {furthest:.3g} off the real axis, so there is no density at this "
             "`width`. Widen it, or look at the eigenvalues themselves."
         )
-    distances = np.subtract.outer(arguments.finite("x", x, arguments.LARGEST) + 1j * width, values)
+    distances = np.subtract.outer(
+        arguments.finite_copy("x", x, arguments.LARGEST) + 1j * width, values
+    )
     return -(1 / distances).imag.sum(-1) / np.pi
 
 

@@ -9,9 +9,9 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from nnft import _checks, kernels, nn
+from nnft._display import brief_repr
 from nnft.errors import InputError
 from nnft.learners import _arguments as arguments
-from nnft.learners._results import brief_repr
 from nnft.learners._types import ModelInputs
 from nnft.nn._sequential import as_network
 
@@ -49,7 +49,7 @@ class Levels:
     ) -> None:
         given = {"kappa": kappa, "bridge": bridge, "ridge": ridge, "skip": skip}
         arrays = [
-            np.atleast_1d(arguments.finite(*item, arguments.LARGEST)) for item in given.items()
+            np.atleast_1d(arguments.finite_copy(*item, arguments.LARGEST)) for item in given.items()
         ]
         try:
             self.kappa, self.bridge, self.ridge, self.skip = np.broadcast_arrays(*arrays)
@@ -139,7 +139,7 @@ class Levels:
         return shallow - deep
 
     def _per_mode(self, name: str, value: ArrayLike) -> np.ndarray:
-        array, modes = arguments.finite(name, value, arguments.LARGEST), self.kappa.shape[1:]
+        array, modes = arguments.finite_copy(name, value, arguments.LARGEST), self.kappa.shape[1:]
         try:
             np.broadcast_shapes(array.shape, modes)
         except ValueError:
@@ -168,13 +168,13 @@ def nested_hats(
     """
     own_kernels = [arguments.square("kernels", own) for own in arguments.listed("kernels", kernels)]
     links = [
-        arguments.finite("bridges", b, arguments.LARGEST)
+        arguments.finite_copy("bridges", b, arguments.LARGEST)
         for b in arguments.listed("bridges", bridges)
     ]
     if len(own_kernels) != len(links) or any(link.ndim != 2 for link in links):
         raise InputError("`bridges` must hold one matrix for each of the `kernels`.")
     for name, value in {"coupling": coupling, "ridge": ridge, "skip": skip}.items():
-        if arguments.finite(name, value).shape not in ((), (len(own_kernels),)):
+        if arguments.finite_copy(name, value).shape not in ((), (len(own_kernels),)):
             raise InputError(f"`{name}` must be one number, or one for each level.")
     settings, last = Levels(np.zeros(len(own_kernels)), coupling, ridge, skip), links[-1].shape[1]
     hat = np.eye(last) if innermost is None else arguments.square("innermost", innermost, last)
@@ -253,6 +253,5 @@ def fit_levels(net: nn.Sequential, x: ModelInputs, ridge: float = 1e6) -> Fitted
 
 def _passed_on(net: nn.Sequential, after: dict[int, np.ndarray], index: int) -> float:
     """The share of a residual block's variance that came through its skip connection."""
-    if not isinstance(net.layers[index], nn.Residual):
-        return 0.0
-    return min(np.trace(after[index - 1]) / np.trace(after[index]), 1 - 1e-12)
+    skipped = net.layers[index].skip_factor ** 2 * np.trace(after[index - 1])
+    return min(skipped / np.trace(after[index]), 1 - 1e-12)

@@ -11,7 +11,7 @@ from nnft.models._propagation.blocks import Stack
 from nnft.models._propagation.profile import DepthProfile
 from nnft.models._text import power_of_ten
 
-Phase = Literal["ordered", "critical", "chaotic", "undetermined"]
+GradientPhase = Literal["ordered", "critical", "chaotic", "undetermined"]
 
 CRITICAL_DECADES = 2.0
 """A plain network is critical while G is within this many powers of ten of 1."""
@@ -50,7 +50,7 @@ _MOST_BLAMED = 3
 
 
 class Verdict(NamedTuple):
-    phase: Phase
+    phase: GradientPhase
     summary: str
     findings: list[Finding]
 
@@ -87,7 +87,7 @@ def _blamed(finding: Finding, profile: DepthProfile, stack: Stack) -> Finding:
     return finding._replace(parameters=tuple(dict.fromkeys(names)))
 
 
-def _phase(profile: DepthProfile, stack: Stack) -> tuple[Phase, str, Finding | None]:
+def _phase(profile: DepthProfile, stack: Stack) -> tuple[GradientPhase, str, Finding | None]:
     """The phase, a sentence about it, and a finding if it holds training back."""
     logs, depth, residual = profile.log10_gradient.value, len(stack.blocks), stack.residual
     if not (logs < np.inf).all():
@@ -128,10 +128,10 @@ def _worst_boundary(profile: DepthProfile, first: int) -> int:
 
 def _off_critical(
     profile: DepthProfile, stack: Stack, boundary: int
-) -> tuple[Phase, str, Finding | None]:
+) -> tuple[GradientPhase, str, Finding | None]:
     """As `_phase`, where G from this boundary to the end lies outside the critical band."""
     decades = profile.log10_gradient.value[boundary]
-    phase: Phase = "ordered" if decades < 0 else "chaotic"
+    phase: GradientPhase = "ordered" if decades < 0 else "chaotic"
     factor = power_of_ten(abs(decades))
     adam: Outlook
     sgd: Outlook

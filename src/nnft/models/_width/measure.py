@@ -16,7 +16,7 @@ from nnft.adapters.objective import Targets
 from nnft.adapters.types import Call, Data, Model, Tensor
 from nnft.errors import InputError
 from nnft.jobs.progress import progress_bar
-from nnft.models._audit import mean_square
+from nnft.models._audit.audited_model import mean_square
 from nnft.models._propagation.attention import FUSED, find_attentions, fused_scores
 from nnft.models._propagation.blocks import Parts, find_stack
 from nnft.models._propagation.token_view import TokenView

@@ -61,6 +61,15 @@ def from_model(
         mode: "train" keeps dropout and batch norm, and "eval" does not.
         parameterization: That of the new layers. With "standard", their NTK is the model's.
         call: `call(model, x)` runs the model, if `model(x)` does not.
+
+    Examples:
+        >>> import equinox as eqx
+        >>> import jax
+        >>> import numpy as np
+        >>> from nnft import nn
+        >>> model = eqx.nn.MLP(8, 1, width_size=64, depth=2, key=jax.random.key(0))
+        >>> nn.from_model(model, np.ones((4, 8))).shapes((8,))
+        [(8,), (64,), (64,), (64,), (64,), (1,)]
     """
     settings = Settings(_checks.choice("mode", mode, ("train", "eval")) == "train", 0, call)
     adapter = _running(model, example, settings)

@@ -116,6 +116,7 @@ class Attention(ContextLayer):
     """
 
     spec_type: ClassVar[str] = "attention"
+    ntk_parameterization_only: ClassVar[bool] = True
     spatial: ClassVar[bool] = True
 
     width: int = eqx.field(static=True)

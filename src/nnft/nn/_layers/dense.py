@@ -92,4 +92,4 @@ class Dense(Affine):
 
 def is_dense(layer: Layer) -> TypeGuard[Dense]:
     """Whether the layer computes what `Dense` does, so that its `covariance` holds."""
-    return isinstance(layer, Dense) and not layer.altered
+    return isinstance(layer, Dense) and not layer.overrides_pass

@@ -105,6 +105,10 @@ class Scale(Layer):
     def deterministic(self) -> bool:
         return True
 
+    @property
+    def skip_factor(self) -> float:
+        return float(self.factor)
+
     def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
         return self, signal._replace(gaussian=signal.gaussian and self.shift is None)
 

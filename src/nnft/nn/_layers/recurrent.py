@@ -28,6 +28,7 @@ from nnft.nn._settings import Scalar, size
 class _Cell(ContextLayer):
     """Each gate sums σw·W state/√width, σu·U x/√channels and σb·b. Padded steps are skipped."""
 
+    ntk_parameterization_only: ClassVar[bool] = True
     spatial: ClassVar[bool] = True
     gates: ClassVar[int] = 1
 

@@ -17,7 +17,8 @@ from jaxtyping import PyTree
 
 from nnft import _checks, activations
 from nnft.activations._averages.for_layers import Marked
-from nnft.activations._kinds.analytic import change_of
+from nnft.activations._kinds.analytic import tangent_only
+from nnft.activations._lookup import activations_in, is_activation
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import Kernel
 from nnft.nn._limit.plan import InfiniteSequential
@@ -31,7 +32,7 @@ Lacking = Callable[[int, InfiniteSequential, Sets], Array | None]
 
 def with_missing_derivatives(kernel: Kernel, limit: InfiniteSequential, sets: Sets) -> Kernel:
     """The same kernels, from `limit` on these inputs."""
-    used = _activations(limit)
+    used = activations_in(limit)
     if all(isinstance(phi, activations.Analytic) for phi in used):
         return kernel
     fixed = jax.tree.map(
@@ -59,7 +60,7 @@ def with_missing_derivatives(kernel: Kernel, limit: InfiniteSequential, sets: Se
                 lacking, kind, 0, carrier.astype(matrix.dtype), fixed, matrix.shape[:2]
             )
             # The second factor is one. It passes the NaN on to mixed derivatives.
-            one = 1 + change_of(jnp.where(jnp.isfinite(matrix), matrix, 0))
+            one = 1 + tangent_only(jnp.where(jnp.isfinite(matrix), matrix, 0))
             matrix += zero[..., *[None] * (matrix.ndim - 2)] * one
         return matrix
 
@@ -99,14 +100,6 @@ def _along(side: int, values: Array) -> Array:
     return values[:, None] if side == 0 else values[None, :]
 
 
-def _is_activation(part: object) -> bool:
-    return isinstance(part, activations.Activation)
-
-
-def _activations(limit: InfiniteSequential) -> list[activations.Activation]:
-    return list(filter(_is_activation, jax.tree.leaves(limit, is_leaf=_is_activation)))
-
-
 def _is_bias(path: jax.tree_util.KeyPath) -> bool:
     return getattr(path[-1], "name", None) == "sigma_b"
 
@@ -117,10 +110,10 @@ def _biases(limit: InfiniteSequential) -> list[Array]:
 
 def _marked(limit: InfiniteSequential, order: int, at_zero: bool) -> InfiniteSequential | None:
     def mark(part: PyTree) -> PyTree:
-        return Marked(part, order, at_zero) if _is_activation(part) else part
+        return Marked(part, order, at_zero) if is_activation(part) else part
 
-    marked = jax.tree.map(mark, limit, is_leaf=_is_activation)
-    lacking = (Marked(phi, order, at_zero).lacking for phi in _activations(limit))
+    marked = jax.tree.map(mark, limit, is_leaf=is_activation)
+    lacking = (Marked(phi, order, at_zero).lacking for phi in activations_in(limit))
     return marked if any(map(any, lacking)) else None
 
 

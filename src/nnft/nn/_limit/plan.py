@@ -18,7 +18,7 @@ from nnft.nn._limit.separation import Separation
 from nnft.nn._limit.steps import FEW_CHANNELS, Diagonal, Fixed, KernelStep, Overlap, Sliced
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
 from nnft.nn._protocols.limit import InputSummary, Limit
-from nnft.nn._repeats import Run, Stacked, by_layer, find_runs, fold
+from nnft.nn._repeats import Run, Stacked, find_runs, fold, stack_by_layer
 
 
 class NetworkSummary(NamedTuple):
@@ -70,7 +70,7 @@ class InfiniteSequential(KernelStep):
 
         start = self._blank(summary, summary)
         _, kernels = self._pass(start, summary.layers, summary.layers, observe)
-        return by_layer(kernels)
+        return stack_by_layer(kernels)
 
     def _blank(self, left: NetworkSummary, right: NetworkSummary) -> Tile:
         same = left.rows[:, None] == right.rows

@@ -115,7 +115,9 @@ class Tile(eqx.Module):
     same: Bool[Array, "I J"]
     """Where the two inputs are one and the same row."""
     own: bool = eqx.field(static=True)
+    """Whether each input is paired only with itself, as in `own_map`."""
     full: bool = eqx.field(static=True, default=False)
+    """Whether it holds all pairs of positions, or only equal ones."""
     offset: Int[Array, ""] | None = None
     separation: Separation | None = None
     """Kept by the layers that know how to. After any other it is unknown."""

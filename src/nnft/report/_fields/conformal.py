@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnft import fields, sampling
+from nnft import _seeds, fields, sampling
 from nnft.fields._conformal.primary import ConformalScalar
 from nnft.report._comparison import Comparison, PendingFigure, Row, measurement
 
@@ -81,7 +81,7 @@ def _draw_correlators(
     exact_at = [_four_points(node.dim, second) for second in fine]
     found = sampling.stack(
         [
-            field.sample_moments(x, _PRODUCTS, samples, seed + 1 + i)[0]
+            field.sample_moments(x, _PRODUCTS, samples, _seeds.offset(seed, 1 + i))[0]
             for i, x in enumerate(measured_at)
         ]
     )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnft import fields, sampling
+from nnft import _seeds, fields, sampling
 from nnft.report._comparison import Comparison, PendingFigure, Row, measurement
 
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ def _draw_radii(tau: complex, samples: int, seed: int, left: "Axes", right: "Axe
 
     coarse, fine = np.linspace(-1.2, 1.2, 9), np.linspace(-1.3, 1.3, 61)  # ln R
     runs = [
-        fields.CompactBoson(math.exp(log_radius), tau).measure_sectors(samples, seed + i)
+        fields.CompactBoson(math.exp(log_radius), tau).measure_sectors(
+            samples, _seeds.offset(seed, i)
+        )
         for i, log_radius in enumerate(coarse)
     ]
     exact = [fields.CompactBoson(math.exp(log_radius), tau) for log_radius in fine]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nnft import _checks, fields, sampling
+from nnft import _checks, _seeds, fields, sampling
 from nnft.fields._topological.planar import Planar
 from nnft.fields._topological.transition import winding_helicity
 from nnft.report._comparison import Comparison, PendingFigure, Row, measurement
@@ -110,7 +110,8 @@ def transition(model: str, sizes: tuple[int, int] | None, atol: float, seed: int
         for column, size in enumerate(found.sizes):
             models = [make(size, critical * share) for share in shares]
             runs = [
-                m.run(_PAGE_STEPS, seed + i, warmup=_PAGE_STEPS // 4) for i, m in enumerate(models)
+                m.run(_PAGE_STEPS, _seeds.offset(seed, i), warmup=_PAGE_STEPS // 4)
+                for i, m in enumerate(models)
             ]
             near = [found.helicity[i, column] for i in np.flatnonzero(found.fitted)]
             where = [*(critical * shares), *found.couplings[found.fitted]]

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from nnft import _checks, nn, sampling, theory
-from nnft._display import Described, Facts, Note, Part
+from nnft._display import Facts, Note, Part
 from nnft._files import PathLike
 from nnft.errors import NnftError, NoTheoryError, NumericalError, TooLargeError
 from nnft.jobs.progress import progress_bar
@@ -17,7 +17,7 @@ from nnft.nn._inputs import checked_inputs
 from nnft.report._networks import words
 from nnft.report._networks.survey import SurveyReport
 from nnft.report._networks.training import training_parts, training_record, with_training
-from nnft.report._page import RESULT_VERSION, Page, Picture, strict_json
+from nnft.report._page import RESULT_VERSION, Page, Paged, Picture, strict_json
 from nnft.theory._studies.diagnosis import Diagnosis
 from nnft.theory._studies.flow_scan import FlowScan
 from nnft.theory._studies.weight_scan import WeightScan
@@ -29,7 +29,7 @@ _SCANS = ("weights", "flows", "widths")
 
 
 @dataclass(repr=False)
-class Report(Described):
+class Report(Paged):
     """What `make` found for an MLP. The scans behind the figures run on first use."""
 
     diagnosis: Diagnosis
@@ -115,10 +115,6 @@ class Report(Described):
                 "training": self.training and training_record(self.training),
             }
         )
-
-    def html(self) -> str:
-        """The text of one self-contained page."""
-        return self.page().html()
 
     def page(self) -> Page:
         """The page, which a notebook shows. A figure that fails gives way to the reason."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from nnft import nn
-from nnft._display import Code, Described, Facts, Note, Part, wrap
+from nnft._display import Code, Facts, Note, Part, wrap
 from nnft.nn._layers.pointwise import Pointwise
 from nnft.report._networks import words
 from nnft.report._networks.training import training_parts, training_record, with_training
-from nnft.report._page import RESULT_VERSION, Page, Picture, drawn, strict_json
+from nnft.report._page import RESULT_VERSION, Page, Paged, Picture, drawn, strict_json
 from nnft.sampling import Estimate
 from nnft.theory._studies.diagnosis import STRONGLY_COUPLED
 from nnft.theory._studies.survey import Survey
@@ -44,7 +44,7 @@ def _before_read_out(found: Survey) -> _BeforeReadOut:
     measured = found.measured
     profile = measured.profile if measured else found.calculated
     assert profile is not None  # `survey` refuses a network for which it has neither
-    has_read_out = isinstance(found.net.layers[-1], nn.Dense) and len(profile.variance) > 1
+    has_read_out = found.net.readout is not None and len(profile.variance) > 1
     layer = -2 if has_read_out else -1
     return _BeforeReadOut(
         variance_growth=profile.variance[layer] / found.data_mean_square,
@@ -79,10 +79,7 @@ def _value(number: Estimate | float) -> float:
 
 def _layer_counts(net: nn.Sequential) -> str:
     """How many layers of each class there are, with activations under their own names."""
-    layers = (
-        getattr(layer, "activation", layer) if isinstance(layer, Pointwise) else layer
-        for layer in net.walk()
-    )
+    layers = (layer.activation if isinstance(layer, Pointwise) else layer for layer in net.walk())
     counts = Counter(type(layer).__name__ for layer in layers if not isinstance(layer, nn.Scale))
     return ", ".join(f"{count} {name}" for name, count in counts.items())
 
@@ -121,7 +118,7 @@ def _pictures(found: Survey) -> list[Picture]:
 
 
 @dataclass(frozen=True, repr=False)
-class SurveyReport(Described):
+class SurveyReport(Paged):
     """A `Report` for any network: what it does to the data, without a phase."""
 
     survey: Survey
@@ -196,10 +193,6 @@ class SurveyReport(Described):
                 "training": self.training and training_record(self.training),
             }
         )
-
-    def html(self) -> str:
-        """The text of one self-contained page."""
-        return self.page().html()
 
     def page(self) -> Page:
         """The page, which a notebook shows."""

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnft import _checks
-from nnft._display import Code, Described, Note, Part, Table
+from nnft._display import Code, Note, Part, Table
 from nnft.report._networks.words import aligned, number
-from nnft.report._page import RESULT_VERSION, Page, Picture, drawn, strict_json
+from nnft.report._page import RESULT_VERSION, Page, Paged, Picture, drawn, strict_json
 from nnft.theory._studies.sweep import SETTINGS, Sweep, SweepRow
 
 _MOST_SHOWN = 40
@@ -61,7 +61,7 @@ _TABULATED_AFTER_TRAINING = ("train_error", "test_error", "ntk_drift", "output_k
 
 
 @dataclass(frozen=True, repr=False)
-class SweepReport(Described):
+class SweepReport(Paged):
     """The result of `theory.sweep` as text, JSON, CSV and a page, as `nnft sweep` gives it."""
 
     sweep: Sweep
@@ -131,10 +131,6 @@ class SweepReport(Described):
         rows = (row._replace(activation=_inert(row.activation)) for row in self.sweep.rows)
         csv.writer(text, lineterminator="\n").writerows([SweepRow._fields, *rows])
         return text.getvalue()
-
-    def html(self) -> str:
-        """The text of one self-contained page."""
-        return self.page().html()
 
     def page(self) -> Page:
         """The page, which a notebook shows."""

@@ -9,15 +9,20 @@ import numpy as np
 from nnft import _checks, _memory
 from nnft._files import PathLike
 from nnft._memory import DEFAULT_MEMORY, Memory
-from nnft.errors import ConvergenceWarning, InputError, PrecisionWarning
+from nnft.errors import ConvergenceWarning, InputError
 from nnft.jobs.entry import long_job
 from nnft.jobs.hardware import hardware
 from nnft.jobs.scope import Executor
 from nnft.sampling._chains.chain import Chain, Observables
 from nnft.sampling._chains.chain_run import ChainRun
 from nnft.sampling._chains.walkers import Walkers, join
-from nnft.sampling._precision import Precision
-from nnft.sampling._statistics.autocorrelation import MIN_STEPS, ChainMean, diagnose, diagnosed_mean
+from nnft.sampling._precision import Precision, needed_growth, warn_gave_up
+from nnft.sampling._statistics.autocorrelation import (
+    MIN_STEPS,
+    ChainMean,
+    chain_diagnostics,
+    diagnosed_mean,
+)
 from nnft.sampling._statistics.estimate import BLOCKS
 
 _FIRST_STEPS = 512
@@ -60,6 +65,12 @@ def run_chains(
         memory: The budget for the records and the kept configurations.
         executor: As for `measure`. Many workers need many `chains`.
         checkpoint: As for `measure`. More `steps` extend the run.
+
+    Examples:
+        >>> from nnft import fields, sampling
+        >>> run = sampling.run_chains(fields.XY(size=4, stiffness=2.0))
+        >>> print(f"{run.helicity.value:.1f}")  # spin waves give about stiffness − ¼
+        1.7
     """
     seed, keep = _checks.seed(seed), _checks.integer("keep", keep)
     precision = Precision.asked(rtol, atol, steps, "steps")
@@ -106,7 +117,7 @@ def run_chains(
         converged = all(np.all(estimate.reliable) for estimate in estimates.values())
         if done >= limit or (converged and shortfall <= 1):
             break
-        growth = np.clip(1.1 * shortfall**2, 1.15 if converged else 2, 8)
+        growth = np.clip(needed_growth(shortfall), 1.15 if converged else 2, 8)
         target = min(math.ceil(done * growth), limit)
 
     details: dict[str, Any] = {"chains": chains, "steps": done, "warmup": warmup, "seed": seed}
@@ -120,11 +131,8 @@ def run_chains(
             doubted = {name: np.zeros(e.shape, bool)[()] for name, e in estimates.items()}
             estimates = {name: replace(e, reliable=doubted[name]) for name, e in estimates.items()}
     elif shortfall > 1:
-        _checks.warn(
-            f"Gave up at {done:,} steps: the error of {chain.primary} is still {shortfall:.3g} "
-            "times the one requested. Raise `max_steps`, `memory` or `rtol`.",
-            PrecisionWarning,
-        )
+        state = f"the error of {chain.primary} is still {shortfall:.3g} times the one requested"
+        warn_gave_up(f"{done:,} steps", state, "Raise `max_steps`, `memory` or `rtol`.")
     return ChainRun(estimates, history, kept, details)
 
 
@@ -140,7 +148,9 @@ def _warm_up(walkers: Walkers, fixed: int | None) -> int:
         columns = np.concatenate(
             [r.reshape(len(r), window, -1)[..., :1] for r in records.values()], 2
         )
-        settled = window > _FIRST_WINDOWS[-1] and diagnose(columns)[1].max() <= _SETTLED_R_HAT
+        settled = (
+            window > _FIRST_WINDOWS[-1] and chain_diagnostics(columns)[1].max() <= _SETTLED_R_HAT
+        )
         last = done >= fixed if fixed else settled or done >= _MOST_WARMUP
         walkers.chain = walkers.chain.tuned(moves, records, bool(last))
         if last:

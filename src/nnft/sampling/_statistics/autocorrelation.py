@@ -63,7 +63,7 @@ def diagnosed_mean(
     size = np.abs(centred).max((0, 1))
     constant = size <= 1e-12 * np.abs(value).ravel()
     centred /= np.where(constant, np.inf, size)
-    effective = diagnose(centred)[0]
+    effective = chain_diagnostics(centred)[0]
     r_hat, ranked_effective = np.ones(len(size)), np.full(len(size), np.inf)
     varying, columns = np.flatnonzero(~constant), history.reshape(chains, steps, -1)
     if ranked and len(varying):
@@ -130,7 +130,7 @@ def _rank_diagnostics(history: np.ndarray, scores: np.ndarray) -> tuple[np.ndarr
         folded[column, places[outwards]] = _scored(distances[outwards], scores)
     tails = [draws <= rising[:, [int(share * (count - 1))]] for share in _TAIL_QUANTILES]
     sizes = [
-        diagnose(np.moveaxis(series.reshape(columns, chains, -1), 0, 2))[0]
+        chain_diagnostics(np.moveaxis(series.reshape(columns, chains, -1), 0, 2))[0]
         for series in (bulk, *tails)
     ]
     r_hats = [_r_hat(series.reshape(columns, 2 * chains, half)) for series in (bulk, folded)]
@@ -151,7 +151,7 @@ def _r_hat(halves: np.ndarray) -> np.ndarray:
     return np.where(np.ptp(halves, axis=(1, 2)) > 0, r_hat, 1)
 
 
-def diagnose(history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def chain_diagnostics(history: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The effective sample size and R̂ for each column of (chains, steps, columns).
 
     Each chain is cut in two, so that a drift counts as disagreement. The autocorrelation is summed

@@ -19,7 +19,7 @@ from nnft.algebra.combinatorics.symmetric_tensors import unique_rows
 _TOLERATED_WASTE = 32
 
 
-def leave_one_out(sums: np.ndarray) -> np.ndarray:
+def jackknife_totals(sums: np.ndarray) -> np.ndarray:
     """From each block's sums: row 0 has all the blocks, and row b + 1 all but block b."""
     totals = np.empty((len(sums) + 1, *sums.shape[1:]), sums.dtype)
     totals[0] = sums.sum(axis=0)
@@ -50,10 +50,10 @@ class PowerSums:
         return np.concatenate([halves.sums(values) for halves in self._halves], axis=1)
 
     def cumulants(self, sums: np.ndarray, counts: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The cumulants numbered `rows`, from the blocks' sums and sizes, as `leave_one_out`."""
-        counts = leave_one_out(counts)
+        """The cumulants numbered `rows`, from the blocks' sums and sizes, as `jackknife_totals`."""
+        counts = jackknife_totals(counts)
         factors = {
-            block: leave_one_out(sums.take(columns[rows], axis=1))
+            block: jackknife_totals(sums.take(columns[rows], axis=1))
             for block, columns in self._columns.items()
         }
         by_shape: dict[tuple[int, ...], np.ndarray] = {}

@@ -10,7 +10,7 @@ from nnft.algebra.combinatorics.symmetric_tensors import unique_rows
 from nnft.jobs.runner import run
 from nnft.sampling._statistics import tails
 from nnft.sampling._statistics.estimate import BLOCKS, Estimate, root_sum_square
-from nnft.sampling._statistics.power_sums import PowerSums, leave_one_out
+from nnft.sampling._statistics.power_sums import PowerSums, jackknife_totals
 
 _NUMBERS_AT_ONCE = 2**21
 
@@ -148,7 +148,7 @@ class Tally:
         )
 
     def _replicas(self, totals: Totals, rows: slice, variance: np.ndarray | None) -> np.ndarray:
-        """Some entries, as `leave_one_out` arranges them; normalised if `variance` is given."""
+        """Some entries, as `jackknife_totals` arranges them; normalised if `variance` is given."""
         terms, entries = self._terms[rows], self.entries[rows]
         replicas = self.powers.cumulants(totals["sums"], totals["counts"], terms.ravel())
         replicas = replicas.reshape(-1, *terms.shape).sum(-1)
@@ -163,8 +163,8 @@ class Tally:
 
     def _diagonal_moments(self, totals: Totals) -> tuple[np.ndarray, np.ndarray]:
         """Each point's mean variable, and the variance of the function there, in our units."""
-        n = leave_one_out(totals["counts"])[:, None]
-        shifted, squares = np.hsplit(leave_one_out(totals["sums"][:, self.powers.size :]) / n, 2)
+        n = jackknife_totals(totals["counts"])[:, None]
+        shifted, squares = np.hsplit(jackknife_totals(totals["sums"][:, self.powers.size :]) / n, 2)
         mean = shifted + (self._origin / self._scale)[self._diagonal]
         return mean, mean if self.conditional else (squares - shifted**2) * n / np.maximum(n - 1, 1)
 

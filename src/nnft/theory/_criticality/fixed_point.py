@@ -13,7 +13,13 @@ from nnft.activations._averages.moments import moments, unresolved
 from nnft.activations._averages.pairs import pair_means
 from nnft.activations._critical import critical_points, root_between, scale_invariant
 from nnft.activations._lookup import ActivationLike, as_activation
-from nnft.theory._criticality.mean_field import CorrelationMap, classify, deep_limit, depth_scale
+from nnft.theory._criticality.mean_field import (
+    HALF_STABLE_BAND,
+    CorrelationMap,
+    classify,
+    deep_limit,
+    depth_scale,
+)
 from nnft.theory._criticality.variance_flow import (
     ROUNDING,
     UNBOUNDED,
@@ -23,14 +29,14 @@ from nnft.theory._criticality.variance_flow import (
     settle,
 )
 
-Phase = Literal["ordered", "critical", "chaotic", "unstable"]
+MeanFieldPhase = Literal["ordered", "critical", "chaotic", "unstable"]
 
 
 @dataclass(frozen=True)
 class FixedPoint:
     """The deep limit of an infinitely wide network."""
 
-    phase: Phase
+    phase: MeanFieldPhase
     """"critical" if χ⊥ is within 1e-3 of 1; "unstable" if the variance grows exponentially."""
     variance: float
     """K*, which may be zero or infinite."""
@@ -64,7 +70,7 @@ class FixedPoint:
         return {0: VANISHING, math.inf: UNBOUNDED}.get(self.variance, self.variance)
 
 
-def phase_of(chi_perp: float, exploding: bool) -> Phase:
+def phase_of(chi_perp: float, exploding: bool) -> MeanFieldPhase:
     return classify(chi_perp, exploding).item()
 
 
@@ -169,7 +175,7 @@ def _half_stable_on_the_way(
     if not (sigma_b and 0 < end < math.inf):
         return None
     # The search is slow, and such a flow always ends at a nearly marginal neighbour.
-    if abs((1 - sigma_b**2 / end) * moments(phi, end).growth - 1) > 0.01:
+    if abs((1 - sigma_b**2 / end) * moments(phi, end).growth - 1) > HALF_STABLE_BAND:
         return None
     for point in critical_points(phi):
         passed = start is None or (start - point.variance) * (end - point.variance) <= 0

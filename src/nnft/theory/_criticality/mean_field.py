@@ -25,6 +25,8 @@ from nnft.theory._criticality.variance_flow import ROUNDING, UNBOUNDED, Settled
 
 CRITICAL_BAND = 1e-3
 """A slope this close to one counts as marginal."""
+HALF_STABLE_BAND = 0.01
+"""A flow that slips past a half-stable critical point stops at slopes this close to one."""
 _MOST_NEWTON_STEPS = 100
 
 CorrelationMap = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]

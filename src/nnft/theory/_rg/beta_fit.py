@@ -19,13 +19,13 @@ from nnft.sampling import Estimate
 from nnft.sampling._statistics import significance
 from nnft.theory._criticality.fixed_point import fixed_point
 from nnft.theory._criticality.mean_field import CRITICAL_BAND
-from nnft.theory._rg.beta import COUPLINGS, Kind, kind_of
-from nnft.theory._studies.probes import (
+from nnft.theory._probes import (
     kernels_from,
     measured_coupling,
     on_circle,
     relative_variance,
 )
+from nnft.theory._rg.beta import COUPLINGS, Kind, kind_of
 
 _LADDER = 2.0 ** np.arange(-4, 1)
 _QUARTIC_LAYERS = 8

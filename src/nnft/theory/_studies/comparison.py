@@ -6,14 +6,14 @@ from itertools import combinations
 
 from numpy.typing import ArrayLike
 
-from nnft import _checks, sampling
+from nnft import _checks, _seeds, sampling
 from nnft._display import Brief, Shown, table
 from nnft._files import PathLike
 from nnft.errors import InputError
 from nnft.jobs.scope import Executor
 from nnft.sampling._statistics import significance
+from nnft.theory._studies.arguments import whole_numbers
 from nnft.theory._studies.gaussian_limit import Builder, GaussianLimit, gaussian_limit
-from nnft.theory._studies.probes import whole_numbers
 from nnft.theory._studies.symmetry import Symmetry, symmetries
 
 STATISTICS = ("alpha4", "alpha6", "amplitude", "depth_exponent")
@@ -95,7 +95,7 @@ def compare(
     limits, kept, seed = {}, {}, _checks.seed(seed)
     across, deeper = whole_numbers("widths", widths), whole_numbers("depths", depths, 10_000)
     for number, (name, build) in enumerate(builders.items()):
-        its_seed = seed + number * (len(across) + len(deeper))
+        its_seed = _seeds.offset(seed, number * (len(across) + len(deeper)))
         limits[name] = gaussian_limit(
             build, x, widths=widths, depths=depths, samples=samples, seed=its_seed
         )

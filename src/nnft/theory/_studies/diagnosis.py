@@ -21,9 +21,9 @@ from nnft.nn._mlp import HiddenLayer
 from nnft.sampling import Estimate
 from nnft.theory._criticality.fixed_point import FixedPoint, fixed_point, phase_of
 from nnft.theory._criticality.flow import Flow, flow
-from nnft.theory._criticality.mean_field import CRITICAL_BAND
+from nnft.theory._criticality.mean_field import CRITICAL_BAND, HALF_STABLE_BAND
 from nnft.theory._criticality.variance_flow import VANISHING
-from nnft.theory._studies.probes import affordable, build_mlp, relative_variance
+from nnft.theory._probes import affordable, build_mlp, relative_variance
 from nnft.theory._width.mlp import checked_mlp
 
 NEAR_GAUSSIAN = 0.01
@@ -137,6 +137,12 @@ def diagnose(
         seed: Equal seeds give equal draws.
         executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
         checkpoint: A file that keeps the draws.
+
+    Examples:
+        >>> from nnft import nn, theory
+        >>> net = nn.mlp([256] * 10, "erf", sigma_w=2.0, sigma_b=0.1)
+        >>> theory.diagnose(net, [[1.0, 1.0], [1.0, -1.0]]).fixed_point.phase
+        'chaotic'
     """
     mlp = checked_mlp(net)
     first, hidden = mlp.first, mlp.hidden
@@ -231,7 +237,9 @@ def _settled(
         return point, None
     floor = float(first.sigma_b) ** 2
     scale = math.sqrt(max(critical.variance - floor, 0) / max(start - floor, VANISHING)) or None
-    return (replace(point, phase="critical") if abs(point.chi_perp - 1) < 0.01 else point), scale
+    if abs(point.chi_perp - 1) < HALF_STABLE_BAND:
+        point = replace(point, phase="critical")
+    return point, scale
 
 
 def _average(layers: Flow, hidden: list[HiddenLayer]) -> FixedPoint:

@@ -5,25 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnft import sampling
+from nnft import _seeds, sampling
 from nnft._display import Brief
 from nnft._files import PathLike
 from nnft.jobs.scope import Executor
 from nnft.nn._mlp import HiddenLayer
 from nnft.sampling import Estimate
-from nnft.theory._criticality.fixed_point import Phase, fixed_point
+from nnft.theory._criticality.fixed_point import MeanFieldPhase, fixed_point
 from nnft.theory._criticality.flow import flow_from
-from nnft.theory._rg.beta import BetaFunction, beta_function
-from nnft.theory._studies.diagnosis import Diagnosis, checked_diagnosis
-from nnft.theory._studies.probes import (
+from nnft.theory._probes import (
     WIDEST_MEASURED,
     affordable,
-    checked_effort,
     kernels_from,
     measured_coupling,
     on_circle,
     squared_distance,
 )
+from nnft.theory._rg.beta import BetaFunction, beta_function
+from nnft.theory._studies.arguments import checked_effort
+from nnft.theory._studies.diagnosis import Diagnosis, checked_diagnosis
 from nnft.theory._studies.weight_scan import ordered_edge
 
 _LAYERS = 20
@@ -36,7 +36,7 @@ class FlowCase(Brief):
     """One σw. Arrays run over layers, from the first."""
 
     sigma_w: float
-    phase: Phase
+    phase: MeanFieldPhase
     separation: np.ndarray
     """The squared distance between two nearby inputs, over its first value: the product of χ⊥."""
     measured_separation: Estimate
@@ -86,7 +86,10 @@ def scan_flows(
     settles = all(0 < point.variance < math.inf for point in points)
     coupling = "decorrelation" if settles and found.bulk.activation.continuous else "variance"
     samples = affordable(1e7 * effort, width * _LAYERS, 3, most=round(5000 * effort) + 128)
-    cases = [_case(layer, coupling, samples, found.seed + i) for i, layer in enumerate(layers)]
+    cases = [
+        _case(layer, coupling, samples, _seeds.offset(found.seed, i))
+        for i, layer in enumerate(layers)
+    ]
     return FlowScan(coupling, cases)
 
 

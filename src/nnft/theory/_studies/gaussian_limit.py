@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, nn, sampling
+from nnft import _checks, _seeds, nn, sampling
 from nnft._display import Brief
 from nnft._files import PathLike
 from nnft.errors import InputError, NumericalError
 from nnft.jobs.scope import Executor
 from nnft.sampling import Estimate
-from nnft.theory._studies.probes import readout_kernels, whole_numbers
+from nnft.theory._probes import readout_kernels
+from nnft.theory._studies.arguments import whole_numbers
 
 Builder = Callable[[list[int]], nn.Sequential]
 """Makes a network from its hidden widths, as `nn.mlp` does."""
@@ -101,7 +102,7 @@ def gaussian_limit(
     found = []
     for number, (width, depth) in enumerate(sizes):
         net = build([int(width)] * depth)
-        draws = readout_kernels(net, x, samples, seed + number)
+        draws = readout_kernels(net, x, samples, _seeds.offset(seed, number))
         if np.ptp(draws) <= 1e-9 * draws.max():
             raise NumericalError(
                 f"At width {width} every network has the same variance at this input, as after a "

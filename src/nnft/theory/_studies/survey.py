@@ -17,14 +17,14 @@ from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
 from nnft.jobs.checkpoints.fingerprint import stored_as
 from nnft.jobs.scope import Executor
 from nnft.nn._inputs import checked_inputs
-from nnft.nn._layers.dense import is_dense
 from nnft.nn._limit.plan import signal_of
 from nnft.nn._sequential import as_network
 from nnft.sampling import Estimate
 from nnft.sampling._draws import collect
 from nnft.sampling._measure import MIN_SAMPLES
+from nnft.theory._probes import relative_variance
+from nnft.theory._studies.arguments import checked_effort
 from nnft.theory._studies.diagnosis import choose_rows
-from nnft.theory._studies.probes import checked_effort, relative_variance
 
 _MOST_ENTRIES, _ROOM_FOR_ALL = 1e10, 5e8
 _NUMBERS_DRAWN = 1.5e8
@@ -184,7 +184,7 @@ def _measure(net: nn.Sequential, x: np.ndarray, first: int, seed: int, effort: f
     draws = collect(
         _ProfileDraw(net), x, cost, samples=samples, seed=seed, memory=_memory.DEFAULT_MEMORY
     )
-    if is_dense(readout := net.layers[-1]) and len(net.layers) > 1:
+    if (readout := net.readout) is not None and len(net.layers) > 1:
         # Its few units would only add noise to what the layer before it gives exactly.
         draws[:, -1] = readout.sigma_w**2 * draws[:, -2]
         draws[:, -1, :-1] += readout.sigma_b**2

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnft import _checks, nn, sampling
+from nnft import _checks, _seeds, nn, sampling
 from nnft._display import Tabular
 from nnft._files import PathLike
 from nnft.activations._lookup import ActivationLike, as_activation, distinct_labels
@@ -118,6 +118,12 @@ def sweep(
         seed: Fixes all draws.
         executor: Where to run: a `concurrent.futures` executor or a Dask `Client`.
         checkpoint: A file that keeps the work. More `samples` or `networks` extend it.
+
+    Examples:
+        >>> from nnft import theory
+        >>> found = theory.sweep([[1.0, 1.0]], activation="relu", width=[30, 60], depth=1)
+        >>> [round(row.theory, 6) for row in found.rows if "kurtosis" in row.quantity]  # 15/width
+        [0.5, 0.25]
     """
     x, seed = _checks.inputs("x", x), _checks.seed(seed)
     check_rows("x", x.shape)
@@ -198,7 +204,7 @@ def _points(grid: dict[str, list[Any]], outputs: int, seed: int) -> tuple[list[P
             continue
         first = checked_mlp(net).hidden[0]
         settings = NetworkSettings(name, width, depth, first.sigma_w, first.sigma_b)
-        points.append(Point(settings, net, (seed + number) % 2**63))
+        points.append(Point(settings, net, _seeds.offset(seed, number)))
     return points, notes
 
 

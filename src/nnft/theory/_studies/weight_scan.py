@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnft import sampling
+from nnft import _seeds, sampling
 from nnft._display import Brief
 from nnft._files import PathLike
-from nnft.activations import Activation
-from nnft.activations._averages.moments import moments
 from nnft.jobs.scope import Executor
 from nnft.nn._mlp import HiddenLayer
 from nnft.sampling import Estimate
+from nnft.theory._criticality.edge import edge_of_order
 from nnft.theory._criticality.fixed_point import (
     FixedPoint,
     Quadrature,
@@ -20,15 +19,15 @@ from nnft.theory._criticality.fixed_point import (
     fixed_point,
 )
 from nnft.theory._criticality.mean_field import never_settles
-from nnft.theory._studies.diagnosis import Diagnosis, checked_diagnosis
-from nnft.theory._studies.probes import (
+from nnft.theory._probes import (
     WIDEST_MEASURED,
     affordable,
-    checked_effort,
     kernels_from,
     on_circle,
     squared_distance,
 )
+from nnft.theory._studies.arguments import checked_effort
+from nnft.theory._studies.diagnosis import Diagnosis, checked_diagnosis
 
 _CURVE_POINTS, _MEASURED_EVERY = 41, 5
 _NUDGE = 1e-4
@@ -90,7 +89,9 @@ def scan_weights(
     samples = affordable(1e6 * effort, layer.width, 3)
     chis = sampling.stack(
         [
-            _susceptibilities(layer._replace(sigma_w=s), points[s], samples, found.seed + i)
+            _susceptibilities(
+                layer._replace(sigma_w=s), points[s], samples, _seeds.offset(found.seed, i)
+            )
             for i, s in enumerate(measured)
         ]
     )
@@ -99,10 +100,13 @@ def scan_weights(
     own_point = fixed_point(layer.activation, layer.sigma_w, layer.sigma_b, start=start)
     variance = own_point.variance if 0 < own_point.variance < math.inf else start
     curve, probed = np.cos(np.linspace(np.pi, 0, 41)), np.linspace(-0.9, 0.9, 7)
-    mapped = [_map(layer, variance, c, samples, found.seed + i) for i, c in enumerate(probed)]
+    mapped = [
+        _map(layer, variance, c, samples, _seeds.offset(found.seed, i))
+        for i, c in enumerate(probed)
+    ]
     curve_map, _ = correlation_map(layer.activation, layer.sigma_w, layer.sigma_b, variance, curve)
     heights = max(1.0, 1.5 * layer.sigma_b) * np.linspace(0, 1, 61) ** 2
-    edges, critical = _boundary(layer.activation, heights, start)
+    edges, critical = edge_of_order(layer.activation, heights, start)
     return WeightScan(
         own=layer,
         edge=edge,
@@ -132,7 +136,9 @@ def ordered_edge(found: Diagnosis) -> float | None:
     """The critical σw at this σb or, where the phase jumps instead, the σw at which it does."""
     if found.critical and not found.critical_note:
         return found.critical.sigma_w
-    edge = _boundary(found.bulk.activation, np.array([found.bulk.sigma_b]), _start(found))[0].item()
+    edge = edge_of_order(found.bulk.activation, np.array([found.bulk.sigma_b]), _start(found))[
+        0
+    ].item()
     return edge * (1 - 1e-4) if edge > 1e-6 else None
 
 
@@ -163,28 +169,3 @@ def _map(
     vectors = on_circle(variance, [0, math.acos(correlation), -1])
     after = sampling.mean(kernels_from(vectors, [layer], samples, seed)[:, 1])
     return after[0, 1] / (after[0, 0] * after[1, 1]) ** 0.5
-
-
-def _boundary(phi: Activation, sigma_b: np.ndarray, start: float) -> tuple[np.ndarray, np.ndarray]:
-    """The largest σw whose flow from `start` ends at χ⊥ < 1, and whether χ⊥ reaches 1 there.
-
-    A variance K is a fixed point for σw² = (K − σb²)/⟨φ²⟩. Raising σw moves the flow's end to the
-    first K above `start` whose σw² is a new record, or the last such K below it.
-    """
-    variance = np.union1d(np.geomspace(1e-8, 1e10, 1023), start)
-    averages = moments(phi, variance)
-    known = np.isfinite(averages.square)
-    variance, square, slope = variance[known], averages.square[known], averages.slope_square[known]
-    weight = np.maximum(variance - sigma_b[:, None] ** 2, 0) / square
-    here = np.searchsorted(variance, start)
-    above = np.maximum.accumulate(weight[:, here:], axis=1)
-    below = np.minimum.accumulate(weight[:, here::-1], axis=1)[:, :0:-1]
-    reached = np.hstack([below, above])
-    chi = np.where(weight == reached, weight * np.minimum(slope, 1e100), np.nan)
-    edges, critical = np.zeros((2, len(sigma_b)))
-    for row, (weights, chis) in enumerate(zip(reached, chi, strict=True)):
-        weights, chis = weights[~np.isnan(chis)], np.maximum.accumulate(chis[~np.isnan(chis)])
-        edges[row] = np.interp(1, chis, weights) if chis[0] < 1 else weights[0] / chis[0]
-        jump = chis[chis >= 1].min(initial=np.inf) - chis[chis < 1].max(initial=0)
-        critical[row] = phi.continuous and (jump < 0.05 or np.abs(chis - 1).min() < 1e-4)
-    return np.sqrt(edges), critical.astype(bool)

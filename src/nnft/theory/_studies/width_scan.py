@@ -7,22 +7,16 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from nnft import kernels, nn, sampling
+from nnft import _seeds, kernels, nn, sampling
 from nnft._display import Brief
 from nnft._files import PathLike
 from nnft.errors import NumericalError
 from nnft.jobs.scope import Executor
 from nnft.sampling import Estimate
 from nnft.theory._criticality.flow import flow_from
+from nnft.theory._probes import WIDEST_MEASURED, affordable, build_mlp, first_three
+from nnft.theory._studies.arguments import checked_effort, whole_numbers
 from nnft.theory._studies.diagnosis import Diagnosis, checked_diagnosis
-from nnft.theory._studies.probes import (
-    WIDEST_MEASURED,
-    affordable,
-    build_mlp,
-    checked_effort,
-    first_three,
-    whole_numbers,
-)
 from nnft.theory._width.corrections import vertex_only
 
 ORDERS = (4, 6, 8)
@@ -122,7 +116,9 @@ def scan_widths(
     def draws_at(index: int) -> np.ndarray:
         scaled, units = _at_width(found, scanned[index])
         samples = affordable(3e7 * effort, units, len(few), most=round(50_000 * effort) + 128)
-        return kernels.sample(scaled, few, samples, found.seed + index, ntk=False).nngp
+        return kernels.sample(
+            scaled, few, samples, _seeds.offset(found.seed, index), ntk=False
+        ).nngp
 
     kernel, vertex = _kernel_and_vertex(net, x, entries)
     one = kernels.sample(_at_width(found, scanned[nearest])[0], x, 1, found.seed, ntk=False)
@@ -213,8 +209,10 @@ def _distribution(variances: np.ndarray) -> tuple[Estimate, Estimate]:
         quantiles = np.sign(_NORMAL_QUANTILES) * np.interp(np.abs(_NORMAL_QUANTILES), scores, z)
         return np.append(np.diff(below) / np.diff(_BIN_EDGES), quantiles)
 
-    # The standardisation needs the mean of G, so it inherits any doubt about that mean.
-    doubt = 0 * sampling.mean(variances)
     blocks = columns[: len(columns) // _BLOCKS * _BLOCKS].reshape(-1, _BLOCKS, columns.shape[1])
-    both = replace(sampling.jackknife(blocks.mean(0), standardise), samples=len(columns)) + doubt
+    both = replace(sampling.jackknife(blocks.mean(0), standardise), samples=len(columns))
+    # The standardisation needs the mean of G, so it inherits any doubt about that mean.
+    mean = sampling.mean(variances)
+    error = np.where(np.isfinite(mean.error), both.error, np.inf)
+    both = replace(both, error=error, reliable=both.reliable & mean.reliable)
     return both[: len(_BIN_EDGES) - 1], both[len(_BIN_EDGES) - 1 :]

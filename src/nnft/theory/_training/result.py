@@ -11,6 +11,7 @@ from nnft._display import Tabular
 from nnft._pytrees import Numbers
 from nnft.sampling import Estimate
 from nnft.sampling._statistics.estimate import BLOCKS
+from nnft.sampling._statistics.pooled import pooled_cumulants
 from nnft.theory._training.descent import Record
 
 _SHOWN = ("train_error", "test_error", "ntk_drift", "output_kurtosis", "correlation_depth")
@@ -159,7 +160,7 @@ class Training(Tabular):
 
         def pooled(kept: np.ndarray) -> np.ndarray:
             left_out = np.setdiff1d(np.arange(len(sums)), kept)
-            return _pooled_cumulants(*(total - sums[left_out].sum(0)))
+            return pooled_cumulants(*(total - sums[left_out].sum(0)))
 
         return self._labelled(sampling.jackknife(np.arange(len(sums)), pooled))
 
@@ -200,23 +201,9 @@ class Training(Tabular):
             "jacobian": (None, self.jacobian),
             "correlation_depth": (None, self.depth_scale),
         }
-        return {
-            name: both
-            for name, both in found.items()
-            if (self.has_test or "test" not in name) and (self.classifies or "mis" not in name)
-        }
-
-
-def _pooled_cumulants(n: np.ndarray, *sums: np.ndarray) -> np.ndarray:
-    """k-statistics from power sums, averaged over the last axis: κ₂, and normalised κ₃ and κ₄.
-
-    k₂, k₃ and k₄ are the unbiased estimators from the central moments m₂, m₃ and m₄ of n draws.
-    """
-    mean, square, cube, fourth = np.array(sums) / n
-    m2, m3 = square - mean**2, cube - mean * (3 * square - 2 * mean**2)
-    m4 = fourth - mean * (4 * cube - mean * (6 * square - 3 * mean**2))
-    k2, k3 = n * m2 / (n - 1), n**2 * m3 / ((n - 1) * (n - 2))
-    k4 = n**2 * ((n + 1) * m4 - 3 * (n - 1) * m2**2) / ((n - 1) * (n - 2) * (n - 3))
-    unbiased_square = (k2**2 - k4 / n) * (n - 1) / (n + 1)
-    sizes = np.array([np.abs(k2) ** 1.5, unbiased_square]).mean(-1)
-    return np.array([k2.mean(-1), *(np.array([k3, k4]).mean(-1) / np.where(sizes > 0, sizes, 1))])
+        missing = set()
+        if not self.has_test:
+            missing |= {"test_error", "test_misclassified"}
+        if not self.classifies:
+            missing |= {"train_misclassified", "test_misclassified"}
+        return {name: both for name, both in found.items() if name not in missing}

@@ -16,6 +16,7 @@ from nnft.errors import InputError
 from nnft.jobs.checkpoints.fingerprint import stored_as
 from nnft.jobs.hardware import hardware
 from nnft.nn._inputs import checked_inputs
+from nnft.nn._layers.affine import Affine
 from nnft.nn._sequential import as_network
 from nnft.theory._training.descent import PROBES, RECORDED, Data, Trainer
 
@@ -141,14 +142,14 @@ def _reparameterised(net: nn.Sequential, parameterization: str | None) -> nn.Seq
         return net
     _checks.choice("parameterization", parameterization, _PARAMETERIZATIONS)
     standard = parameterization == "standard"
-    fixed = nn.Attention | nn.Recurrent | nn.Lstm | nn.Gru
-    if standard and any(isinstance(layer, fixed) for layer in net.walk()):
-        raise InputError(
-            "Attention and recurrent layers have no standard parameterisation. Use 'ntk' or 'mup'."
-        )
+    for layer in net.walk():
+        if standard and layer.ntk_parameterization_only:
+            raise InputError(
+                f"{type(layer).__name__} has no standard parameterisation. Use 'ntk' or 'mup'."
+            )
 
     def has_setting(part: object) -> bool:
-        return isinstance(part, nn.Layer) and hasattr(part, "parameterization")
+        return isinstance(part, Affine)
 
     def converted(part: object) -> object:
         name = "standard" if standard else "ntk"

@@ -12,7 +12,7 @@ from nnft._memory import DEFAULT_MEMORY, Memory
 from nnft.errors import ExpansionWarning, InputError, NoTheoryError, NumericalError
 from nnft.jobs.scope import Executor
 from nnft.sampling import Estimate
-from nnft.theory._studies.probes import readout_kernels
+from nnft.theory._probes import readout_kernels
 from nnft.theory._width.corrections import Corrections, corrections
 
 _LARGEST_CONDITION = 1e10
@@ -105,6 +105,13 @@ def posterior_mean(
         x_test: The inputs at which to predict.
         noise: The variance of the Gaussian noise on `y`.
         memory: The budget for working memory.
+
+    Examples:
+        >>> from nnft import nn, theory
+        >>> net = nn.mlp([1000], "erf", sigma_w=1.5, sigma_b=0.5)
+        >>> found = theory.posterior_mean(net, [[-1.0], [1.0]], [-1.0, 1.0], [[0.5]], noise=0.01)
+        >>> print(found.infinite_width.round(2), abs(found.correction) < 1e-3)
+        [0.71] [ True]
     """
     x, y, x_test, noise = _problem(x, y, x_test, noise)
     train, test = slice(len(x)), slice(len(x), None)

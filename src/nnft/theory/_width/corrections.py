@@ -180,6 +180,14 @@ def vertex(
         at: Chosen entries (a, b, c, d), in place of the whole tensor.
         normalize: Divide by the standard deviation at each index.
         memory: The budget for working memory.
+
+    Examples:
+        Each critical ReLU layer of width n adds 5/n to V/K²:
+
+        >>> from nnft import nn, theory
+        >>> net = nn.mlp([100] * 3, "relu")
+        >>> round(theory.vertex(net, [[1.0]], normalize=True).item(), 6)
+        0.15
     """
     return vertex_only(net, x, at, normalize, memory).V
 
@@ -200,6 +208,14 @@ def four_point(
         at: Chosen entries (a, b, c, d), in place of the whole tensor.
         normalize: Divide by the standard deviation at each index.
         memory: The budget for working memory.
+
+    Examples:
+        One hidden ReLU layer of width n has κ₄ = 15K²/n:
+
+        >>> from nnft import nn, theory
+        >>> net = nn.mlp([100], "relu", sigma_w=2**0.5, sigma_b=0.0)  # K = 2
+        >>> round(theory.four_point(net, [[1.0]]).item(), 6)
+        0.6
     """
     return vertex_only(net, x, at, normalize, memory).four_point
 

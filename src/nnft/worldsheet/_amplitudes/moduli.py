@@ -51,6 +51,7 @@ def interval(a: float, b: float, length: float = 1, scale: float = 1) -> Chart:
     p, q = max(1 / a, 1), max(1 / b, 1)
 
     def chart(u: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # y = uᵖ/(uᵖ + (1 − u)^q), with dy/du = y(1 − y)·(p/u + q/(1 − u))
         y = u**p / (u**p + (1 - u) ** q)
         return length * y, scale * length * y * (1 - y) * (p / u + q / (1 - u))
 

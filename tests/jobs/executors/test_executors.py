@@ -25,7 +25,7 @@ from nnft.jobs.executors import remote as _remote
 from tests import small_jobs
 from tests.small_jobs import JOBS, NET, X, same
 
-ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])}
 
 
 @pytest.fixture(autouse=True)

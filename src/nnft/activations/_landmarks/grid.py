@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnft.activations._survey.fine_features import NODES, Evaluate, misfit, refined, roundest
-from nnft.activations._survey.snapshot import Snapshot, explaining
+from nnft.activations._landmarks.fine_features import NODES, Evaluate, misfit, refined, roundest
+from nnft.activations._landmarks.snapshot import Snapshot, explaining
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
-from nnft.jobs.user_code import make_room_to_compile
+from nnft.jobs.devices import make_room_to_compile
 
 _REACH = 32.0  # of the grid, on either side of zero
 _MOST_KINKS = 6
@@ -21,14 +21,14 @@ _MOST_INTERVALS = 512
 _KINK_WIDTH = 2e-3  # an interval that is still rough below this width holds a kink
 
 
-class Survey(NamedTuple):
+class FoundLandmarks(NamedTuple):
     on_grid: Landmarks
     complete: Landmarks
     """With those that are too narrow, too close or too far away for the grid."""
 
 
 @lru_cache(maxsize=128)
-def survey(function: Snapshot) -> Survey:
+def find_landmarks(function: Snapshot) -> FoundLandmarks:
     make_room_to_compile()
     with jax.ensure_compile_time_eval(), jax.enable_x64():
         evaluate = _evaluator(function)
@@ -36,7 +36,7 @@ def survey(function: Snapshot) -> Survey:
         fine = refined(coarse, function, evaluate)
     if len(fine.points) > _MOST_KINKS + 1:
         raise _too_rough()
-    return Survey(coarse, fine)
+    return FoundLandmarks(coarse, fine)
 
 
 @lru_cache(maxsize=128)

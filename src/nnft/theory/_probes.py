@@ -3,26 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from nnft import _checks, kernels, nn, sampling
+from nnft import kernels, nn, sampling
 from nnft.errors import InputError
 from nnft.nn._mlp import HiddenLayer
 from nnft.nn._sequential import as_network
 from nnft.sampling import Estimate
 
 WIDEST_MEASURED = 4096
-
-
-def checked_effort(effort: float) -> float:
-    return _checks.real("effort", effort, 0.01, 1e4)
-
-
-def whole_numbers(name: str, values: ArrayLike, most: int = 10**12) -> np.ndarray:
-    """The different ones among a list of sizes, in order."""
-    if not (listed := _checks.array(name, values).ravel().tolist()):
-        raise InputError(f"`{name}` is empty. List whole numbers, such as [32, 64, 128].")
-    return np.unique([_checks.integer(name, value, 1, most) for value in listed])
 
 
 def affordable(numbers: float, units: int, points: int, most: int = 50_000) -> int:
@@ -33,15 +21,6 @@ def affordable(numbers: float, units: int, points: int, most: int = 50_000) -> i
 def first_three(x: np.ndarray) -> np.ndarray:
     """Three rows, repeated if need be. The scans use three, and so share compiled code."""
     return x[np.arange(3) % len(x)]
-
-
-def build_mlp(first: nn.Dense, hidden: Sequence[HiddenLayer]) -> nn.Sequential:
-    """The network with these hidden layers and one output. Only the sigmas of `first` are used."""
-    widths = [layer.width for layer in hidden] + [1]
-    layers: list[nn.Layer | nn.Activation] = [nn.Dense(widths[0], first.sigma_w, first.sigma_b)]
-    for layer, width in zip(hidden, widths[1:], strict=True):
-        layers += [layer.activation, nn.Dense(width, layer.sigma_w, layer.sigma_b)]
-    return nn.Sequential(*layers)
 
 
 def kernels_from(
@@ -81,3 +60,12 @@ def measured_coupling(coupling: str, draws: np.ndarray) -> Estimate:
     if coupling == "variance":
         return total / 2
     return sampling.mean(squared_distance(draws, 0, 2)) / total
+
+
+def build_mlp(first: nn.Dense, hidden: Sequence[HiddenLayer]) -> nn.Sequential:
+    """The network with these hidden layers and one output. Only the sigmas of `first` are used."""
+    widths = [layer.width for layer in hidden] + [1]
+    layers: list[nn.Layer | nn.Activation] = [nn.Dense(widths[0], first.sigma_w, first.sigma_b)]
+    for layer, width in zip(hidden, widths[1:], strict=True):
+        layers += [layer.activation, nn.Dense(width, layer.sigma_w, layer.sigma_b)]
+    return nn.Sequential(*layers)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nnft import learners
+from nnft import learners, nn
 from nnft.errors import NumericalError
 from nnft.learners import Levels
 from nnft.learners._spectra.dyson import Perturbation
@@ -67,3 +67,16 @@ def test_nested_levels():
     np.testing.assert_allclose(hats[0], axes * few.capacities()[0] @ axes.T)
     slope = (few.capacities(0.5 + 1e-6)[0] - few.capacities(0.5 - 1e-6)[0]) / 2e-6
     np.testing.assert_allclose(few.sensitivity(0.5), slope, 1e-6)
+
+
+def test_levels_read_the_skip_of_any_spelling_of_a_residual_block():
+    x = np.random.default_rng(0).normal(size=(12, 5))
+    branch = [nn.Relu(), nn.Dense(8, 2**0.5)]  # which keeps the variance
+
+    def skips(block):
+        net = nn.Sequential(nn.Dense(8), block, block, nn.Dense(1))
+        return learners.fit_levels(net, x).levels.skip
+
+    np.testing.assert_allclose(skips(nn.Residual(*branch)), 1 / 2)
+    np.testing.assert_allclose(skips(nn.Sum([], branch)), 1 / 2)
+    np.testing.assert_allclose(skips(nn.Residual(*branch, skip=0.5)), 0.25 / 1.25)

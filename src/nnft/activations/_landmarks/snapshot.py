@@ -18,7 +18,8 @@ from jaxtyping import PyTree
 from nnft import _checks
 from nnft.errors import InputError, NnftError, WorkerError
 from nnft.jobs.checkpoints.fingerprint import StandIn, fingerprint
-from nnft.jobs.user_code import call_in_hand, state_of
+from nnft.jobs.edits import call_in_hand
+from nnft.jobs.user_code import state_of
 from nnft.tracing.program import Program, Step
 
 Function = Callable[[Array], Array]

@@ -15,11 +15,11 @@ from jax import Array
 from jaxtyping import PyTreeDef
 
 from nnft import _seeds
-from nnft.activations._survey.grid import is_bounded, survey
-from nnft.activations._survey.snapshot import Snapshot
+from nnft.activations._landmarks.grid import find_landmarks, is_bounded
+from nnft.activations._landmarks.snapshot import Snapshot
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
-from nnft.jobs.user_code import edits_noticed
+from nnft.jobs.edits import edits_noticed
 from nnft.tracing.program import Program
 
 Function = Callable[[Array], Array]
@@ -51,7 +51,7 @@ def _findings(structure: PyTreeDef, settings: tuple[Hashable, ...], edits: int) 
     examples = [_example(structure, settings, seed) for seed in range(2 if has_arrays else 1)]
     try:
         snapshots = [Snapshot(example) for example in examples]
-        found = [survey(snapshot).complete for snapshot in snapshots]
+        found = [find_landmarks(snapshot).complete for snapshot in snapshots]
     except InputError as error:
         # A smooth function may oscillate or overflow far out, and still serve at small variances.
         return Findings(Landmarks(), obstacle=str(error) if _switches(examples[0]) else "")

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 
 from nnft import models
 from nnft.errors import InputError
-from tests.models.test_frameworks import JAX, Scanned, in_torch, weights
+from tests.adapters.test_frameworks import JAX, Scanned, in_torch, weights
 from tests.models.torch_models import LABELS, TOKENS, X, cross_entropy, drawn, edited, llama, mlp
 
 TEXT = {"input_ids": TOKENS, "labels": TOKENS}

@@ -219,7 +219,7 @@ def test_a_newer_format_is_refused(path):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the file was made on a CPU")
 def test_a_version_1_file_continues(path, chunks):
     """The file holds the first 1,024 draws."""
-    shutil.copy(Path(__file__).parents[1] / "reference" / "measure-v1.ckpt", path)
+    shutil.copy(Path(__file__).parents[2] / "reference" / "measure-v1.ckpt", path)
     x = np.eye(2)
     found = small_jobs.measure(2048, x=x, checkpoint=path)
     assert chunks.done == 4
