@@ -107,8 +107,8 @@ class Learner:
             raise NumericalError(
                 f"The derivative of order {fine.argmin()} is not finite at these labels: training "
                 "is unstable there, the learner is not smooth, or poles that cancel have left only "
-                "rounding. Lower the learning rate, choose another `base`, or give Adam an "
-                "`eps_root` above zero."
+                "rounding. Choose another `base`. For training, lower the learning rate, or give "
+                "Adam an `eps_root` above zero."
             )
         return found
 

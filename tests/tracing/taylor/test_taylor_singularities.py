@@ -104,6 +104,17 @@ def test_poles_that_cancel_give_the_right_series_or_none(name):
             learners.series(learner, [1.0], base=[base])
 
 
+@pytest.mark.parametrize(
+    ("function", "pole"),
+    [(lambda u: jnp.tan(u) * jnp.cos(u), np.pi / 2), (lambda u: u * jax.scipy.special.gamma(u), 0)],
+)
+def test_poles_within_a_primitive_are_no_different(function, pole):
+    learner = learners.Learner(function)
+    assert np.isfinite(learners.series(learner, [1.0], base=[pole + 0.7])).all()
+    with pytest.raises(NumericalError, match="poles that cancel"):
+        learners.series(learner, [1.0], base=[pole + 1e-3])
+
+
 def test_a_gap_in_a_series_is_not_its_end():
     for function in (lambda y: 1 / (1 + y**4), lambda y: jnp.tanh(y**3)):
         with pytest.raises(NumericalError, match="converges only"):

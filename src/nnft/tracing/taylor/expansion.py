@@ -39,7 +39,9 @@ from nnft.tracing.taylor.rules import (
 from nnft.tracing.taylor.tanh_slopes import shorten_tanh_slopes
 
 _HARMLESS_TESTS = frozenset({"ne", "is_finite"})
-_WITH_BRANCH_POINTS = frozenset({"cbrt", "log", "log1p", "pow", "rsqrt", "sqrt"})
+_SINGULAR = frozenset(
+    {"cbrt", "digamma", "lgamma", "log", "log1p", "polygamma", "pow", "rsqrt", "sqrt", "tan"}
+)
 
 Outputs = Callable[..., list[Array]]
 """A function of arrays, with a list of results."""
@@ -110,7 +112,7 @@ def _has_pole(step: Step, operands: list[Value]) -> bool:
         return isinstance(operands[1], list)
     if step.name == "integer_pow":
         return step.settings["y"] < 0
-    return step.name in _WITH_BRANCH_POINTS
+    return step.name in _SINGULAR
 
 
 class _Hazards(NamedTuple):
