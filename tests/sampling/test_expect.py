@@ -9,7 +9,7 @@ import pytest
 
 import nnft
 from nnft import nn, sampling, worldsheet
-from nnft.errors import InputError, TracedError
+from nnft.errors import HeavyTailWarning, InputError, TracedError
 from tests.support import assert_within_errors
 
 LINE = nn.Sequential(nn.Dense(1, 1.0, 0.0))  # z(x) = w·x, with w a standard normal number
@@ -50,6 +50,17 @@ def test_a_list_of_equal_shapes_is_one_array():
 def test_empty_and_complex_observables_are_refused(observable):
     with pytest.raises(InputError, match="real array"):
         sampling.expect(LINE, POINTS, observable)
+
+
+def test_an_event_that_never_happened_has_no_error_bound():
+    def events(z):
+        return {"rare": 1 + 1e4 * (z[0, 0] > 6), "common": z[0, 0] > 0}
+
+    with pytest.warns(HeavyTailWarning):
+        found = sampling.expect(LINE, POINTS, events)
+    assert found["rare"].error == np.inf and not found["rare"].reliable
+    assert_within_errors(found["common"], 0.5)
+    assert sampling.expect(LINE, POINTS, lambda z: z[1] - 2 * z[0] + 1).error < 1e-12
 
 
 def test_a_mean_takes_no_option_of_correlators():

@@ -23,7 +23,7 @@ from nnft.fields._free.mode_net import TorusNet
 from nnft.fields._free.plane_waves import turns
 from nnft.fields._products import first_component
 from nnft.sampling import Ensemble, Estimate
-from nnft.sampling._expect import expect, mean_of
+from nnft.sampling._expect import mean_of, observed
 from nnft.sampling._options import MeanOptions
 from nnft.sampling._random import normal
 
@@ -113,7 +113,9 @@ def measure_generating_functional(
     if estimator == "conditional" and not isinstance(field, CosNet):
         raise InputError("The conditional estimator of Z[J] is for cos-nets. Use 'plain'.")
     if estimator == "plain" or not isinstance(field, CosNet):
-        found = expect(field, x, Partial(_exponential, source), samples, seed, **options)
+        found = mean_of(
+            *observed(field, x, Partial(_exponential, source)), samples, seed, **options
+        )
         return replace(found, estimator="plain")
     statistic = Partial(_bessel, field.for_draws(), source)
     cost = field.cost(field.checked(x).shape)

@@ -17,7 +17,7 @@ from nnft.errors import InputError
 from nnft.fields._products import multiply, padded, real_and_imaginary
 from nnft.fields._shapes import Values
 from nnft.sampling import Ensemble, Estimate
-from nnft.sampling._expect import expect
+from nnft.sampling._expect import mean_of, observed
 from nnft.sampling._options import MeanOptions
 from nnft.sampling._statistics import significance
 from nnft.sampling._statistics.estimate import BLOCKS
@@ -94,7 +94,9 @@ def check_symmetry(
         )
     moments = [tuple(e) for n in range(1, order + 1) for e in packed_entries(values, n).tolist()]
     observable = Partial(_changes, act, values, padded(moments))
-    changes = expect(field, np.concatenate([x, images]), observable, samples, seed, **options)
+    changes = mean_of(
+        *observed(field, np.concatenate([x, images]), observable), samples, seed, **options
+    )
     deviations = np.abs(significance.pull(changes.value, changes.error))
     compared = max(int(np.count_nonzero(changes.error)), 1)
     threshold = significance.threshold(BLOCKS, compared)

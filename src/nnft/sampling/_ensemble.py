@@ -76,6 +76,11 @@ class Ensemble(eqx.Module):
         """Whether JAX cannot trace `draw`. It then gets an integer seed and NumPy inputs."""
         return False
 
+    @property
+    def has_events(self) -> bool:
+        """Whether a value that is the same in all draws may still differ in a rare one."""
+        return False
+
     def explicit(self) -> Self:
         """The same ensemble, drawn with all of its parameters and no shortcut."""
         return self

@@ -20,6 +20,7 @@ from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._measure import measure
 from nnft.sampling._options import MeanOptions
 from nnft.sampling._statistics.estimate import Estimate
+from nnft.tracing.program import Program
 
 Statistic = Callable[[PRNGKeyArray, Array], PyTree[Array]]
 """One draw of some real arrays, from a key and the inputs. A `Partial`'s arrays are data."""
@@ -46,7 +47,8 @@ def expect(
 
     Returns:
         An `Estimate` in the place of each array. They come from the same draws, and arithmetic
-        between them allows for that.
+        between them allows for that. If the observable compares or rounds, an entry that was the
+        same in every draw has an infinite error, since a rare event may have been missed.
 
     Examples:
         >>> from nnft import nn, sampling
@@ -55,9 +57,20 @@ def expect(
         >>> print((found["z4"] / found["z2"] ** 2)[0, 0])
         3.010(46)
     """
+    statistic, x, cost = observed(ensemble, x, observable)
+    with full_precision():
+        values = eqx.filter_eval_shape(statistic.args[0].draw, jax.random.key(0), jnp.asarray(x))
+        has_events = Program.of(observable, values).switches
+    return mean_of(statistic, x, cost, samples, seed, has_events=has_events, **options)
+
+
+def observed(
+    ensemble: Ensemble, x: ArrayLike, observable: Callable[[Array], PyTree[Array]]
+) -> tuple[Partial, np.ndarray, Cost]:
+    """The first arguments of `mean_of`, for an observable of an ensemble's values."""
     ensemble, x = with_method(ensemble, "auto").prepared(_checks.inputs("x", x))
     statistic = Partial(_observed, ensemble, _checks.function("observable", observable))
-    return mean_of(statistic, x, ensemble.cost(x.shape), samples, seed, **options)
+    return statistic, x, ensemble.cost(x.shape)
 
 
 def _observed(
@@ -83,9 +96,14 @@ def mean_of(
     cost: Cost,
     samples: int | None,
     seed: int,
+    *,
+    has_events: bool = False,
     **options: Unpack[MeanOptions],
 ) -> PyTree[Estimate]:
-    """The mean of `statistic(key, x)` over keys. `options` are those of `measure`."""
+    """The mean of `statistic(key, x)` over keys. `options` are those of `measure`.
+
+    If it `has_events`, an entry that never varied may have missed a rare one, and has no bound.
+    """
     if misplaced := options.keys() & {"at", "normalize"}:
         raise InputError(f"`{min(misplaced)}` belongs to correlators, and not to a mean.")
     arrays, rest = eqx.partition((statistic, x), eqx.is_array)
@@ -105,7 +123,7 @@ def mean_of(
             "imaginary parts of a complex one."
         )
     rows = np.zeros((ends[-1], 1))
-    flat = measure(_Statistic(statistic, x, cost), rows, 1, samples, seed, **options)
+    flat = measure(_Statistic(statistic, x, cost, has_events), rows, 1, samples, seed, **options)
     flat = replace(flat, estimator="mean")
     return jax.tree.unflatten(
         structure,
@@ -122,6 +140,7 @@ class _Statistic(Ensemble):
     statistic: Statistic
     x: np.ndarray
     size: Cost
+    events: bool = eqx.field(static=True, metadata={"unrecorded": False})
 
     def draw(self, key: PRNGKeyArray, x: Array) -> Array:
         drawn = self.statistic(key, jnp.asarray(self.x, x.dtype))
@@ -130,6 +149,10 @@ class _Statistic(Ensemble):
     @property
     def pointwise(self) -> bool:
         return False
+
+    @property
+    def has_events(self) -> bool:
+        return self.events
 
     def cost(self, shape: tuple[int, ...]) -> Cost:
         return self.size

@@ -20,7 +20,7 @@ from nnft.sampling._accumulate import Accumulator
 from nnft.sampling._draws import Drawer, collect
 from nnft.sampling._ensemble import Ensemble, with_method
 from nnft.sampling._precision import Precision, sample_to_precision
-from nnft.sampling._statistics.estimate import BLOCKS, Estimate
+from nnft.sampling._statistics.estimate import BLOCKS, Estimate, unbounded_where_constant
 from nnft.sampling._statistics.tally import Tally
 
 MAX_ORDER = 8
@@ -167,7 +167,8 @@ def measure(
 
     def estimate_from(count: int) -> Estimate:
         totals = accumulator.extend(count, drawer.workers, in_rounds=precision is not None)
-        return tally.estimate(totals, layout, normalize, zero_input, ensemble.method, seed)
+        found = tally.estimate(totals, layout, normalize, zero_input, ensemble.method, seed)
+        return unbounded_where_constant(found) if ensemble.has_events else found
 
     if precision is None:
         result = estimate_from(samples)

@@ -354,6 +354,14 @@ def from_deviations(
     )
 
 
+def unbounded_where_constant(estimate: Estimate) -> Estimate:
+    """The estimate with an infinite error at the entries whose draws were all equal."""
+    constant = estimate.error <= 16 * np.finfo(float).eps * np.abs(estimate.value)
+    deviations = np.where(constant, np.inf, estimate.deviations)
+    record = estimate.samples, estimate.estimator, estimate.method, estimate.seed
+    return from_deviations(np.asarray(estimate.value), deviations, estimate.reliable, *record)
+
+
 def stack(estimates: Sequence[Estimate]) -> Estimate:
     """Join estimates of one shape along a new first axis."""
     estimates = list(_checks.instance("estimates", estimates, Iterable, "a list of Estimates"))
