@@ -70,11 +70,8 @@ class Activation(eqx.Module):
         """Where φ has kinks, jumps or steep bends. They are found, unless a subclass says."""
         found = _surveyed(self)
         if found.obstacle:
-            raise InputError(
-                f"The kinks and jumps of {type(self).__name__} cannot be found. {found.obstacle} "
-                "Make its fields plain Python numbers, or return them from its property "
-                "`landmarks`, as activations.Landmarks(points, smooth=False, continuous=False)."
-            )
+            name = type(self).__name__
+            raise InputError(f"The kinks and jumps of {name} cannot be found. {found.obstacle}")
         return found.landmarks
 
     @property
@@ -105,6 +102,11 @@ class Activation(eqx.Module):
 
     def rule(self, std: Array, nodes: int, limit: float) -> tuple[Array, Array]:
         """Nodes u and weights for averaging functions of φ(std·u); `std` may have any shape."""
+        if any(isinstance(point, Array) for point in self.landmarks.points):
+            raise InputError(
+                f"The `landmarks` of {type(self).__name__} shape the compiled code, so they must "
+                "be Python numbers, and cannot come from a JAX array or a traced value."
+            )
         return landmark_rule(self.landmarks, std[..., None], nodes, limit)
 
     def squares(self, std: Float[Array, "*inputs"]) -> Float[Array, "2 ..."]:
@@ -115,7 +117,10 @@ class Activation(eqx.Module):
         tolerance = jnp.where(std < 1e4, 1e-6, 1e-4) + 1e3 * float(jnp.finfo(std.dtype).eps)
         agree = jnp.abs(coarse - fine) <= tolerance * (fine + 1e-6 * fine.max(0) / (1 + std))
         blind = (std > 1e7) & (fine[1] == 0) & self.continuous
-        return jnp.where(agree.all(0) & ~blind, fine, jnp.nan)
+        # If φ is zero within six deviations, what is left is too small to have a relative accuracy.
+        u = rules[1][0]
+        dead = ((self(std[..., None] * u) == 0) | (jnp.abs(u) > 6)).all(-1) & (fine[0] < jnp.inf)
+        return jnp.where((agree.all(0) | dead) & ~blind, fine, jnp.nan)
 
     def mean(self, std: Array) -> Array:
         """⟨φ⟩."""

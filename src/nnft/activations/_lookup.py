@@ -15,6 +15,7 @@ from jaxtyping import PyTree, PyTreeDef
 
 from nnft.activations._base import Activation
 from nnft.activations._kinds.custom import Custom
+from nnft.activations._landmarks.subclasses import findings
 from nnft.errors import InputError
 from nnft.jobs.edits import edits_noticed, notice_edits
 
@@ -103,7 +104,7 @@ def as_activation(activation: ActivationLike) -> Activation:
     """The activation with this name, or the one that wraps this function."""
     if isinstance(activation, Activation):
         notice_edits(activation)
-        return activation
+        return _with_fixed_kinks(activation)
     if isinstance(activation, type):
         raise InputError(f"Got the class {activation.__name__}; write {activation.__name__}(…).")
     if callable(activation):
@@ -115,3 +116,14 @@ def as_activation(activation: ActivationLike) -> Activation:
             "or in Python pass a function."
         )
     return as_activation(known[activation.lower()]())
+
+
+def _with_fixed_kinks(phi: Activation) -> Activation:
+    """NumPy scalars are data in compiled code. Those that move a kink become Python numbers."""
+    if type(phi).__module__.startswith("nnft."):
+        return phi
+    settings, structure = jax.tree.flatten(phi)
+    if not any(isinstance(each, np.generic) for each in settings) or not findings(phi).moving:
+        return phi
+    plain = (each.item() if isinstance(each, np.generic) else each for each in settings)
+    return jax.tree.unflatten(structure, plain)

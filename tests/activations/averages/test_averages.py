@@ -137,8 +137,8 @@ def test_own_function_with_kinks_away_from_zero():
 
 
 def test_too_fast_an_oscillation_is_refused_and_the_remedy_works():
-    x = two_rows(12.0, 12.0, 0.99)
-    with pytest.raises(NumericalError, match=r"Layer 1 .*resolution=4"):
+    x = two_rows(40.0, 40.0, 0.999)
+    with pytest.raises(NumericalError, match=r"Layer 1 .*resolution="):
         nnft.kernel(one_layer(jnp.sin), x)
     found = nnft.kernel(one_layer(nn.Custom(jnp.sin, resolution=4)), x).nngp
     np.testing.assert_allclose(found, nnft.kernel(one_layer("sin"), x).nngp, rtol=1e-6)

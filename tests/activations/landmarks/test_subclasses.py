@@ -8,7 +8,7 @@ from scipy.stats import norm
 
 import nnft
 from nnft import activations, nn, theory
-from nnft.errors import InputError, NumericalError
+from nnft.errors import InputError
 from tests.support import assert_within_errors
 
 X = [[1.0, 0.5], [0.2, 1.3]]
@@ -76,13 +76,55 @@ def test_a_traced_field_keeps_the_kinks_that_it_does_not_move(x64):
     assert not Leaky(np.float64(0.3)).landmarks.smooth
 
 
-def test_features_that_an_array_moves_are_refused_by_the_theory_but_not_by_draws():
-    with pytest.raises(InputError, match="plain Python numbers"):
-        mean_square(Step(np.float64(1.0)))
-    with pytest.raises(NumericalError):
-        mean_square(Hinge(np.float64(0.7)))
-    net = nn.Sequential(nn.Dense(8), Step(np.float64(1.0)), nn.Dense(1))
+def test_numpy_numbers_may_move_a_kink_or_a_jump():
+    for kind in Step, Hinge:
+        assert mean_square(kind(np.float64(0.7))) == pytest.approx(mean_square(kind(0.7)))
+
+
+@pytest.mark.parametrize("kind", [Step, Hinge])
+def test_features_that_an_array_or_a_tracer_moves_are_refused(kind):
+    def kernel(threshold):
+        net = nn.Sequential(nn.Dense(8), kind(threshold), nn.Dense(1))
+        return net.kernel(jnp.ones((1, 2)), jnp.eye(2)).nngp.sum()
+
+    for call in kernel, jax.jit(kernel), jax.grad(kernel):
+        with pytest.raises(InputError, match="Use a Python number"):
+            call(jnp.array(0.7))
+
+
+def test_such_features_do_not_stop_draws():
+    net = nn.Sequential(nn.Dense(8), Step(jnp.array(1.0)), nn.Dense(1))
     assert_within_errors(nnft.measure(net, [[1.0]]), norm.sf(1.0))
+
+
+def test_declared_landmarks_cannot_be_arrays():
+    class Declared(Step):
+        @property
+        def landmarks(self):
+            return activations.Landmarks((self.threshold,), smooth=False, continuous=False)
+
+    assert mean_square(Declared(np.float64(1.0))) == pytest.approx(norm.sf(1.0))
+    with pytest.raises(InputError, match="must be Python numbers"):
+        mean_square(Declared(jnp.array(1.0)))
+
+
+def test_a_pure_kernel_is_nan_wherever_its_averages_are_in_doubt(x64):
+    class Steep(nn.Activation):
+        centre: jax.Array
+
+        def __call__(self, z):
+            return jnp.tanh(100 * (z - self.centre))
+
+    net = nn.Sequential(nn.Dense(8), Steep(jnp.array(1.0)), nn.Dense(1))
+    assert np.isnan(net.kernel(jnp.ones((1, 2)), jnp.eye(2))).all()
+
+
+@pytest.mark.parametrize("frequency", [1.0, 2.0, 5.0])
+def test_waves_get_the_nodes_that_they_need(frequency):
+    net = nn.Sequential(nn.Dense(8, 2.0), lambda z: z + jnp.sin(frequency * z), nn.Dense(1))
+    damping = np.exp(-2 * frequency**2)
+    expected = 4 + 8 * frequency * damping + (1 - damping**4) / 2
+    assert nnft.kernel(net, [[1.0]]).nngp.item() == pytest.approx(expected, 1e-9)
 
 
 def test_declared_landmarks_must_own_up_to_a_jump():

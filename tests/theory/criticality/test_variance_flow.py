@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.stats import norm
 
 from nnft import nn, theory
 
@@ -74,3 +75,20 @@ def test_a_variance_that_overflows_has_infinite_slopes(x64):
     assert (quadrature == np.inf).all()
     assert (table == np.inf).all()
     assert np.isnan(pure).all()
+
+
+def softshrink(z):
+    return z - jnp.clip(z, -0.5, 0.5)
+
+
+@pytest.mark.parametrize("sigma_b", [0.0, 0.02, 0.06, 0.1, 0.3])
+def test_a_dead_zone_at_any_variance(sigma_b, x64):
+    variance = 1.0
+    for _ in range(300):
+        edge = 0.5 / np.sqrt(variance + 1e-30)
+        tail = 2 * norm.sf(edge)
+        square = (variance + 0.25) * tail - np.sqrt(variance) * norm.pdf(edge)
+        variance = sigma_b**2 + max(square, 0)
+    found = three_ways(softshrink, 1.0, sigma_b)
+    np.testing.assert_allclose(found[:, 0], variance, 1e-6)
+    np.testing.assert_allclose(found[:, 2], tail, atol=1e-6)

@@ -67,6 +67,8 @@ def hermite_series(
     total = jnp.where(slope_square > 0, slope_square, 1)
     truncated = jnp.abs(energy - (coefficients**2).sum(1)) / total
     unresolved = jnp.abs(energy - slope_square) / total
+    # Where the check itself failed, no pair may pass for right.
+    mean = jnp.where(jnp.isnan(slope_square), jnp.nan, mean)
     return HermiteSeries(std, mean, squares, coefficients.T, truncated, unresolved)
 
 

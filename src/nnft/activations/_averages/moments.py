@@ -46,7 +46,7 @@ def unresolved(activation: Activation, variance: float, where: str = "") -> Nume
     return NumericalError(
         f"{prefix}{activation.name} grows, bends or oscillates too fast to be "
         f"averaged accurately at variance {variance:.3g}. Scale the inputs or sigma_w down or, for "
-        "your own function, use nn.Custom(function, resolution=4). Sampling still works."
+        "your own function, use nn.Custom(function, resolution=…), up to 16. Sampling still works."
     )
 
 

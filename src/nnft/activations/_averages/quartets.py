@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnft import _memory
 from nnft._batching import map_rows
 from nnft.activations._averages.standardised import StandardisedActivation
 from nnft.activations._base import Activation
@@ -26,6 +27,8 @@ WORST_ACCEPTED_ERROR = 1e-3
 _WORTH_QUADRATURE = 10  # tolerances, by which a series of three or four inputs must miss
 _MOST_POOR_REDONE = 4096  # of those beyond the worst accepted error
 _PAIRS_AT_ONCE = 64
+_BYTES_PER_LEVEL = 260
+"""The measured factor on memory for each nested integral, at a resolution of one."""
 
 
 def quartet_means(
@@ -154,6 +157,9 @@ def _by_quadrature(
     is_new[~is_new[:, 1:].any(1), 2] = True  # one input counts as two equal ones
     means = np.empty((len(quartets), len(patterns)))
     for size in np.unique(is_new.sum(1)):
+        needed = float(_BYTES_PER_LEVEL * units.phi.landmarks.resolution) ** (size - 1)
+        what = f"Integrating {units.phi.name}, which varies fast, over {size} inputs at once"
+        _memory.within_ram(what, needed, "Lower sigma_w, or use nnft.measure")
         chosen = is_new.sum(1) == size
         points = quartets[chosen][is_new[chosen]].reshape(-1, size)
         owns = np.cumsum(is_new[chosen], 1)[:, None] - 1 == np.arange(size)[:, None]

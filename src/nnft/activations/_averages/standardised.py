@@ -66,9 +66,9 @@ class StandardisedActivation:
 
 
 def _tabulate(phi: Activation, std: Float[Array, ""]) -> Float[Array, "5 nodes"]:
+    squares = phi.squares(std)
     u, weights = hermite_rule(phi.landmarks, std)
-    squares = jnp.pad(phi.squares(std), (0, len(u) - 2))
-    return jnp.vstack([u, weights, phi.with_slope(std * u), squares])
+    return jnp.vstack([u, weights, phi.with_slope(std * u), jnp.pad(squares, (0, len(u) - 2))])
 
 
 @lru_cache(maxsize=8)

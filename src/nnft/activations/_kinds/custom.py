@@ -13,6 +13,8 @@ from nnft.activations._landmarks.snapshot import Followed, Snapshot
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
 
+_FINEST = 32  # the most by which the nodes are multiplied
+
 
 class Custom(Activation):
     """An elementwise function written with `jax.numpy`.
@@ -61,4 +63,4 @@ class Custom(Activation):
     @property
     def landmarks(self) -> Landmarks:
         found = find_landmarks(self.function.now()).complete
-        return found._replace(resolution=found.resolution * self.resolution)
+        return found._replace(resolution=min(found.resolution * self.resolution, _FINEST))

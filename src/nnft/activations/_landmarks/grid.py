@@ -33,10 +33,10 @@ def find_landmarks(function: Snapshot) -> FoundLandmarks:
     with jax.ensure_compile_time_eval(), jax.enable_x64():
         evaluate = _evaluator(function)
         coarse = _on_grid(partial(_finite, evaluate))
-        fine = refined(coarse, function, evaluate)
+        fine, waves = refined(coarse, function, evaluate), _resolution_for_waves(evaluate)
     if len(fine.points) > _MOST_KINKS + 1:
         raise _too_rough()
-    return FoundLandmarks(coarse, fine)
+    return FoundLandmarks(coarse, fine._replace(resolution=max(fine.resolution, waves)))
 
 
 @lru_cache(maxsize=128)
@@ -72,6 +72,20 @@ def _on_grid(evaluate: Evaluate) -> Landmarks:
     below, above = evaluate(kinks[:, None] + 1e-10 * np.sign(NODES))[0][:, [0, -1]].T
     continuous = bool(np.all(np.abs(above - below) < 1e-6))
     return Landmarks(tuple(sorted({0.0, *kinks.tolist()})), smooth=False, continuous=continuous)
+
+
+def _resolution_for_waves(evaluate: Evaluate) -> int:
+    """More nodes for a function that oscillates everywhere, by the width that a polynomial fits."""
+    starts = np.array([-30.3, -23.1, -17.9, 17.2, 22.7, 29.4])
+    for width, resolution in (8, 1), (4, 3), (2, 6), (1, 12):
+        values = evaluate(starts[:, None] + width * NODES / 2)
+        # Slopes that grow or die away from zero also need many terms, but keep their sign.
+        rough = (misfit(values) > 1e-10 * (1 + np.abs(values).max(-1))).any(0)
+        bends = np.diff(values[1])
+        waving = (bends > 0).any(1) & (bends < 0).any(1)
+        if not rough.all() or (width == 8 and not waving.all()):
+            return resolution
+    return 16
 
 
 def _evaluator(function: Callable[[Array], Array]) -> Evaluate:

@@ -1,7 +1,7 @@
 """The landmarks of a user's subclass of `Activation`, found as those of a plain function are.
 
 Landmarks shape the compiled code, so they cannot depend on a field that is an array or is traced.
-Such a class is surveyed at two arbitrary settings, and keeps the kinks that both have.
+Such a class is examined at two arbitrary settings, which must have the same kinks and jumps.
 """
 
 from collections.abc import Callable, Hashable
@@ -24,8 +24,13 @@ from nnft.tracing.program import Program
 
 Function = Callable[[Array], Array]
 
-_SWITCHES = frozenset(
-    {"gt", "ge", "lt", "le", "max", "min", "abs", "sign", "floor", "ceil", "round", "clamp", "rem"}
+_MOVING = (
+    "Its kinks or jumps move with a field that is a JAX array or is traced. Use a Python number, "
+    "and close over the network or use eqx.filter_jit, since jax.jit traces its arguments' numbers."
+)
+_DECLARE = (
+    "Return them from its property `landmarks`, as "
+    "activations.Landmarks(points, smooth=False, continuous=False)."
 )
 
 
@@ -34,6 +39,8 @@ class Findings(NamedTuple):
     bounded: bool = False
     obstacle: str = ""
     """Why the landmarks will not do, if the class must declare its own."""
+    moving: bool = False
+    """Whether kinks or jumps move with a field that is an array."""
 
 
 def findings(phi: Function) -> Findings:
@@ -54,18 +61,24 @@ def _findings(structure: PyTreeDef, settings: tuple[Hashable, ...], edits: int) 
         found = [find_landmarks(snapshot).complete for snapshot in snapshots]
     except InputError as error:
         # A smooth function may oscillate or overflow far out, and still serve at small variances.
-        return Findings(Landmarks(), obstacle=str(error) if _switches(examples[0]) else "")
+        return Findings(
+            Landmarks(), obstacle=f"{error} {_DECLARE}" if _switches(examples[0]) else ""
+        )
     bounded = all(map(is_bounded, snapshots))
     if not has_arrays:
         return Findings(found[0], bounded)
 
     first, second = found
-    fixed = tuple(point for point in first.points if point in second.points)
     smooth, continuous = first.smooth and second.smooth, first.continuous and second.continuous
-    landmarks = Landmarks(fixed, smooth=smooth, continuous=continuous)
-    # A kink that the landmarks lack makes `Activation.squares` NaN. A jump may pass unnoticed.
-    obstacle = "It jumps in a way that may depend on a field which is an array, or is traced."
-    return Findings(landmarks, bounded, "" if continuous else obstacle)
+    if smooth:  # where a bend is too steep or too far out for these, `Activation.squares` is NaN
+        return Findings(Landmarks(resolution=max(first.resolution, second.resolution)), bounded)
+    landmarks = Landmarks(first.points, smooth=False, continuous=continuous)
+    if first.points != second.points:
+        fixed = tuple(point for point in first.points if point in second.points)
+        return Findings(landmarks._replace(points=fixed), bounded, _MOVING, moving=True)
+    # The real fields may close the gap, and a jump makes χ⊥ infinite.
+    unsure = f"Whether it jumps may depend on a field that is an array or is traced. {_DECLARE}"
+    return Findings(landmarks, bounded, "" if continuous else unsure)
 
 
 def _example(structure: PyTreeDef, settings: tuple[Hashable, ...], seed: int) -> Function:
@@ -81,7 +94,5 @@ def _example(structure: PyTreeDef, settings: tuple[Hashable, ...], seed: int) ->
 
 
 def _switches(function: Function) -> bool:
-    """Whether its program has a step that can make a kink or a jump."""
     with jax.enable_x64():
-        program = Program.of(lambda z: function(z), np.ones(1))
-    return any(step.name in _SWITCHES for inner in program.with_nested() for step in inner.steps)
+        return Program.of(lambda z: function(z), np.ones(1)).switches

@@ -72,7 +72,8 @@ def deep_limit(
     if (failed := np.isnan(variance)).any():
         raise unresolved(averages.phi, reached[failed][0])
     square, slope_square, growth = averages.at(reached)
-    chi_perp = weight * slope_square
+    out_of_reach = np.isinf(slope_square) & (square == 0)  # a jump, where every unit is dead
+    chi_perp = np.where(out_of_reach, 0, weight * slope_square)
     # χ∥ = σw²⟨φ²⟩/K · d ln⟨φ²⟩/d ln K. At K* = 0 that equals χ⊥, which is safe from φ's rounding.
     linear = (variance == 0) & averages.phi.continuous
     chi_parallel = np.where(linear, chi_perp, weight * square * growth / reached)

@@ -108,6 +108,16 @@ def _find_roots(
     return np.where(found.success, found.x, near)
 
 
+def _floor(squares: np.ndarray) -> np.ndarray:
+    """What to add to ⟨φ²⟩ and ⟨φ′²⟩ so that a spline can follow their logarithms.
+
+    If φ is zero near zero, they rise from nothing within a few nodes.
+    """
+    first_alive = int((squares[:, 0] > 0).argmax())
+    risen = squares[min(first_alive + 30, len(squares) - 1)]
+    return 1e-300 + (1e-12 * risen if first_alive else np.zeros(2))
+
+
 class _Table:
     """The `Averages` of an activation as splines in ln K: ⟨φ²⟩, ⟨φ′²⟩ and the spectrum of φ′."""
 
@@ -121,7 +131,8 @@ class _Table:
         self.phi, self.grid, squares = phi, _LOG_VARIANCES[known], units.squares[known]
         if len(self.grid) < 8 or self.grid[-1] < np.log(start):
             raise unresolved(phi, start)
-        self.log_squares = spline(self.grid, np.log(squares + 1e-300), 5)
+        self.floor = _floor(squares)
+        self.log_squares = spline(self.grid, np.log(squares + self.floor), 5)
         self.at_zero, self.at_first_node = units.squares[-1], units.squares[0]
 
         series = units.coefficients[known]
@@ -136,14 +147,16 @@ class _Table:
 
     def at(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         square, slope_square = self._squares(variance)
-        growth = self.log_squares(np.log(variance), 1)[:, 0]
-        growth = np.where(variance < _FIRST_NODE, slope_square * variance / square, growth)
+        change = self.log_squares(np.log(variance), 1)[:, 0] * (square + self.floor[0])
+        change = np.where(variance < _FIRST_NODE, slope_square * variance, change)
+        growth = change / np.where(square > 0, square, np.inf)
         return square, slope_square + (0 if self.phi.continuous else np.inf), growth
 
     def _squares(self, variance: np.ndarray) -> np.ndarray:
         """⟨φ²⟩ and ⟨φ′²⟩, stacked. They are NaN above the table."""
         log_variance = np.where(np.log(variance) < self.grid[-1] + 1e-9, np.log(variance), np.nan)
-        squares = np.exp(np.moveaxis(self.log_squares(log_variance.clip(self.grid[0])), -1, 0))
+        squares = np.exp(self.log_squares(log_variance.clip(self.grid[0]))) - self.floor
+        squares = np.moveaxis(np.where(squares < self.floor, 0, squares), -1, 0)
         if not (below := variance < _FIRST_NODE).any():
             return squares
         # There ⟨φ²⟩ = φ(0)² + gain·K. The gain and ⟨φ′²⟩ meet at K = 0, and are linear in √K.

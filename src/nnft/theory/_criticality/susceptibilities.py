@@ -65,7 +65,10 @@ def _at_fixed_point(phi: Activation, weight: Array, bias: Array, start: Array) -
     # χ∥ = dK⁺/dK and χ⊥ = σw²⟨φ′²⟩. Their slopes in K at the offset would be rounding.
     at = jnp.where(variance < offset, 0, variance)
     chi_parallel = jax.jvp(layer, (at,), (jnp.ones_like(at),))[1]
-    chi_perp = weight * squares(at)[1] + (0 if phi.continuous else jnp.inf)
+    square, slope_square = squares(at)
+    chi_perp = weight * slope_square
+    if not phi.continuous:  # by a product, so that no derivative is finite either
+        chi_perp = (1 + chi_perp) * jnp.where(square == 0, 0, jnp.inf)
     unsettled = jnp.where(jnp.isnan(variance), jnp.nan, 0)
     return Susceptibilities(variance, chi_parallel + unsettled, chi_perp + unsettled)
 
