@@ -118,8 +118,9 @@ class Activation(eqx.Module):
         agree = jnp.abs(coarse - fine) <= tolerance * (fine + 1e-6 * fine.max(0) / (1 + std))
         blind = (std > 1e7) & (fine[1] == 0) & self.continuous
         # If φ is zero within six deviations, what is left is too small to have a relative accuracy.
-        u = rules[1][0]
-        dead = ((self(std[..., None] * u) == 0) | (jnp.abs(u) > 6)).all(-1) & (fine[0] < jnp.inf)
+        probes = jnp.array([[-6, -2, 2, 6], [-10, -8, 8, 10]], std.dtype)
+        inner, outer = jnp.moveaxis((self(std[..., None, None] * probes) ** 2).max(-1), -1, 0)
+        dead = (inner == 0) & (fine[0] <= 1e-8 * outer) & (outer < jnp.inf)
         return jnp.where((agree.all(0) | dead) & ~blind, fine, jnp.nan)
 
     def mean(self, std: Array) -> Array:
