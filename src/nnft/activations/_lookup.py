@@ -103,6 +103,8 @@ def distinct_labels(activations: Iterable[Activation]) -> list[str]:
 def as_activation(activation: ActivationLike) -> Activation:
     """The activation with this name, or the one that wraps this function."""
     if isinstance(activation, Activation):
+        if type(activation).__module__.startswith("nnft."):  # `Custom` follows its own edits
+            return activation
         notice_edits(activation)
         return _with_fixed_kinks(activation)
     if isinstance(activation, type):
@@ -120,8 +122,6 @@ def as_activation(activation: ActivationLike) -> Activation:
 
 def _with_fixed_kinks(phi: Activation) -> Activation:
     """NumPy scalars are data in compiled code. Those that move a kink become Python numbers."""
-    if type(phi).__module__.startswith("nnft."):
-        return phi
     settings, structure = jax.tree.flatten(phi)
     if not any(isinstance(each, np.generic) for each in settings) or not findings(phi).moving:
         return phi
