@@ -20,7 +20,8 @@ SAMPLE_INSTEAD = (
 
 _ABOUT_THE_PASS = {
     *("sample", "sample_size", "pointwise", "deterministic"),
-    *("kernel_map", "own_map", "infinite", "preserves_offsets", "channel_map", "skip_factor"),
+    *("kernel_map", "own_map", "infinite", "preserves_offsets", "channel_map"),
+    "identity_coefficient",
 }
 
 
@@ -97,8 +98,8 @@ class Layer(Finite, Limit, Fluctuation):
         return ()
 
     @property
-    def skip_factor(self) -> float:
-        """The factor with which the input reaches the output past all weights and activations."""
+    def identity_coefficient(self) -> float:
+        """The factor with which skip connections carry the input to the output."""
         return 0.0
 
     def own_map(self, own: SelfKernel) -> tuple[SelfKernel, InputSummary]:

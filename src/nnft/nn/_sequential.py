@@ -113,8 +113,8 @@ class Sequential(Layer, Ensemble):
         return last if is_dense(last := self.layers[-1]) else None
 
     @property
-    def skip_factor(self) -> float:
-        return math.prod(layer.skip_factor for layer in self.layers)
+    def identity_coefficient(self) -> float:
+        return math.prod(layer.identity_coefficient for layer in self.layers)
 
     # The finite network
 

@@ -253,5 +253,5 @@ def fit_levels(net: nn.Sequential, x: ModelInputs, ridge: float = 1e6) -> Fitted
 
 def _passed_on(net: nn.Sequential, after: dict[int, np.ndarray], index: int) -> float:
     """The share of a residual block's variance that came through its skip connection."""
-    skipped = net.layers[index].skip_factor ** 2 * np.trace(after[index - 1])
+    skipped = net.layers[index].identity_coefficient ** 2 * np.trace(after[index - 1])
     return min(skipped / np.trace(after[index]), 1 - 1e-12)

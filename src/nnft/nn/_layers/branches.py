@@ -179,8 +179,8 @@ class Sum(_Join):
     __init__ = _Join.__init__
 
     @property
-    def skip_factor(self) -> float:
-        return sum(branch.skip_factor for branch in self.branches)
+    def identity_coefficient(self) -> float:
+        return sum(branch.identity_coefficient for branch in self.branches)
 
     def _join(self, outputs: list[Array]) -> Array:
         return reduce(jnp.add, outputs)

@@ -106,7 +106,7 @@ class Scale(Layer):
         return True
 
     @property
-    def skip_factor(self) -> float:
+    def identity_coefficient(self) -> float:
         return float(self.factor)
 
     def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
