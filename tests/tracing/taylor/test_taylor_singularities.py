@@ -41,6 +41,8 @@ CASES = {
     "float powers": (lambda x: (x[:, None] ** jnp.arange(3.0)).sum(1), lambda x: 1 + x + x**2),
     "sinc": (jnp.sinc, np.sinc),
     "guarded": (guarded, lambda x: np.sin(x) / x),
+    "a needless guard": (lambda x: jnp.where(x == 0, 1, jnp.exp(x)), np.exp),
+    "a guard by inequality": (lambda x: jnp.where(x != 0, jnp.sin(x), 0), np.sin),
     "expm1": (lambda x: x / jnp.expm1(3 * x), lambda x: x / np.expm1(3 * x)),
     "double zero": (lambda x: (1 - jnp.cos(x)) / x**2, lambda x: (1 - np.cos(x)) / x**2),
     "zero at one": (lambda x: (lambda q: (1 - q**3) / (1 - q))(1 + x), lambda x: 3 + 3 * x + x**2),
@@ -63,6 +65,32 @@ def test_removable_singularities_are_removed(name):
 def test_a_bessel_function_near_zero():
     found = expanded(jax.scipy.special.i1, 3)
     np.testing.assert_allclose(found, contour(lambda x: special.iv(1, x), 3), atol=1e-11)
+
+
+@pytest.mark.filterwarnings("ignore::nnft.errors.SlowSeriesWarning")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda u: jnp.where(u == 0, 0, u * jnp.log(u)),
+        lambda u: jnp.where(u == 0, 5, jnp.exp(u)),
+        lambda u: jnp.where(u == 0, 0, jnp.sqrt(jnp.where(u == 0, 1, u))) ** 2,
+        jnp.i0,  # whose derivative is guarded
+    ],
+)
+def test_a_value_at_one_point_is_not_taken_for_a_constant(function):
+    learner = learners.Learner(function)
+    assert np.isfinite(learners.series(learner, [1.0], 3, base=[0.5])).all()
+    with pytest.raises(NumericalError, match="not smooth"):
+        learners.series(learner, [1.0], 3, base=[0.0])
+
+
+def test_a_guard_holds_for_an_entry_that_stays_at_its_point():
+    def distances(y):
+        squares = (y[:, None] - y) ** 2
+        return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares))).sum(1)
+
+    found = learners.series(learners.Learner(distances), [0.0, 3.0], 2, base=[0.0, 1.0])
+    np.testing.assert_allclose(found, [[1, 1], [3, 3], [0, 0]], atol=1e-12)
 
 
 def test_a_pole_stays_a_pole():

@@ -22,6 +22,7 @@ from nnft.algebra.series.limits import (
     find_zero,
 )
 from nnft.tracing.program import Program, Step
+from nnft.tracing.taylor.rounding import agree
 
 REWRITTEN = "rewritten"
 """The name of a step whose function is plain JAX, to be traced and expanded in its turn."""
@@ -120,7 +121,7 @@ class _Dataflow:
 
     def unguarded(self, value: int) -> int:
         """x, for where(x == 0, 1, x). Any other value stands for itself."""
-        guard = self.guard(self.made_by(value, "select_n"))
+        guard = self.guard(self.made_by(value, "select_n", original=True))
         return guard[1] if guard and guard[1] in guard[0].inputs else value
 
     def fractions(self, top: int, bottom: int) -> Iterator[_Fraction]:
@@ -184,27 +185,38 @@ def _quotient(dataflow: _Dataflow, step: Step) -> list[Step] | None:
         sides = fraction.sides(constants)
         cancelled, valid = cancelled_quotient(*sides, zero, u)
         for side, given in zip(sides, (top, bottom), strict=True):
-            valid &= _agree(side(u), given)  # they differ where a guard has replaced u
+            valid &= agree(side(u), given)  # they differ where a guard has replaced u
         return jnp.where(valid, cancelled, top / jnp.where(valid, 1, bottom))
 
     return [_rewritten(step, quotient, *step.inputs, fraction.variable, *fraction.constants)]
 
 
-def _guarded_quotient(dataflow: _Dataflow, step: Step) -> list[Step] | None:
-    """where(u == 0, limit, N/D) has the series of N/D, if the limit is the right one."""
+def _guarded(dataflow: _Dataflow, step: Step) -> list[Step] | None:
+    """where(u == c, special, general) follows the general branch as soon as u leaves c."""
     guard = dataflow.guard(step)
-    if guard is None or guard[1] not in dataflow.removable:
+    if guard is None:
         return None
-    (fraction, zero), plain = dataflow.removable[guard[1]], dataflow.copied(step)
-    if fraction.variable not in guard[0].inputs:
+    test, general = guard
+    if general not in dataflow.moving or len(dataflow.moving & set(test.inputs)) != 1:
         return None
+    special = step.inputs[2 if test.name == "eq" else 1]
+    if dataflow.made_by(special, "custom_jvp_call"):  # it brings its own series, as in `sinc`
+        return None
+    plain = dataflow.copied(step)
+    inputs = *plain.outputs, general, *test.inputs
+    checked = Step("point_guard", lambda chosen, *_: [chosen], {}, inputs, step.outputs)
+    fraction, zero = dataflow.removable.get(general, (None, None))
+    if fraction is None or zero is None or fraction.variable not in test.inputs:
+        return [plain, checked]
+    checked = dataflow.copied(checked)
 
     def continued(chosen: Array, u: Array, *constants: Array) -> Array:
+        """N/D has a series at the zero itself, if the special value is its limit."""
         cancelled, valid = cancelled_quotient(*fraction.sides(constants), zero, u)
-        return jnp.where(valid & _agree(cancelled, chosen), cancelled, chosen)
+        return jnp.where(valid & agree(cancelled, chosen), cancelled, chosen)
 
-    inputs = *plain.outputs, fraction.variable, *fraction.constants
-    return [plain, _rewritten(step, continued, *inputs)]
+    inputs = *checked.outputs, fraction.variable, *fraction.constants
+    return [plain, checked, _rewritten(step, continued, *inputs)]
 
 
 def _root(dataflow: _Dataflow, step: Step) -> list[Step] | None:
@@ -223,15 +235,10 @@ def _root(dataflow: _Dataflow, step: Step) -> list[Step] | None:
     def root(far: Array, given: Array, u: Array, *constants: Array) -> Array:
         function = radicand.sides(constants)[0]
         near, valid = cancelled_root(function, degree, zero, u)
-        return jnp.where(valid & _agree(function(u), given), near, far)
+        return jnp.where(valid & agree(function(u), given), near, far)
 
     inputs = *plain.outputs, *step.inputs, radicand.variable, *radicand.constants
     return [plain, _rewritten(step, root, *inputs)]
-
-
-def _agree(first: Array, second: Array) -> Array:
-    tolerance = 64 * float(jnp.finfo(first.dtype).eps)
-    return jnp.isclose(*lax.stop_gradient((first, second)), tolerance, tolerance)
 
 
 def _squared_length(dataflow: _Dataflow, step: Step) -> list[Step] | None:
@@ -285,7 +292,7 @@ def _bessel(dataflow: _Dataflow, step: Step) -> list[Step]:
 _REWRITES: dict[str, Callable[[_Dataflow, Step], list[Step] | None]] = {
     "div": _quotient,
     **dict.fromkeys(("sqrt", "cbrt"), _root),
-    "select_n": _guarded_quotient,
+    "select_n": _guarded,
     **dict.fromkeys(("integer_pow", "mul", "pow", "square"), _squared_length),
     **dict.fromkeys(("max", "min"), _ordered_pair),
     **dict.fromkeys(_BESSEL_ORDERS, _bessel),

@@ -10,7 +10,7 @@ what the other does:
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from nnft.algebra.series.one_variable import Terms, total
 
@@ -18,6 +18,12 @@ OTHER_SCALE = 1.0471975511965976
 """The unit of t in a repeated expansion: any number near 1 whose products need rounding."""
 
 _LARGEST_RELATIVE_ERROR = 1e-4
+
+
+def agree(first: Array, second: Array) -> Array:
+    """Where two values differ by rounding alone."""
+    tolerance = 64 * float(jnp.finfo(first.dtype).eps)
+    return jnp.isclose(*lax.stop_gradient((first, second)), tolerance, tolerance)
 
 
 def unless_cancelled(q: Terms, b: Terms, size_a: Array, size_b: Array) -> Terms:
