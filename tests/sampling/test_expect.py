@@ -9,7 +9,7 @@ import pytest
 
 import nnft
 from nnft import nn, sampling, worldsheet
-from nnft.errors import HeavyTailWarning, InputError, TracedError
+from nnft.errors import CheckpointError, HeavyTailWarning, InputError, TracedError
 from tests.support import assert_within_errors
 
 LINE = nn.Sequential(nn.Dense(1, 1.0, 0.0))  # z(x) = w·x, with w a standard normal number
@@ -90,6 +90,25 @@ def test_an_estimate_passes_through_jit_and_vmap(packed, x64):
     for traced in (lambda e: 2 * e), (lambda e: e[0]):
         with pytest.raises(TracedError, match="`value` and `error`"):
             jax.jit(traced)(packed)
+
+
+@pytest.mark.parametrize("spread", [1e-2, 1e-6])
+def test_an_error_stays_honest_when_jit_rounds_to_float32(spread):
+    precise = sampling.mean(1000.1 + spread * np.random.default_rng(0).normal(size=10_000))
+    rounded = jax.jit(lambda e: e)(precise)
+    assert rounded.value.dtype == np.float32
+    assert rounded.error == pytest.approx(max(precise.error, 2.0**-14))
+    assert (2 * rounded).error == pytest.approx(2 * rounded.error)
+    assert_within_errors(rounded - 1000, 0.1)
+
+
+def test_a_checkpoint_names_a_changed_observable(tmp_path):
+    path = tmp_path / "run.ckpt"
+    sampling.expect(LINE, POINTS, jnp.square, 1000, checkpoint=path)
+    longer = sampling.expect(LINE, POINTS, jnp.square, 2000, checkpoint=path)
+    np.testing.assert_allclose(longer.value, sampling.expect(LINE, POINTS, jnp.square, 2000).value)
+    with pytest.raises(CheckpointError, match="differs in `observable`"):
+        sampling.expect(LINE, POINTS, jnp.abs, 2000, checkpoint=path)
 
 
 def test_a_subclass_keeps_its_own_fields():

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from nnft import _checks
 from nnft.errors import InputError
 from nnft.jobs.devices import full_precision
+from nnft.jobs.entry import long_job
 from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._measure import measure
 from nnft.sampling._options import MeanOptions
@@ -26,6 +27,7 @@ Statistic = Callable[[PRNGKeyArray, Array], PyTree[Array]]
 """One draw of some real arrays, from a key and the inputs. A `Partial`'s arrays are data."""
 
 
+@long_job()
 def expect(
     ensemble: Ensemble,
     x: ArrayLike,

@@ -185,9 +185,22 @@ def _register_pytree(kind: type[Estimate]) -> None:
     def unflatten(record: tuple[Any, ...], children: Iterable[Any]) -> Estimate:
         *leaves, deviations = children
         given = dict(zip(names(True) + names(False), (*record, *leaves), strict=True))
-        return kind(**given, _packed_deviations=deviations, _layout=None)
+        return _covering_rounding(kind(**given, _packed_deviations=deviations, _layout=None))
 
     jax.tree_util.register_pytree_with_keys(kind, flatten, unflatten)
+
+
+def _covering_rounding(estimate: Estimate) -> Estimate:
+    """JAX may have rounded the value to float32. An error below that last digit is raised to it."""
+    leaves = estimate.value, estimate.error, estimate._packed_deviations
+    if not all(isinstance(leaf, jax.Array) and not _checks.is_traced(leaf) for leaf in leaves):
+        return estimate
+    value, error, deviations = map(np.asarray, leaves)
+    if value.dtype != np.float32 or not value.shape == error.shape == deviations.shape[:-1]:
+        return estimate
+    factor = np.fmax(np.abs(np.spacing(value)) / np.where(error > 0, error, np.inf), 1)
+    widened = deviations * factor[..., None]
+    return replace(estimate, error=error * factor, _packed_deviations=widened)
 
 
 _register_pytree(Estimate)
@@ -222,8 +235,9 @@ def derive(function: Callable[..., ArrayLike], *operands: Operand) -> Estimate:
     estimates = [operand for operand in operands if isinstance(operand, Estimate)]
     if not estimates:
         raise InputError("At least one operand must be an Estimate, whose error is carried over.")
-    values = [o.value if isinstance(o, Estimate) else _exact(o) for o in operands]
-    _checks.concrete("estimate", values, "its `value` and `error`")
+    _checks.concrete("estimate", [each.value for each in estimates], "its `value` and `error`")
+    # In float32, as after `jit`, the replicas' small steps would be rounded away.
+    values = [np.float64(o.value) if isinstance(o, Estimate) else _exact(o) for o in operands]
     value = np.asarray(_checks.function("function", function)(*values), float)
     with np.errstate(all="ignore"):
         moved = [
