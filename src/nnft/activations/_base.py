@@ -117,11 +117,12 @@ class Activation(eqx.Module):
         tolerance = jnp.where(std < 1e4, 1e-6, 1e-4) + 1e3 * float(jnp.finfo(std.dtype).eps)
         agree = jnp.abs(coarse - fine) <= tolerance * (fine + 1e-6 * fine.max(0) / (1 + std))
         blind = (std > 1e7) & (fine[1] == 0) & self.continuous
-        # If φ is zero within six deviations, what is left is too small to have a relative accuracy.
-        probes = jnp.array([[-6, -2, 2, 6], [-10, -8, 8, 10]], std.dtype)
+        # If φ is zero within 5.5 deviations, what is left is too small to have a relative accuracy.
+        probes = jnp.array([[-5.5, -2, 2, 5.5], [-10, -8, 8, 10]], std.dtype)
         inner, outer = jnp.moveaxis((self(std[..., None, None] * probes) ** 2).max(-1), -1, 0)
         dead = (inner == 0) & (fine[0] <= 1e-8 * outer) & (outer < jnp.inf)
-        return jnp.where((agree.all(0) | dead) & ~blind, fine, jnp.nan)
+        # By a product, so that no derivative is finite either.
+        return fine * jnp.where((agree.all(0) | dead) & ~blind, 1, jnp.nan)
 
     def mean(self, std: Array) -> Array:
         """⟨φ⟩."""
@@ -177,7 +178,8 @@ class Activation(eqx.Module):
 
         def repaired(averages: Array) -> Array:
             arguments = [left.std, right.std, covariance] + ([] if sine is None else [sine])
-            return replaced_where(doubtful, by_quadrature, arguments, averages, _PAIRS_AT_ONCE)
+            at_once = max(_PAIRS_AT_ONCE // self.landmarks.resolution**2, 1)
+            return replaced_where(doubtful, by_quadrature, arguments, averages, at_once)
 
         value, slope = lax.cond(doubtful.any(), repaired, lambda same: same, averages)
         return value, slope

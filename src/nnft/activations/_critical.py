@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy
+from jax import Array
 from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._batching import map_rows
 from nnft.activations._averages.moments import moments
 from nnft.activations._base import Activation
 from nnft.activations._lookup import ActivationLike, as_activation, cached_by_activation
@@ -144,6 +146,18 @@ def scale_invariant(activation: Activation) -> bool:
     return bool(np.all(np.abs(bias / _VARIANCES) + np.abs(chi - 1) < _TOLERANCE))
 
 
+@cached_by_activation
+def linear_far_out(activation: Activation) -> bool:
+    """Whether φ(z)/z tends to one number, other than zero, at both ends."""
+    z = 1e8 * np.array([-2.7, -1.0, 1.0, 2.7])
+    gains = map_rows(_value, activation, z, per_call=len(z)) / z
+    return bool(np.isfinite(gains).all() and np.ptp(gains) < 1e-6 * np.abs(gains).max())
+
+
+def _value(activation: Activation, z: Array) -> Array:
+    return activation(z)
+
+
 def curvature_at(activation: Activation, variance: float, bias: float) -> float:
     """a₁ = ½ d²K⁺/dK² at the fixed point K* = `variance`, where σw²⟨φ²⟩ = K* − σb²."""
     second = float(moments(activation, variance).response[0, 2])
@@ -180,6 +194,13 @@ def root_between(function: Callable[[np.ndarray], np.ndarray], low: float, high:
     return scipy.optimize.brentq(function, low, high, xtol=1e-300, rtol=1e-14)
 
 
+def _reachable_biases(activation: Activation) -> np.ndarray:
+    """σb at some places of the critical line that a variance can flow to."""
+    variances = _VARIANCES[_VARIANCES < 1e2]
+    _, bias, chi = critical_line(activation, variances)
+    return np.sqrt(bias[(bias > _TOLERANCE * variances) & (chi < 1)])
+
+
 def _explanation(
     activation: Activation,
     sigma_b: float | None,
@@ -202,6 +223,11 @@ def _explanation(
             f"{name} has no critical point: the variance and the correlations cannot both be "
             "marginal. It has a critical line, where correlations are: give sigma_b to choose a "
             f"place on it (sigma_b=0 has sigma_w={on_line.sigma_w:.6g})."
+        )
+    if sigma_b is None and (reachable := _reachable_biases(activation)).size:
+        return (
+            f"{name} has no critical point, but it has a critical line: give a sigma_b on it, such "
+            f"as {np.median(reachable):.3g}."
         )
     where = "and no critical line" if sigma_b is None else f"or line at sigma_b={sigma_b:g}"
     return (

@@ -15,6 +15,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from nnft import _checks, _memory
 from nnft._pytrees import replaced
+from nnft.activations._landmarks.subclasses import refuse_moving_derivatives
 from nnft.activations._lookup import ActivationLike, activations_in
 from nnft.errors import InputError, NoTheoryError
 from nnft.jobs.edits import notice_edits
@@ -327,6 +328,8 @@ class Sequential(Layer, Ensemble):
         return may_cancel(activations_in(self), self, [inputs.x for inputs in sets])
 
     def _kernel_inputs(self, x1: object, x2: object) -> tuple[Inputs, Inputs]:
+        for phi in activations_in(self):
+            refuse_moving_derivatives(phi)
         first = as_inputs(x1)
         second = first if x2 is None else as_inputs(_checks.same_columns("x2", x2, x1))
         self.check_shape("x1", first.shape)

@@ -191,8 +191,8 @@ def propagation(scan: WeightScan, flows: FlowScan, axes: Panels = None) -> Figur
     left.plot([-1, 1], [-1, 1], color=GREY, lw=1, ls="--", label="no change")
     left.plot(scan.correlations, scan.correlation_map, color=BLUE, lw=1.4, label="theory")
     measured(left, scan.measured_correlations, scan.measured_map, BLUE, "measured")
-    if 0 < scan.own_point.variance < np.inf:
-        fixed = scan.own_point.correlation
+    fixed = scan.own_point.correlation
+    if 0 < scan.own_point.variance < np.inf and np.isfinite(fixed):
         left.plot(fixed, fixed, "*", ms=13, color=ORANGE, zorder=4, label=f"c* = {fixed:.3g}")
     left.set_xticks(np.linspace(-1, 1, 5))
     label(left, "Correlation map", "correlation c", "c after one layer", loc="lower right")

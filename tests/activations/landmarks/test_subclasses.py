@@ -88,7 +88,7 @@ def test_features_that_an_array_or_a_tracer_moves_are_refused(kind):
         return net.kernel(jnp.ones((1, 2)), jnp.eye(2)).nngp.sum()
 
     for call in kernel, jax.jit(kernel), jax.grad(kernel):
-        with pytest.raises(InputError, match="Use a Python number"):
+        with pytest.raises(InputError, match="Python number"):
             call(jnp.array(0.7))
 
 

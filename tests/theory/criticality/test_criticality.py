@@ -38,9 +38,8 @@ from tests.support import X, assert_within_errors
 def test_phases(activation, sigma_w, sigma_b, phase):
     point = theory.fixed_point(activation, sigma_w, sigma_b)
     assert point.phase == phase
-    assert not np.isnan(
-        [point.variance, point.correlation, point.chi_parallel, point.depth_scale]
-    ).any()
+    assert not np.isnan([point.variance, point.chi_parallel, point.depth_scale]).any()
+    assert np.isnan(point.correlation) == (activation == "linear")  # which keeps every correlation
 
 
 def test_relu_fixed_points():

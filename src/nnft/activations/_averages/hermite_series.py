@@ -68,7 +68,7 @@ def hermite_series(
     truncated = jnp.abs(energy - (coefficients**2).sum(1)) / total
     unresolved = jnp.abs(energy - slope_square) / total
     # Where the check itself failed, no pair may pass for right.
-    mean = jnp.where(jnp.isnan(slope_square), jnp.nan, mean)
+    mean = mean * jnp.where(jnp.isnan(slope_square), jnp.nan, 1)
     return HermiteSeries(std, mean, squares, coefficients.T, truncated, unresolved)
 
 

@@ -6,7 +6,7 @@ Such a class is examined at two arbitrary settings, which must have the same kin
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTreeDef
 
-from nnft import _seeds
+from nnft import _checks, _seeds
 from nnft.activations._landmarks.grid import find_landmarks, is_bounded
 from nnft.activations._landmarks.snapshot import Snapshot
 from nnft.algebra.gaussian.quadrature import Landmarks
@@ -25,7 +25,7 @@ from nnft.tracing.program import Program
 Function = Callable[[Array], Array]
 
 _MOVING = (
-    "Its kinks or jumps move with a field that is a JAX array or is traced. Use a Python number, "
+    "Its kinks or jumps move with a field that is an array or is traced. Use a Python number, "
     "and close over the network or use eqx.filter_jit, since jax.jit traces its arguments' numbers."
 )
 _DECLARE = (
@@ -50,6 +50,26 @@ def findings(phi: Function) -> Findings:
         for leaf in leaves
     )
     return _findings(structure, settings, edits_noticed())
+
+
+def refuse_moving_derivatives(phi: Function) -> None:
+    """Raise once a derivative is taken by fields that move a kink away from its landmark."""
+    traced = list(filter(_checks.is_traced, jax.tree.leaves(phi)))
+    if traced and not type(phi).__call__.__module__.startswith("nnft.") and findings(phi).moving:
+        _without_derivative(traced)
+
+
+@jax.custom_jvp
+def _without_derivative(fields: list[Array]) -> list[Array]:
+    return fields
+
+
+@_without_derivative.defjvp
+def _refusal(*_: object) -> NoReturn:
+    raise InputError(
+        "An activation's averages have no derivative by its fields, if these move its kinks or "
+        "jumps. Take differences between activations whose fields are Python numbers."
+    )
 
 
 @lru_cache(maxsize=256)

@@ -100,16 +100,21 @@ def _panels(
 ) -> tuple[Array, Array, Array]:
     """Each panel's two edges, and the centre and width of the feature that it crowds towards."""
     inner, zero = jnp.clip(centres, -limit, limit), jnp.zeros_like(centres[..., :1])
+    # The edge at zero moves with a kink beside it, so that no derivative opens a panel on the kink.
+    beside = jnp.abs(inner) <= jnp.minimum(jnp.abs(inner).min(-1, keepdims=True), 1e-3)
+    motion = jnp.where(beside, inner - lax.stop_gradient(inner), 0)
+    middle = motion.sum(-1, keepdims=True) / jnp.maximum(beside.sum(-1, keepdims=True), 1)
     if centres.shape[-1] == 1:  # the usual case compiles much faster without the sort and search
-        lower, upper = jnp.where(inner < 0, inner, 0), jnp.where(inner < 0, 0, inner)
+        lower, upper = jnp.where(inner < 0, inner, middle), jnp.where(inner < 0, middle, inner)
         ends = jnp.concatenate([zero - limit, lower, upper, zero + limit], -1)
     else:
-        ends = jnp.sort(jnp.concatenate([zero - limit, zero, inner, zero + limit], -1), axis=-1)
+        ends = jnp.sort(jnp.concatenate([zero - limit, middle, inner, zero + limit], -1), axis=-1)
     if halved:
         ends = jnp.repeat(ends, 2, axis=-1)
         ends = (ends[..., 1:] + ends[..., :-1]) / 2
     edges = jnp.stack([ends[..., :-1], ends[..., 1:]], -1)
-    centres, widths = lax.stop_gradient(centres)[..., None, :], widths[..., None, :]
+    # The nodes move with a kink. Sliding it past them would divide their error by its width.
+    centres, widths = centres[..., None, :], widths[..., None, :]
     if centres.shape[-1] > 1:
         gap = jnp.maximum(0, jnp.maximum(edges[..., :1] - centres, centres - edges[..., 1:]))
         nearest = jnp.argmin(gap + widths, axis=-1, keepdims=True)
@@ -163,6 +168,8 @@ def _level_rule(
     )
     points = jnp.asarray(marks.points, root.dtype)
     centres = (points - jnp.stack(list(means), -1)[..., None]) / slopes[:, None]
+    if level == 0 and not (marks.smooth or coarse) and any(marks.points):
+        centres = _off_the_kinks(centres, blur / jnp.abs(slopes))
     centres = centres.reshape(len(centres), -1)
     if marks.smooth:  # only the edge of a kink contributes to a derivative by moving
         centres = lax.stop_gradient(centres)
@@ -178,6 +185,19 @@ def _level_rule(
     return line_rule(
         centres, widths, nodes * marks.resolution, limit, centred=centred, halved=halved
     )
+
+
+def _off_the_kinks(
+    centres: Float[Array, "nodes variables points"], blur: Float[Array, " variables"]
+) -> Array:
+    """Move a later variable's centre off a kink of the first, by a small part of its `blur`.
+
+    A panel of no width between them would lie on the kink, and a derivative, which widens that
+    panel, would read the integrand on the wrong side. Centres at zero never move.
+    """
+    step = lax.stop_gradient(jnp.minimum(blur, 1))[:, None] / 256
+    tied = (jnp.abs(centres[..., None] - centres[:, :1, None]) < step[..., None] / 2).any(-1)
+    return centres + jnp.where(tied.at[:, 0].set(False) & (centres != 0), step, 0)
 
 
 def _smoothed(

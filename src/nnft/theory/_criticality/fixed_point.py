@@ -41,7 +41,7 @@ class FixedPoint:
     variance: float
     """K*, which may be zero or infinite."""
     correlation: float
-    """c*, the correlation between different inputs."""
+    """c*, the correlation between different inputs. NaN if each pair keeps one of its own."""
     chi_parallel: float
     """The factor by which one layer scales a change in the variance."""
     chi_perp: float

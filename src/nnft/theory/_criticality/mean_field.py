@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike
 
 from nnft.activations import Activation
 from nnft.activations._averages.moments import unresolved
+from nnft.activations._critical import linear_far_out
 from nnft.theory._criticality.variance_flow import ROUNDING, UNBOUNDED, Settled
 
 CRITICAL_BAND = 1e-3
@@ -84,6 +85,10 @@ def deep_limit(
     relative = np.round(chi_perp / ((bias + weight * square) / reached), 5)
     correlation, chi_correlation = np.ones_like(chi_perp), np.where(rescaled, relative, chi_perp)
 
+    # Once the biases no longer count, a linear layer leaves every correlation as it is.
+    frozen = rescaled & ((bias == 0) | (chi_parallel > 1 + CRITICAL_BAND))
+    if frozen.any() and linear_far_out(averages.phi):
+        correlation[frozen], chi_correlation[frozen] = np.nan, 1
     if (repelled := chi_correlation > 1 + CRITICAL_BAND).any():
         step = averages.correlation_map(reached[repelled], weight[repelled], bias[repelled])
         stable = _stable_correlation(step, int(repelled.sum()), averages.tolerance)

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from nnft import _checks, activations
 from nnft.activations import Activation
+from nnft.activations._landmarks.subclasses import refuse_moving_derivatives
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.theory._criticality.variance_flow import Drift, least_variance, settle
 
@@ -37,6 +38,7 @@ def susceptibilities(
         start: The first layer's variance, which matters where there are several fixed points.
     """
     phi = as_activation(activation)
+    refuse_moving_derivatives(phi)
     weight = jnp.square(1.0 * _checks.scalar("sigma_w", sigma_w))
     bias = jnp.square(1.0 * _checks.scalar("sigma_b", sigma_b))
     first = jnp.asarray(_checks.scalar("start", start), jnp.result_type(weight, bias))

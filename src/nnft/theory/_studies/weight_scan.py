@@ -144,7 +144,8 @@ def ordered_edge(found: Diagnosis) -> float | None:
 
 def _susceptibilities(layer: HiddenLayer, point: FixedPoint, samples: int, seed: int) -> Estimate:
     """χ∥, χ⊥ and χc of one finite layer at the fixed point, as finite differences."""
-    variance, angle = point.finite_variance, math.acos(point.correlation)
+    variance = point.finite_variance
+    angle = 0.0 if math.isnan(point.correlation) else math.acos(point.correlation)
     turn = _NUDGE / math.sqrt(np.clip(variance, 1, 100))
     nearby = on_circle(variance, [0, 0, turn]) * [[1], [1 + _NUDGE], [1]]
     before, after = kernels_from(nearby, [layer], samples, seed).swapaxes(0, 1)
