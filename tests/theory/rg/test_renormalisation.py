@@ -102,6 +102,25 @@ def test_running_coupling_calculated_and_measured_in_every_basis():
     assert plot.running_coupling(flows | {"measured": measured}, plot.new_axes(Figure())).axes
 
 
+@pytest.mark.parametrize(
+    ("name", "function"), [("relu", lambda z: np.maximum(z, 0)), ("tanh", np.tanh)]
+)
+def test_a_calculated_flow_ends_before_faint_modes_spoil_it(name, function):
+    angles = np.array([0, 0.1, 0.25, 0.3, 0.5, 0.9])
+    x = 2**0.5 * np.column_stack([np.cos(angles), np.sin(angles)])
+    flow = theory.coarse_grain(nn.mlp([128], name, 1.0, 0.0), x)
+    # One hidden unit in polar coordinates: g = (3⟨|h|⁴⟩ − k(k + 2))/width, for whitened h.
+    nodes, weights = np.polynomial.legendre.leggauss(60)
+    radii, turns = 4.5 * (1 + nodes), np.arange(20_000) * 2 * np.pi / 20_000
+    weights = np.repeat(4.5 * weights * radii * np.exp(-(radii**2) / 2), len(turns)) / len(turns)
+    h = function(np.multiply.outer(radii, np.cos(turns[:, None] - angles)).reshape(-1, 6))
+    white = np.linalg.qr(h @ flow.modes * np.sqrt(weights)[:, None]).Q
+    k = flow.kept
+    expected = (3 * (np.cumsum(white**2, 1) ** 2 / weights[:, None]).sum(0) - k * (k + 2)) / 128
+    assert len(k) >= 3
+    np.testing.assert_allclose(flow.coupling, expected, rtol=1e-3)
+
+
 def test_running_coupling_of_given_draws():
     """A Gaussian times a random size has g = k(k + 2)·Var(size²)/E(size²)² in any basis."""
     rng = np.random.default_rng(0)

@@ -9,16 +9,17 @@ from nnft import _checks, _memory, nn, sampling
 from nnft._display import Tabular
 from nnft._files import PathLike
 from nnft._memory import DEFAULT_MEMORY, Memory
-from nnft.errors import InputError, NoTheoryError
+from nnft.errors import InputError, NoTheoryError, NumericalError
 from nnft.jobs.scope import Executor
 from nnft.sampling import Ensemble, Estimate
 from nnft.sampling._draws import collect
 from nnft.theory._rg import modes as _modes
-from nnft.theory._width.corrections import vertex_only
+from nnft.theory._width.corrections import Corrections, vertex_only
 
 BASES = ("kernel", "fourier", "laplacian", "learned")
 _LEAST_NEW_VARIANCE = 1e-7
 """A mode with less than this share of the largest variance to itself cannot be whitened."""
+_WORST_RELATIVE_ERROR = 1e-3
 _FEWEST_DRAWS = 128
 _MOST_LEARNED = 2000
 
@@ -94,6 +95,7 @@ def coarse_grain(
         if not isinstance(source, nn.Sequential):
             raise NoTheoryError("Only networks can be calculated. Pass `samples` to measure this.")
         found = vertex_only(source, x, None, memory=memory)
+        finer = vertex_only(source, x[::-1], None, memory=memory, tolerance=1e-9)
         covariance = found.kernel
     else:
         draws = _draws(source, x, samples, seed, memory)
@@ -121,7 +123,14 @@ def coarse_grain(
         raise InputError(f"The coarsest shell has more than {most} modes. Raise `modes`.")
     vectors = vectors[:, chosen]
     if draws is None:
-        coupling: np.ndarray | Estimate = _calculated(found.four_point, covariance, vectors)
+        coupling: np.ndarray | Estimate = _resolved(found, finer, vectors)
+        last = last[last < len(coupling)]
+        if not len(last):
+            raise NumericalError(
+                "The coarsest modes have too little variance to be whitened accurately. Use "
+                "basis='kernel', or pass `samples`."
+            )
+        vectors = vectors[:, : len(coupling)]
     else:
         projected = draws @ vectors if draws.ndim == 2 else vectors.T @ draws @ vectors
         coupling = sampling.jackknife(projected, _measured)
@@ -173,6 +182,20 @@ def _whitener(covariance: np.ndarray) -> np.ndarray:
 def _nested_sums(matrix: np.ndarray) -> np.ndarray:
     """Item k − 1 is the sum over the leading k × k block."""
     return np.diagonal(matrix.cumsum(0).cumsum(1))
+
+
+def _resolved(found: Corrections, finer: Corrections, modes: np.ndarray) -> np.ndarray:
+    """g(k), as far as it can be trusted.
+
+    Whitening a mode of variance λ multiplies the errors of κ₄ by up to 1/λ². So κ₄ is calculated
+    twice, and the flow ends where the two disagree. The `finer` one has longer series, and the
+    inputs in reverse order, which changes its rounding.
+    """
+    first = _calculated(found.four_point, found.kernel, modes)
+    second = _calculated(finer.four_point, finer.kernel, modes[::-1])
+    size = np.maximum.accumulate(np.abs(second))
+    agree = np.abs(first - second) <= _WORST_RELATIVE_ERROR * size + 1e-12
+    return second[np.logical_and.accumulate(agree)]
 
 
 def _calculated(four_point: np.ndarray, covariance: np.ndarray, modes: np.ndarray) -> np.ndarray:

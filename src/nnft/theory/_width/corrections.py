@@ -226,9 +226,10 @@ def vertex_only(
     at: Entries | None,
     normalize: bool = False,
     memory: Memory = DEFAULT_MEMORY,
+    tolerance: float = 1e-7,
 ) -> Corrections:
     """K, V and κ₄, without the second derivatives that the shifts need."""
-    return _calculate(net, x, at, normalize, 1e-7, memory, shift=False, ntk=False)
+    return _calculate(net, x, at, normalize, tolerance, memory, shift=False, ntk=False)
 
 
 def _calculate(
