@@ -97,9 +97,29 @@ def test_an_error_stays_honest_when_jit_rounds_to_float32(spread):
     precise = sampling.mean(1000.1 + spread * np.random.default_rng(0).normal(size=10_000))
     rounded = jax.jit(lambda e: e)(precise)
     assert rounded.value.dtype == np.float32
-    assert rounded.error == pytest.approx(max(precise.error, 2.0**-14))
+    assert rounded.error == pytest.approx(max(precise.error, 1000.1 * 2.0**-23))
     assert (2 * rounded).error == pytest.approx(2 * rounded.error)
     assert_within_errors(rounded - 1000, 0.1)
+
+
+def test_an_estimate_beyond_the_range_of_float32_does_not_pass_for_exact():
+    precise = sampling.mean(np.random.default_rng(0).normal(1, 1, (1000, 2)) * [1e-50, 1e50])
+    with np.errstate(over="ignore"):
+        rounded = jax.jit(lambda e: e)(precise)
+    assert rounded.error[0] > precise.value[0]
+    assert rounded.reliable.tolist() == [True, False]
+
+
+def test_any_flat_stretch_can_hide_an_event_but_a_constant_is_exact():
+    def observable(z):
+        z = z[0, 0] / 100
+        hidden = [z.astype(int), jnp.signbit(z + 1), jax.nn.sigmoid(1e4 * (z - 1))]
+        return {"hidden": dict(enumerate(hidden)), "constant": 3.0}
+
+    with pytest.warns(HeavyTailWarning):
+        found = sampling.expect(LINE, POINTS, observable, 1000)
+    assert all(each.error == np.inf for each in found["hidden"].values())
+    assert (found["constant"].value, found["constant"].error) == (3, 0)
 
 
 def test_a_checkpoint_names_a_changed_observable(tmp_path):
@@ -107,7 +127,7 @@ def test_a_checkpoint_names_a_changed_observable(tmp_path):
     sampling.expect(LINE, POINTS, jnp.square, 1000, checkpoint=path)
     longer = sampling.expect(LINE, POINTS, jnp.square, 2000, checkpoint=path)
     np.testing.assert_allclose(longer.value, sampling.expect(LINE, POINTS, jnp.square, 2000).value)
-    with pytest.raises(CheckpointError, match="differs in `observable`"):
+    with pytest.raises(CheckpointError, match="or what is averaged"):
         sampling.expect(LINE, POINTS, jnp.abs, 2000, checkpoint=path)
 
 

@@ -234,6 +234,7 @@ JOBS = {
     "LatticePhi4.measure": job(LATTICE.measure, np.array([[0, 0], [0, 1]]), samples=256),
     "ConformalNode.measure": job(fields.ConformalNode(2, -2).measure, POINTS, grow=DRAWS),
     "on_grid": job(SCALAR.on_grid, (4, 4), 0.25, grow=("samples", 2, 3)),
+    "expect-kinked": job(fields.expect, MLP, PAIR, jax.nn.relu, grow=DRAWS, folder=LIBRARIES),
     "check_duality": job(fields.check_duality, 1.5, grow=("samples", 1000, 1500)),
     "locate_transition": job(fields.locate_transition, fields.Villain, (4, 8), atol=0.5),
     # Worldsheet
@@ -255,6 +256,9 @@ JOBS = {
     ),
     "nnft-kernel": job(
         command, f"kernel {RELU} --data data.csv --drop y", grow=("samples", 32, 48)
+    ),
+    "nnft-kernel-standardized": job(
+        command, f"kernel {RELU} --data data.csv --drop y --standardize", grow=("samples", 32, 48)
     ),
     "nnft-sweep": job(command, f"sweep {RELU} --data data.csv --drop y", grow=DRAWS),
     "nnft-learner": job(

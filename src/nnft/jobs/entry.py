@@ -90,4 +90,5 @@ def _checkpoint(path: Path, job: str, given: dict[str, tuple[object, str]]) -> C
         marks = {name: code_fingerprint(value) for name, (value, _) in given.items()}
         return {name: mark for name, mark in marks.items() if mark is not None}
 
-    return Checkpoint(path, job, arguments, code)
+    shown = {name: getattr(type(value), "stands_for", name) for name, (value, _) in given.items()}
+    return Checkpoint(path, job, arguments, code, shown)

@@ -7,6 +7,7 @@ import dataclasses
 import dis
 import importlib.util
 import numbers
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -170,6 +171,7 @@ class _Reader(Digester):
         yield from super().parts(value)
         if is_users_function(value):
             yield [(name, found) for _, name, found in _read_from_modules(value)]
+            yield from filter(None, (vars(value), _read_from_process(value.__code__)))
         elif isinstance(value, jax.custom_jvp | jax.custom_vjp):
             yield [getattr(value, rule, None) for rule in _RULES]
         elif isinstance(value, property):
@@ -216,6 +218,15 @@ def _read_from_modules(function: types.FunctionType) -> Iterator[tuple[str, str,
                 yield module.__name__, name, (found := vars(module)[name])
                 if _is_users_module(found) and found not in modules:
                     modules.append(found)
+
+
+def _read_from_process(code: types.CodeType) -> dict[str, object]:
+    """The command line and the environment variables, as far as the code names them."""
+    names = _names(code)
+    found: dict[str, object] = {"sys.argv": sys.argv[1:]} if "argv" in names else {}
+    if "environ" in names or "getenv" in names:
+        found |= {name: os.environ[name] for name in names if name in os.environ}
+    return found
 
 
 @lru_cache(maxsize=1024)

@@ -77,8 +77,8 @@ class Ensemble(eqx.Module):
         return False
 
     @property
-    def has_events(self) -> bool:
-        """Whether a value that is the same in all draws may still differ in a rare one."""
+    def has_events(self) -> np.ndarray | bool:
+        """Whether each value, if it is the same in all draws, may still differ in a rare one."""
         return False
 
     def explicit(self) -> Self:

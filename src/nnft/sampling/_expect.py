@@ -1,8 +1,9 @@
 """The mean of any function of a random draw, in chunks on the runner and in constant memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from functools import partial
+from typing import Any, ClassVar, Unpack
 
 import equinox as eqx
 import jax
@@ -16,18 +17,18 @@ from numpy.typing import ArrayLike
 from nnft import _checks
 from nnft.errors import InputError
 from nnft.jobs.devices import full_precision
-from nnft.jobs.entry import long_job
 from nnft.sampling._ensemble import Cost, Ensemble, with_method
 from nnft.sampling._measure import measure
 from nnft.sampling._options import MeanOptions
 from nnft.sampling._statistics.estimate import Estimate
-from nnft.tracing.program import Program
+from nnft.tracing.program import SWITCHES, Program, Step
+
+_SATURATING = frozenset({"erf", "erfc", "exp", "expm1", "logistic", "tanh"})
 
 Statistic = Callable[[PRNGKeyArray, Array], PyTree[Array]]
 """One draw of some real arrays, from a key and the inputs. A `Partial`'s arrays are data."""
 
 
-@long_job()
 def expect(
     ensemble: Ensemble,
     x: ArrayLike,
@@ -49,8 +50,8 @@ def expect(
 
     Returns:
         An `Estimate` in the place of each array. They come from the same draws, and arithmetic
-        between them allows for that. If the observable compares or rounds, an entry that was the
-        same in every draw has an infinite error, since a rare event may have been missed.
+        between them allows for that. If the observable compares, rounds or saturates, an entry
+        that was the same in every draw has an infinite error: a rare event may have been missed.
 
     Examples:
         >>> from nnft import nn, sampling
@@ -62,7 +63,7 @@ def expect(
     statistic, x, cost = observed(ensemble, x, observable)
     with full_precision():
         values = eqx.filter_eval_shape(statistic.args[0].draw, jax.random.key(0), jnp.asarray(x))
-        has_events = Program.of(observable, values).switches
+        has_events = _can_stay_flat(Program.of(partial(_as_arrays, observable), values))
     return mean_of(statistic, x, cost, samples, seed, has_events=has_events, **options)
 
 
@@ -78,10 +79,33 @@ def observed(
 def _observed(
     ensemble: Ensemble, observable: Callable[[Array], PyTree[Array]], key: PRNGKeyArray, x: Array
 ) -> PyTree[Array]:
-    found = observable(ensemble.draw(key, x))
+    found = _as_arrays(observable, ensemble.draw(key, x))
+    return jax.tree.map(lambda leaf: leaf * jnp.ones((), x.dtype), found)
+
+
+def _as_arrays(observable: Callable[[Array], PyTree[Array]], values: Array) -> PyTree[Array]:
+    found = observable(values)
     if type(found) in (list, tuple) and _can_be_stacked(found):
-        found = jnp.asarray(found)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) * jnp.ones((), x.dtype), found)
+        return jnp.asarray(found)
+    return jax.tree.map(jnp.asarray, found)
+
+
+def _can_stay_flat(program: Program) -> list[bool]:
+    """For each result, whether it passes a step that hides a rare event behind a flat stretch."""
+
+    def flattens(step: Step) -> bool:
+        discrete = any(
+            not jnp.issubdtype(program.types[n].dtype, jnp.inexact) for n in step.outputs
+        )
+        return discrete or step.nested or step.name in SWITCHES | _SATURATING
+
+    varying, hidden = set(program.arguments), set[int]()
+    for step in program.steps:
+        if not varying.isdisjoint(step.inputs):
+            varying.update(step.outputs)
+            if flattens(step) or not hidden.isdisjoint(step.inputs):
+                hidden.update(step.outputs)
+    return [result in hidden for result in program.results]
 
 
 def _can_be_stacked(parts: list[Any]) -> bool:
@@ -99,12 +123,12 @@ def mean_of(
     samples: int | None,
     seed: int,
     *,
-    has_events: bool = False,
+    has_events: Sequence[bool] | bool = False,
     **options: Unpack[MeanOptions],
 ) -> PyTree[Estimate]:
     """The mean of `statistic(key, x)` over keys. `options` are those of `measure`.
 
-    If it `has_events`, an entry that never varied may have missed a rare one, and has no bound.
+    In a leaf that `has_events`, an entry that never varied may have missed one, and has no bound.
     """
     if misplaced := options.keys() & {"at", "normalize"}:
         raise InputError(f"`{min(misplaced)}` belongs to correlators, and not to a mean.")
@@ -125,7 +149,8 @@ def mean_of(
             "imaginary parts of a complex one."
         )
     rows = np.zeros((ends[-1], 1))
-    flat = measure(_Statistic(statistic, x, cost, has_events), rows, 1, samples, seed, **options)
+    events = np.repeat(np.broadcast_to(has_events, len(leaves)), np.diff(ends))
+    flat = measure(_Statistic(statistic, x, cost, events), rows, 1, samples, seed, **options)
     flat = replace(flat, estimator="mean")
     return jax.tree.unflatten(
         structure,
@@ -142,7 +167,9 @@ class _Statistic(Ensemble):
     statistic: Statistic
     x: np.ndarray
     size: Cost
-    events: bool = eqx.field(static=True, metadata={"unrecorded": False})
+    events: np.ndarray = eqx.field(metadata={"derived": True})
+
+    stands_for: ClassVar[str] = "`ensemble`, `x` or what is averaged"
 
     def draw(self, key: PRNGKeyArray, x: Array) -> Array:
         drawn = self.statistic(key, jnp.asarray(self.x, x.dtype))
@@ -153,7 +180,7 @@ class _Statistic(Ensemble):
         return False
 
     @property
-    def has_events(self) -> bool:
+    def has_events(self) -> np.ndarray:
         return self.events
 
     def cost(self, shape: tuple[int, ...]) -> Cost:

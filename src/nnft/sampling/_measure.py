@@ -168,7 +168,8 @@ def measure(
     def estimate_from(count: int) -> Estimate:
         totals = accumulator.extend(count, drawer.workers, in_rounds=precision is not None)
         found = tally.estimate(totals, layout, normalize, zero_input, ensemble.method, seed)
-        return unbounded_where_constant(found) if ensemble.has_events else found
+        events = ensemble.has_events
+        return unbounded_where_constant(found, events) if np.any(events) else found
 
     if precision is None:
         result = estimate_from(samples)

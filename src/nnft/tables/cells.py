@@ -36,8 +36,11 @@ def classes(table: RawTable, column: int) -> np.ndarray | None:
         return None
     if is_missing.any():
         row = int(is_missing.argmax())
-        fault = "which marks a gap, and not a class" if cells[row] else ""
-        raise _bad_cell(table, row, column, fault)
+        found = f"holds {str(cells[row])!r}, which marks a gap" if cells[row] else "is empty"
+        raise InputError(
+            f"{_place(table, row, column)} {found}. Remove the rows that have no class or, if this "
+            "is one, give it another name."
+        )
     return cells
 
 
@@ -73,12 +76,10 @@ def _place(table: RawTable, row: int, column: int) -> str:
     return f"row {table.row_numbers[row]}, column {column + 1}{named}"
 
 
-def _bad_cell(table: RawTable, row: int, column: int, fault: str = "") -> InputError:
+def _bad_cell(table: RawTable, row: int, column: int) -> InputError:
     name, value = table.names[column], table.values[row, column]
     text = table.texts[column][row] if column in table.texts else ""
-    if fault:
-        found = f"holds {text[:40]!r}, {fault}"
-    elif text and np.isnan(value):
+    if text and np.isnan(value):
         found = f"holds {text[:40]!r}, which is not a finite number"
     elif np.isnan(value):
         found = "is empty or NaN"

@@ -16,6 +16,7 @@ from nnft.tables.raw_table import MOST_DIGITS, RawTable, check_size
 from nnft.tables.row_labels import without_row_labels
 
 STANDARDIZED = "Every column was standardised."
+_LARGEST_OFFSET = 1e9  # in spreads, at which the mean still has seven digits of the spread
 _TEXT_FILE = re.compile(r"\.(csv|tsv|txt|dat|data)(\.(gz|bz2|xz))?$")
 
 
@@ -74,10 +75,13 @@ def load(
 
 def standardized(x: np.ndarray, like: np.ndarray) -> np.ndarray:
     """`x`, shifted and scaled as it takes to give the columns of `like` mean 0 and variance 1."""
-    low, spread = like.min(0), np.ptp(like, axis=0)
-    varies = spread > _rounding(like) * np.abs(like).max(0)
-    spread = np.where(varies, spread, 1)
-    x, like = (x - low) / spread, (like - low) / spread  # so that no square underflows
+    spread, size = np.ptp(like, axis=0), np.abs(like).max(0)
+    varies = spread > _rounding(like) * size
+    # Checkpoints know the result by its bits, so it is only shifted where the mean would lose
+    # digits, and scaled by a power of two, so that no square underflows.
+    low = np.where(size > _LARGEST_OFFSET * spread, like.min(0), 0)
+    unit = np.ldexp(1.0, np.frexp(spread)[1])
+    x, like = (x - low) / unit, (like - low) / unit
     return np.where(varies, x - like.mean(0), 0) / np.where(varies, like.std(0), 1)
 
 

@@ -14,7 +14,7 @@ from jax.extend import core
 from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 
-_SWITCHES = frozenset(
+SWITCHES = frozenset(
     "abs argmax argmin ceil clamp eq floor ge gt le lt max min ne rem round sign".split()  # noqa: SIM905
 )
 _CALLS = frozenset({"jit", "closed_call", "core_call", "checkpoint", "remat2"})
@@ -132,7 +132,7 @@ class Program:
     @property
     def switches(self) -> bool:
         """Whether it has a step, at any depth, that can make a kink or a jump."""
-        return any(step.name in _SWITCHES for inner in self.with_nested() for step in inner.steps)
+        return any(step.name in SWITCHES for inner in self.with_nested() for step in inner.steps)
 
     def run(
         self, given: Mapping[int, Any], nudges: Mapping[int, Any] | None = None

@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -186,6 +187,32 @@ def test_edited_code_is_another_job(path):
     for edited in defined(body, 3.0), defined(body.replace("*", "+"), 2.0):
         with pytest.raises(CheckpointError, match="`ensemble`"):
             nnft.sample(edited, [[0.0]], 8, checkpoint=path)
+
+
+def above_attribute(z):
+    return z > above_attribute.threshold
+
+
+def above_variable(z):
+    return z > float(os.environ["THRESHOLD"])
+
+
+def above_argument(z):
+    return z > float(sys.argv[1])
+
+
+@pytest.mark.parametrize("observable", [above_attribute, above_variable, above_argument])
+def test_a_setting_from_outside_the_code_is_part_of_the_job(observable, path, monkeypatch):
+    def run(threshold):
+        monkeypatch.setattr(above_attribute, "threshold", threshold, raising=False)
+        monkeypatch.setenv("THRESHOLD", str(threshold))
+        monkeypatch.setattr(sys, "argv", ["script.py", str(threshold)])
+        line = nn.Sequential(nn.Dense(1))
+        return sampling.expect(line, [[1.0]], observable, 1000, checkpoint=path).value
+
+    assert run(0.5) == run(0.5)
+    with pytest.raises(CheckpointError, match="before an edit"):
+        run(1.0)
 
 
 def test_damage_is_refused_or_harmless(path):

@@ -39,14 +39,20 @@ class Checkpoint:
 
     `arguments` holds a fingerprint of each, and `code()` one of the user's code in each, with all
     that it reads. Running may change that, if the code keeps a count or a cache, so the file
-    knows the code both as a run found it and as it left it.
+    knows the code both as a run found it and as it left it. A refusal calls an argument by its
+    name in `shown`, since a caller may have packed several of the user's into one.
     """
 
     def __init__(
-        self, path: Path, job: str, arguments: dict[str, str], code: Callable[[], dict[str, str]]
+        self,
+        path: Path,
+        job: str,
+        arguments: dict[str, str],
+        code: Callable[[], dict[str, str]],
+        shown: dict[str, str],
     ) -> None:
         self.path, self._job, self._arguments, self._code = path, job, arguments, code
-        self._known_code = [code()]
+        self._known_code, self._shown = [code()], shown
         self.sections: dict[str, dict[str, Any]] = {}
         self.before_saving: list[Callable[[], None]] = []
         self._opened: Counter[str] = Counter()
@@ -127,14 +133,17 @@ class Checkpoint:
         if content["job"] != self._job:
             cause = f"was made by `{content['job']}`, not by `{self._job}`"
         elif differing:
-            cause = f"was made by another job, which differs in {', '.join(differing)}"
+            cause = f"was made by another job, which differs in {self._listed(differing)}"
         elif edited:
-            cause = f"was made before an edit of the code behind {', '.join(edited)} or its data"
+            cause = f"was made before an edit of the code behind {self._listed(edited)} or its data"
         else:
             self.sections, self._known_code = content["sections"], known_code
             self._unsaved = bool(known_code[0]) and not content["code"]
             return
         raise archive.refusal(self.path, cause, "Repeat that call to continue it")
+
+    def _listed(self, arguments: list[str]) -> str:
+        return ", ".join(self._shown.get(name, name) for name in arguments)
 
 
 def _differing(theirs: dict[str, str], ours: dict[str, str]) -> list[str]:

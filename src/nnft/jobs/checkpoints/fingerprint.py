@@ -124,10 +124,12 @@ class Digester:
         elif dataclasses.is_dataclass(value):
             yield type(value)
             # A field may name a value that goes unrecorded: the one it had before it was added.
+            # One that is derived from the others is never recorded.
             yield {
                 field.metadata.get("stored_as", field.name): getattr(value, field.name, None)
                 for field in dataclasses.fields(value)
                 if getattr(value, field.name, None) is not field.metadata.get("unrecorded", field)
+                and not field.metadata.get("derived")
             }
         elif hasattr(value, "__wrapped__"):  # jit, custom derivatives and caches
             yield value.__wrapped__

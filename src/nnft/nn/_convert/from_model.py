@@ -235,7 +235,8 @@ class _Conversion:
             "sigma_w": sigma_w,
             "sigma_b": _root_mean_square(bias),
             "parameterization": self.parameterization,
-            "bias": bool(layer.bias),
+            # With the sigmas outside, a bias of σb = 0 is as good as none.
+            "bias": bool(layer.bias) or self.parameterization == "ntk",
         }
         if _has_mean(matrix):
             raise _Unconvertible(product, "its entries have a mean, so they are no centred draw")

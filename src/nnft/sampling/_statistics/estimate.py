@@ -140,7 +140,7 @@ class Estimate:
     __rmul__ = __mul__
 
     def __str__(self) -> str:
-        value, error = np.ravel(self.value), np.ravel(self.error)
+        value, error = np.ravel(np.float64(self.value)), np.ravel(np.float64(self.error))
         places = np.arange(value.size).reshape(self.shape)
         edge = 3 if places.ndim < 3 else 1
         return np.array2string(
@@ -198,9 +198,19 @@ def _covering_rounding(estimate: Estimate) -> Estimate:
     value, error, deviations = map(np.asarray, leaves)
     if value.dtype != np.float32 or not value.shape == error.shape == deviations.shape[:-1]:
         return estimate
-    factor = np.fmax(np.abs(np.spacing(value)) / np.where(error > 0, error, np.inf), 1)
-    widened = deviations * factor[..., None]
-    return replace(estimate, error=error * factor, _packed_deviations=widened)
+    precision = np.finfo(np.float32)
+    last_digit = np.maximum(precision.eps * np.abs(value), precision.tiny)
+    if not (raised := (error < last_digit) | np.isinf(value)).any():
+        return estimate
+    with np.errstate(all="ignore"):
+        shares = np.where(error[..., None] > 0, deviations / error[..., None], BLOCKS**-0.5)
+        deviations = np.where(raised[..., None], shares * last_digit[..., None], deviations)
+    return replace(
+        estimate,
+        error=np.where(raised, last_digit, error),
+        reliable=np.logical_and(estimate.reliable, np.isfinite(value)),
+        _packed_deviations=deviations,
+    )
 
 
 _register_pytree(Estimate)
@@ -368,10 +378,10 @@ def from_deviations(
     )
 
 
-def unbounded_where_constant(estimate: Estimate) -> Estimate:
-    """The estimate with an infinite error at the entries whose draws were all equal."""
+def unbounded_where_constant(estimate: Estimate, among: np.ndarray | bool) -> Estimate:
+    """The estimate with an infinite error at those of these entries whose draws were all equal."""
     constant = estimate.error <= 16 * np.finfo(float).eps * np.abs(estimate.value)
-    deviations = np.where(constant, np.inf, estimate.deviations)
+    deviations = np.where(constant & among, np.inf, estimate.deviations)
     record = estimate.samples, estimate.estimator, estimate.method, estimate.seed
     return from_deviations(np.asarray(estimate.value), deviations, estimate.reliable, *record)
 
