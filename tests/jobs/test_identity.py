@@ -221,7 +221,7 @@ def test_a_checkpoint_is_refused_after_an_edit_of_a_helper(use, write_module, tm
     write_module("own_package/main.py", USES[use])
     first = rerun(HELPER.format(2))
     assert rerun(f"# A comment.\nUNUSED = 1\n{HELPER.format(2)}") == first
-    with pytest.raises(CheckpointError, match="before an edit of the code behind `f`"):
+    with pytest.raises(CheckpointError, match="before an edit of the code or data behind `f`"):
         rerun(HELPER.format(3))
 
 

@@ -136,6 +136,12 @@ def test_the_ntk_is_that_of_the_model(framework, bias):
     assert nn.from_spec(nn.to_spec(net)).parameter_count((8,)) == 9 * width + bias * (width + 1)
 
 
+def test_without_biases_the_ntk_parameterisation_has_the_layers_that_checkpoints_know():
+    model = eqx.nn.MLP(8, 1, 64, 1, jax.nn.tanh, use_bias=False, use_final_bias=False, key=KEY)
+    net = nn.from_model(model, np.ones((3, 8)), parameterization="ntk")
+    assert [(layer.bias, layer.sigma_b) for layer in net.layers[::2]] == [(True, 0)] * 2
+
+
 def test_what_would_give_another_kernel_is_refused():
     def model(activation=tn.ReLU):
         return tn.Sequential(tn.Linear(8, 32), activation(), tn.Linear(32, 4))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from jax import lax
 from scipy import special
 
 from nnft import learners
@@ -43,6 +44,14 @@ CASES = {
     "guarded": (guarded, lambda x: np.sin(x) / x),
     "a needless guard": (lambda x: jnp.where(x == 0, 1, jnp.exp(x)), np.exp),
     "a guard by inequality": (lambda x: jnp.where(x != 0, jnp.sin(x), 0), np.sin),
+    "a branch": (
+        lambda x: lax.map(lambda u: lax.cond(u == 0, jnp.cos, lambda u: jnp.sin(u) / u, u), x),
+        lambda x: np.sin(x) / x,
+    ),
+    "piecewise": (lambda x: jnp.piecewise(x, [x == 0], [1.0, jnp.exp]), np.exp),
+    "a mask": (lambda x: (x != 0) * jnp.sin(x), np.sin),
+    "one of two tests": (lambda x: jnp.where((x == 0) | (x > 9), 1, jnp.exp(x)), np.exp),
+    "two sides that move": (lambda x: jnp.where(x == 2 * x, 0, jnp.sin(x)), np.sin),
     "expm1": (lambda x: x / jnp.expm1(3 * x), lambda x: x / np.expm1(3 * x)),
     "double zero": (lambda x: (1 - jnp.cos(x)) / x**2, lambda x: (1 - np.cos(x)) / x**2),
     "zero at one": (lambda x: (lambda q: (1 - q**3) / (1 - q))(1 + x), lambda x: 3 + 3 * x + x**2),
@@ -73,6 +82,9 @@ def test_a_bessel_function_near_zero():
     [
         lambda u: jnp.where(u == 0, 0, u * jnp.log(u)),
         lambda u: jnp.where(u == 0, 5, jnp.exp(u)),
+        lambda u: lax.cond(u[0] == 0, lambda u: u + 5, jnp.exp, u),
+        lambda u: jnp.sin(u) / (u + (u == 0)),
+        lambda u: jnp.hypot(u, u),
         lambda u: jnp.where(u == 0, 0, jnp.sqrt(jnp.where(u == 0, 1, u))) ** 2,
         jnp.i0,  # whose derivative is guarded
     ],
@@ -91,6 +103,20 @@ def test_a_guard_holds_for_an_entry_that_stays_at_its_point():
 
     found = learners.series(learners.Learner(distances), [0.0, 3.0], 2, base=[0.0, 1.0])
     np.testing.assert_allclose(found, [[1, 1], [3, 3], [0, 0]], atol=1e-12)
+
+
+def test_a_tie_at_a_kink_keeps_the_slope_that_jax_gives():
+    slope = jax.grad(lambda x: (jnp.maximum(x, 0) ** 2).sum() + jnp.stack([x, -x]).max(0).sum())
+    np.testing.assert_allclose(expanded(slope, 2)[:2], jax.jvp(slope, [PLACES], [1 + 0 * PLACES]))
+
+
+@pytest.mark.filterwarnings("ignore::nnft.errors.SlowSeriesWarning")
+def test_a_singular_determinant_is_not_taken_for_zero():
+    found = taylor(
+        lambda u: jnp.linalg.det(jnp.diag(u + jnp.arange(4.0)[::-1])), list(jnp.array([0.0, 1, 0]))
+    )
+    assert found[1] == pytest.approx(6)  # u(1 + u)(2 + u)(3 + u) = 6u + 11u² + …
+    assert np.isnan(found[2])
 
 
 def test_a_pole_stays_a_pole():

@@ -135,7 +135,7 @@ class Checkpoint:
         elif differing:
             cause = f"was made by another job, which differs in {self._listed(differing)}"
         elif edited:
-            cause = f"was made before an edit of the code behind {self._listed(edited)} or its data"
+            cause = f"was made before an edit of the code or data behind {self._listed(edited)}"
         else:
             self.sections, self._known_code = content["sections"], known_code
             self._unsaved = bool(known_code[0]) and not content["code"]

@@ -23,6 +23,13 @@ from nnft.algebra.series import one_variable as series
 from nnft.algebra.series.one_variable import Terms
 from nnft.errors import InputError, SlowSeriesWarning
 from nnft.tracing.program import Jaxpr, Program, Step, scan_parts
+from nnft.tracing.taylor.equalities import (
+    EQUAL,
+    UNEQUAL,
+    mark_equalities,
+    stay_equal,
+    where_continuous,
+)
 from nnft.tracing.taylor.removable import REWRITTEN, remove_singularities
 from nnft.tracing.taylor.rounding import OTHER_SCALE, rounded_otherwise, where_repeatable
 from nnft.tracing.taylor.rules import (
@@ -38,7 +45,7 @@ from nnft.tracing.taylor.rules import (
 )
 from nnft.tracing.taylor.tanh_slopes import shorten_tanh_slopes
 
-_HARMLESS_TESTS = frozenset({"ne", "is_finite"})
+_HARMLESS_TESTS = frozenset({"ne", UNEQUAL, "is_finite"})
 _SINGULAR = frozenset(
     {"cbrt", "digamma", "lgamma", "log", "log1p", "polygamma", "pow", "rsqrt", "sqrt", "tan"}
 )
@@ -68,8 +75,7 @@ def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Terms:
     def expand(scale: float) -> Terms:
         interpreter = _TaylorInterpreter(len(terms), hazards, repeating=scale != 1)
         scaled = [term * scale**k if k > 0 else term for k, term in enumerate(terms)]
-        (result,) = interpreter.call(lambda x: [function(x)], [scaled])
-        found = interpreter.as_series(result)
+        (found,) = interpreter.expand(lambda x: [function(x)], [scaled])
         return [term / scale**k if k > 0 else term for k, term in enumerate(found)]
 
     found = expand(1)
@@ -127,11 +133,19 @@ class _TaylorInterpreter:
 
     def __init__(self, length: int, hazards: _Hazards, repeating: bool = False) -> None:
         self.length, self.hazards, self.repeating = length, hazards, repeating
+        self.tested_equality = False
 
     def as_series(self, value: Value) -> Terms:
         if isinstance(value, list):
             return value
         return [value] + [jnp.zeros_like(value)] * (self.length - 1)
+
+    def expand(self, function: Outputs, operands: Sequence[Terms]) -> list[Terms]:
+        """The series of a whole function, which must not jump where an equality holds."""
+        found = [self.as_series(result) for result in self.call(function, operands)]
+        if not self.tested_equality:
+            return found
+        return list(map(where_continuous, found, function(*map(value_of, operands))))
 
     def call(self, function: Outputs, operands: Sequence[Value]) -> list[Value]:
         values = [value_of(operand) for operand in operands]
@@ -143,6 +157,7 @@ class _TaylorInterpreter:
         program = Program(jaxpr)
         known = program.constants | dict(enumerate(operands))
         shorten_tanh_slopes(program)
+        mark_equalities(program)
         remove_singularities(program, [n for n, o in enumerate(operands) if isinstance(o, list)])
         for step in program.needed(program.results):
             results = self._apply(program, step, [known[n] for n in step.inputs])
@@ -173,6 +188,10 @@ class _TaylorInterpreter:
                 operands = rounded_otherwise(operands, step.outputs[0])
         if _may_jump(step, values, inexact):
             self.hazards.jumps.add(name)
+        if name in (EQUAL, UNEQUAL) and not any(map(_is_infinity, values)):
+            self.tested_equality = True
+            equal = stay_equal(*map(self.as_series, operands))
+            return [equal if name == EQUAL else ~equal]
         if name in STEPS or not any(inexact):
             return step.function(*values)
         if name in RULES:
@@ -222,9 +241,9 @@ class _TaylorInterpreter:
             return jax.jvp(function, arrays[: len(moving)], arrays[len(moving) :])[1]
 
         lower = _TaylorInterpreter(self.length - 1, self.hazards, self.repeating)
-        rates = lower.call(rate, [*(a[:-1] for a in moving), *map(series.derivative, moving)])
+        rates = lower.expand(rate, [*(a[:-1] for a in moving), *map(series.derivative, moving)])
         values = function(*(a[0] for a in moving))
-        return [series.integral(v, lower.as_series(r)) for v, r in zip(values, rates, strict=True)]
+        return [series.integral(v, r) for v, r in zip(values, rates, strict=True)]
 
     def _uniform(self, values: Sequence[Value]) -> list[Value]:
         """Every floating-point value as a series, since loops and branches must keep one form."""
@@ -288,5 +307,8 @@ def _by_nested_jvp(function: Outputs, moving: list[Terms]) -> list[Terms]:
     def on_curve(t: Array) -> list[Array]:
         return function(*(series.total(c * t**k for k, c in enumerate(a)) for a in moving))
 
-    by_output = zip(*derivatives(on_curve, jnp.asarray(0.0), len(moving[0]) - 1), strict=True)
+    # On the curve, a later term that is not finite would spoil the value too, as 0·∞.
+    values = function(*(a[0] for a in moving))
+    _, *later = derivatives(on_curve, jnp.asarray(0.0), len(moving[0]) - 1)
+    by_output = zip(values, *later, strict=True)
     return [[d / float(math.factorial(k)) for k, d in enumerate(found)] for found in by_output]

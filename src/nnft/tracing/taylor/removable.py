@@ -22,6 +22,7 @@ from nnft.algebra.series.limits import (
     find_zero,
 )
 from nnft.tracing.program import Program, Step
+from nnft.tracing.taylor.equalities import EQUAL, UNEQUAL
 from nnft.tracing.taylor.rounding import agree
 
 REWRITTEN = "rewritten"
@@ -88,7 +89,6 @@ class _Dataflow:
         self.makers = {n: step for step in program.steps for n in step.outputs}
         self.originals = dict(self.makers)
         self.extremes = {(s.name, s.inputs) for s in program.steps if s.name in ("max", "min")}
-        self.removable: dict[int, tuple[_Fraction, DenominatorZero]] = {}
         for step in program.steps:
             if not self.moving.isdisjoint(step.inputs):
                 self.moving.update(step.outputs)
@@ -112,17 +112,14 @@ class _Dataflow:
         with jax.ensure_compile_time_eval():
             return step.function(*operands)[0]
 
-    def guard(self, step: Step | None) -> tuple[Step, int] | None:
-        """For where(x == c, special, general): the comparison, and the general branch."""
-        test = step and self.made_by(step.inputs[0], "eq", "ne")
-        if step is None or test is None:
-            return None
-        return test, step.inputs[1 if test.name == "eq" else 2]
-
     def unguarded(self, value: int) -> int:
         """x, for where(x == 0, 1, x). Any other value stands for itself."""
-        guard = self.guard(self.made_by(value, "select_n", original=True))
-        return guard[1] if guard and guard[1] in guard[0].inputs else value
+        choice = self.made_by(value, "select_n")
+        test = choice and self.made_by(choice.inputs[0], EQUAL, UNEQUAL)
+        if choice is None or test is None:
+            return value
+        general = choice.inputs[1 if test.name == EQUAL else 2]
+        return general if general in test.inputs else value
 
     def fractions(self, top: int, bottom: int) -> Iterator[_Fraction]:
         """Walk back from two values, and give a fraction wherever their paths meet."""
@@ -179,7 +176,6 @@ def _quotient(dataflow: _Dataflow, step: Step) -> list[Step] | None:
             return None
         inputs = step.inputs + tuple(map(dataflow.minuend, step.inputs))
         return [Step("checked_div", lambda a, b, *_: [a / b], {}, inputs, step.outputs)]
-    dataflow.removable[step.outputs[0]] = fraction, zero
 
     def quotient(top: Array, bottom: Array, u: Array, *constants: Array) -> Array:
         sides = fraction.sides(constants)
@@ -189,34 +185,6 @@ def _quotient(dataflow: _Dataflow, step: Step) -> list[Step] | None:
         return jnp.where(valid, cancelled, top / jnp.where(valid, 1, bottom))
 
     return [_rewritten(step, quotient, *step.inputs, fraction.variable, *fraction.constants)]
-
-
-def _guarded(dataflow: _Dataflow, step: Step) -> list[Step] | None:
-    """where(u == c, special, general) follows the general branch as soon as u leaves c."""
-    guard = dataflow.guard(step)
-    if guard is None:
-        return None
-    test, general = guard
-    if general not in dataflow.moving or len(dataflow.moving & set(test.inputs)) != 1:
-        return None
-    special = step.inputs[2 if test.name == "eq" else 1]
-    if dataflow.made_by(special, "custom_jvp_call"):  # it brings its own series, as in `sinc`
-        return None
-    plain = dataflow.copied(step)
-    inputs = *plain.outputs, general, *test.inputs
-    checked = Step("point_guard", lambda chosen, *_: [chosen], {}, inputs, step.outputs)
-    fraction, zero = dataflow.removable.get(general, (None, None))
-    if fraction is None or zero is None or fraction.variable not in test.inputs:
-        return [plain, checked]
-    checked = dataflow.copied(checked)
-
-    def continued(chosen: Array, u: Array, *constants: Array) -> Array:
-        """N/D has a series at the zero itself, if the special value is its limit."""
-        cancelled, valid = cancelled_quotient(*fraction.sides(constants), zero, u)
-        return jnp.where(valid & agree(cancelled, chosen), cancelled, chosen)
-
-    inputs = *checked.outputs, fraction.variable, *fraction.constants
-    return [plain, checked, _rewritten(step, continued, *inputs)]
 
 
 def _root(dataflow: _Dataflow, step: Step) -> list[Step] | None:
@@ -292,7 +260,6 @@ def _bessel(dataflow: _Dataflow, step: Step) -> list[Step]:
 _REWRITES: dict[str, Callable[[_Dataflow, Step], list[Step] | None]] = {
     "div": _quotient,
     **dict.fromkeys(("sqrt", "cbrt"), _root),
-    "select_n": _guarded,
     **dict.fromkeys(("integer_pow", "mul", "pow", "square"), _squared_length),
     **dict.fromkeys(("max", "min"), _ordered_pair),
     **dict.fromkeys(_BESSEL_ORDERS, _bessel),

@@ -10,7 +10,7 @@ from jax import Array
 
 from nnft.algebra.series import one_variable as series
 from nnft.algebra.series.one_variable import Terms
-from nnft.tracing.taylor.rounding import agree, unless_cancelled
+from nnft.tracing.taylor.rounding import unless_cancelled
 
 Value = Array | Terms
 """An array that does not depend on the variable, or else the list of its coefficients."""
@@ -98,21 +98,6 @@ def _checked_divide(
     return unless_cancelled(quotient, b, value_of(size_a), value_of(size_b))
 
 
-def _point_guard(_: Bind, __: Settings, chosen: Value, general: Value, a: Value, b: Value) -> Value:
-    """The series of `chosen` = where(a == b, special, general), where a or b is constant.
-
-    If a = b at t = 0 alone, it is that of the general branch, and there is none unless the two
-    branches meet.
-    """
-    moving = a if isinstance(a, list) else b
-    if not (isinstance(chosen, list) and isinstance(general, list) and isinstance(moving, list)):
-        return chosen
-    leaves = (value_of(a) == value_of(b)) & jnp.stack([term != 0 for term in moving[1:]]).any(0)
-    meets = agree(general[0], chosen[0])
-    later = zip(general[1:], chosen[1:], strict=True)
-    return [chosen[0], *(jnp.where(leaves, jnp.where(meets, g, jnp.nan), c) for g, c in later)]
-
-
 def _whole_power(a: Terms, exponent: int) -> Terms:
     if exponent > 0:
         return series.whole_power(a, exponent)
@@ -150,7 +135,6 @@ RULES: dict[str, Rule] = {
     "conv_general_dilated": _bilinear,
     "div": _divide,
     "checked_div": _checked_divide,
-    "point_guard": _point_guard,
     "square": lambda bind, _, a: series.square(a),
     "integer_pow": lambda bind, params, a: _whole_power(a, params["y"]),
     "pow": _power,
