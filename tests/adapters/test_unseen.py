@@ -41,7 +41,8 @@ def test_a_scripted_stack_is_named_and_left_as_it_was():
 def test_checkpointed_blocks_are_measured_through(reentrant):
     model = gpt2()
     expected = models.check(model, TOKENS)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    renamed = getattr(model, "activation_checkpointing_enable", None)  # transformers 5.5 lacks it
+    (renamed or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
     same_measurements(models.check(model, TOKENS), expected)
     assert model.transformer.h[0].gradient_checkpointing
 

@@ -190,7 +190,7 @@ ROUNDED = {
 BORROWING = {
     *("Custom", "Anisotropic", "NetworkField", "Radial", "from_function", "from_training"),
     *("from_phases", "from_flow", "from_optimum", "network_learner", "from_sklearn", "lasso_path"),
-    "forest_path",
+    *("forest_path", "PowerLaw", "PowerLawField"),
 }
 VERSIONS = f"{LIBRARIES}-numpy-{np.__version__}-sklearn-{sklearn.__version__}"
 

@@ -5,12 +5,12 @@ from typing import TypeAlias
 import jax
 import numpy as np
 from jaxtyping import PyTree, Shaped
-from numpy.typing import ArrayLike
 
 from nnft import _checks
+from nnft._pytrees import Numbers
 from nnft.errors import InputError
 
-Batch: TypeAlias = PyTree[Shaped[ArrayLike, "P ..."]]
+Batch: TypeAlias = PyTree[Shaped[Numbers, "P ..."]]
 BatchType: TypeAlias = PyTree[jax.ShapeDtypeStruct]
 
 

@@ -140,7 +140,7 @@ class Estimate:
     __rmul__ = __mul__
 
     def __str__(self) -> str:
-        value, error = np.ravel(np.float64(self.value)), np.ravel(np.float64(self.error))
+        value, error = (np.asarray(part, float).ravel() for part in (self.value, self.error))
         places = np.arange(value.size).reshape(self.shape)
         edge = 3 if places.ndim < 3 else 1
         return np.array2string(
@@ -247,7 +247,9 @@ def derive(function: Callable[..., ArrayLike], *operands: Operand) -> Estimate:
         raise InputError("At least one operand must be an Estimate, whose error is carried over.")
     _checks.concrete("estimate", [each.value for each in estimates], "its `value` and `error`")
     # In float32, as after `jit`, the replicas' small steps would be rounded away.
-    values = [np.float64(o.value) if isinstance(o, Estimate) else _exact(o) for o in operands]
+    values = [
+        np.asarray(o.value, float)[()] if isinstance(o, Estimate) else _exact(o) for o in operands
+    ]
     value = np.asarray(_checks.function("function", function)(*values), float)
     with np.errstate(all="ignore"):
         moved = [
