@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jaxtyping import Float, Int, PyTree
+from jaxtyping import Bool, Float, Int, PyTree
 
 from nnft._pytrees import Numbers
 from nnft.adapters import adapter
 from nnft.errors import InputError
 from nnft.learners._types import LabelMap
 from nnft.tracing.program import Program
-from nnft.tracing.taylor.expansion import discontinuities, taylor
+from nnft.tracing.taylor.expansion import hazards_of, taylor
 
 # Batched LAPACK calls can deadlock on several threads, and a callback runs the user's Python.
 _LINEAR_ALGEBRA = {p.name for p in vars(lax.linalg).values() if isinstance(p, Primitive)}
@@ -68,9 +68,11 @@ def _predictions(f: LabelMap, y: Array) -> Array:
     return found.astype(float)
 
 
-def _mapped(function: Callable[..., Array], rows: Numbers) -> Array:
+def _mapped(function: Callable[..., PyTree], rows: Numbers) -> PyTree:
     """`jax.vmap`, except for a single row, which is faster without it."""
-    return function(rows[0])[None] if len(rows) == 1 else jax.vmap(function)(rows)
+    if len(rows) == 1:
+        return jax.tree.map(lambda result: result[None], function(rows[0]))
+    return jax.vmap(function)(rows)
 
 
 @eqx.filter_jit
@@ -82,12 +84,13 @@ def values(f: LabelMap, labels: Float[Numbers, "rows N"]) -> Float[Array, "rows 
 @eqx.filter_jit
 def terms(
     f: LabelMap, base: Float[Numbers, " N"], directions: Float[Numbers, "rows N"], order: int
-) -> Float[Array, "rows order+1 M"]:
-    """The c_n in f(base + t·v) = Σ c_n tⁿ, for each direction v."""
+) -> tuple[Float[Array, "rows order+1 M"], Bool[Array, " rows"]]:
+    """The c_n in f(base + t·v) = Σ c_n tⁿ for each direction v, and whether they are in doubt."""
 
-    def along(direction: Array) -> Array:
+    def along(direction: Array) -> tuple[Array, Array]:
         line = [jnp.asarray(base), direction] + [jnp.zeros_like(base)] * order
-        return jnp.stack(taylor(partial(_predictions, f), line[: order + 1]))
+        found = taylor(partial(_predictions, f), line[: order + 1])
+        return jnp.stack(found.terms), jnp.asarray(found.doubtful)
 
     return _mapped(along, directions)
 
@@ -95,7 +98,12 @@ def terms(
 @eqx.filter_jit
 def jumps(f: LabelMap, y: Float[Numbers, " N"]) -> bool:
     """Whether f compares or rounds anything that depends on the labels."""
-    return bool(discontinuities(partial(_predictions, f), y))
+    return bool(hazards_of(partial(_predictions, f), y).jumps)
+
+
+@eqx.filter_jit
+def _hides_a_response(f: LabelMap, y: Float[Numbers, " N"]) -> bool:
+    return hazards_of(partial(_predictions, f), y).hidden
 
 
 @eqx.filter_jit
@@ -118,8 +126,10 @@ def batching(f: LabelMap, y: Float[Numbers, " N"]) -> Batching:
 def jacobian_rows(f: LabelMap, y: np.ndarray, outputs: np.ndarray) -> np.ndarray | None:
     """Rows of J(y) by reverse mode, or None where that fails.
 
-    It fails in a `while_loop`, and at weights that Adam never moves.
+    It fails in a `while_loop`, behind a `stop_gradient`, and at weights that Adam never moves.
     """
+    if _hides_a_response(f, y):
+        return None
 
     def is_count(node: object) -> bool:
         return isinstance(node, Count)

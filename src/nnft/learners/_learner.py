@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,9 +16,12 @@ from nnft import _checks, sampling
 from nnft.errors import InputError, NumericalError, TracedError
 from nnft.jobs.devices import full_precision
 from nnft.jobs.edits import notice_edits
+from nnft.learners import _agreement as agreement
 from nnft.learners import _arguments as arguments
 from nnft.learners import _compiled as compiled
 from nnft.learners._types import LabelMap
+
+Result = TypeVar("Result")
 
 _RELATIVE_STEP = 1e-4  # of a central difference, beside the largest label
 _one_at_a_time = threading.RLock()  # several devices, or a worker's threads, would share the code
@@ -246,14 +249,34 @@ def _failed_within(y: np.ndarray) -> str:
 
 
 def _values(f: LabelMap, rows: np.ndarray) -> np.ndarray:
-    return _on_host(compiled.values, f, rows)
+    return np.asarray(_concrete(compiled.values, f, rows))
 
 
 def _terms(f: LabelMap, base: np.ndarray, order: int, rows: np.ndarray) -> np.ndarray:
-    return _on_host(compiled.terms, f, base, rows, order)
+    """The series along each row. Those in doubt must agree with the learner's own predictions."""
+    found, doubtful = map(np.asarray, _concrete(compiled.terms, f, base, rows, order))
+    _, distinct = np.unique(rows[doubtful], axis=0, return_index=True)  # a chunk may be padded
+    for row in np.flatnonzero(doubtful)[distinct]:
+        if np.isfinite(found[row]).all():
+            t = agreement.ladder(base, rows[row])
+            beside = _values(f, base + t.reshape(-1, 1) * rows[row]).reshape(*t.shape, -1)
+            if (wrong := agreement.first_wrong_order(found[row], t, beside)) is not None:
+                raise NumericalError(_disagreement(wrong))
+    return found
 
 
-def _on_host(function: Callable[..., ArrayLike], *given: object) -> np.ndarray:
+def _disagreement(order: int) -> str:
+    if order == 0:
+        return "The learner jumps at these labels, so it has no derivative. Choose another `base`."
+    return (
+        f"At these labels the derivative of order {order} disagrees with the learner's own "
+        "predictions. The cause is a tie in a comparison, a `stop_gradient`, or a loop that runs "
+        "to convergence, as in L-BFGS. Choose another `base`, use `from_optimum` for a minimum, or "
+        "take differences, with `step=` or `from_function`."
+    )
+
+
+def _concrete(function: Callable[..., Result], *given: object) -> Result:
     """The function's result, unless the learner closes over a value that is being traced."""
     try:
         found = function(*given)
@@ -263,12 +286,12 @@ def _on_host(function: Callable[..., ArrayLike], *given: object) -> np.ndarray:
             f"plain numbers. Inside those, use {arguments.PURE_CALL}."
         ) from error
     _checks.concrete("learner", found, arguments.PURE_CALL)
-    return np.asarray(found)
+    return found
 
 
 def _black_box_values(f: LabelMap, rows: np.ndarray) -> np.ndarray:
     with _one_at_a_time, compiled.explaining(f"the learner on {rows.size:,} labels"):
-        found = np.ravel(_on_host(f, rows[0].copy()))
+        found = np.ravel(np.asarray(_concrete(f, rows[0].copy())))
     if found.dtype.kind not in "biuf" or not found.size:
         raise InputError("A learner must return at least one prediction, and real ones.")
     return found[None].astype(float)

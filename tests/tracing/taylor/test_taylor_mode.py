@@ -62,7 +62,7 @@ def test_memory_does_not_grow_with_the_steps(x64):
         def iterate(y):
             return lax.scan(lambda x, _: (jnp.tanh(x + y), None), y, length=steps)[0]
 
-        expand = jax.jit(lambda *terms: taylor(iterate, terms))
+        expand = jax.jit(lambda *terms: taylor(iterate, terms).terms)
         return expand.lower(Y, V, V).compile().memory_analysis().temp_size_in_bytes
 
     assert working_bytes(10) == working_bytes(100_000)

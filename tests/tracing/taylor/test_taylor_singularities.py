@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 def expanded(function, order=ORDER):
     """Along the curve x + t + t²/4 from each place, shape (order + 1, places)."""
     curve = [np.ones_like(PLACES) * c for c in (1, 0.25, 0, 0)][:order]
-    return np.array(jax.jit(lambda x: taylor(function, [x, *curve]))(PLACES))
+    return np.array(jax.jit(lambda x: taylor(function, [x, *curve]).terms)(PLACES))
 
 
 def contour(function, order=ORDER, radius=0.5):
@@ -114,7 +114,7 @@ def test_a_tie_at_a_kink_keeps_the_slope_that_jax_gives():
 def test_a_singular_determinant_is_not_taken_for_zero():
     found = taylor(
         lambda u: jnp.linalg.det(jnp.diag(u + jnp.arange(4.0)[::-1])), list(jnp.array([0.0, 1, 0]))
-    )
+    ).terms
     assert found[1] == pytest.approx(6)  # u(1 + u)(2 + u)(3 + u) = 6u + 11u² + …
     assert np.isnan(found[2])
 

@@ -58,13 +58,17 @@ def cancelled_quotient(
     """N(u)/D(u), and where that holds: N shares the zero, and the quadrature has converged."""
     top, top_resolved = _remainder(numerator, zero, u)
     bottom, bottom_resolved = _remainder(denominator, zero, u)
+    valid = shares_zero(numerator, zero) & top_resolved & bottom_resolved
+    return top / jnp.where(valid, bottom, 1), valid
+
+
+def shares_zero(numerator: Elementwise, zero: DenominatorZero) -> Array:
+    """Where the numerator vanishes too, and to the same order."""
     place = jnp.asarray(zero.place)
     *lower, leading = (
         jnp.abs(_derivative(numerator, order)(place)) for order in range(zero.multiplicity + 1)
     )
-    shared = sum(lower) <= 16 * jnp.finfo(u.dtype).eps * leading * jnp.abs(place)
-    valid = shared & top_resolved & bottom_resolved
-    return top / jnp.where(valid, bottom, 1), valid
+    return sum(lower) <= 16 * jnp.finfo(place.dtype).eps * leading * jnp.abs(place)
 
 
 def cancelled_root(

@@ -24,6 +24,7 @@ from nnft.learners._compiled import Count
 from nnft.learners._learner import Learner, Stages
 from nnft.learners._sources.problem import Problem, half_squared_error
 from nnft.learners._types import Loss, ModelInputs
+from nnft.tracing.taylor.blind_spots import held
 
 _CHECKPOINTS = 64
 _FEWEST_STEPS = 256
@@ -47,9 +48,9 @@ class GradientFlow(eqx.Module):
         """The predictions, or NaN where a run with half the steps disagrees."""
         steps = self.steps.value
         fine = self._path(y, steps)
-        fixed, coarse = lax.stop_gradient(fine), self._path(lax.stop_gradient(y), steps // 2)
+        fixed, coarse = held(fine), self._path(held(y), steps // 2)
         # The error goes as h⁴, so it is 1/(2⁴ − 1) of the difference.
-        scale = jnp.abs(fixed).max() + jnp.abs(lax.stop_gradient(y)).max()
+        scale = jnp.abs(fixed).max() + jnp.abs(held(y)).max()
         resolved = jnp.abs(fixed - coarse).max(1) / 15 <= _TOLERANCE * scale
         return fine * jnp.where(resolved, 1, jnp.nan)[:, None]
 

@@ -23,6 +23,7 @@ from nnft.jobs.devices import full_precision
 from nnft.learners import _arguments as arguments
 from nnft.learners._learner import Learner
 from nnft.learners._sources.problem import frozen_float64_copy
+from nnft.tracing.taylor.blind_spots import held
 
 _MOST_ITERATIONS = 500
 _SINGULAR = 1e-11  # the lowest eigenvalue of the Hessian, over its largest
@@ -50,7 +51,7 @@ class Optimum(eqx.Module):
     orders: int
 
     def __call__(self, y: Float[Array, " N"]) -> Array:
-        minimum = self.solve(lax.stop_gradient(y))
+        minimum = self.solve(held(y))
 
         # With the Hessian A held fixed, each step θ ← θ − A⁻¹∇L(θ, y) makes one more order of
         # θ(y) exact.

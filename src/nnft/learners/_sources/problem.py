@@ -22,6 +22,7 @@ from nnft.learners import _arguments as arguments
 from nnft.learners._compiled import explaining
 from nnft.learners._learner import Learner
 from nnft.learners._types import Loss, ModelInputs
+from nnft.tracing.taylor.blind_spots import held
 
 # Training has diverged when its loss ends above growth × the first loss + floor.
 _LOSS_GROWTH, _LOSS_FLOOR = 10.0, 0.01
@@ -125,7 +126,7 @@ class Problem(eqx.Module):
 
     def unless_diverged(self, trained: PyTree, y: Array, rows: Numbers | None = None) -> Array:
         """The predictions, or NaN if the loss has grown far past where it began."""
-        fixed, targets = lax.stop_gradient((trained, self.targets(y)))
+        fixed, targets = held((trained, self.targets(y)))
         first, last = (self.objective(p, targets, rows) for p in (self.model.trained, fixed))
         fine = last <= _LOSS_GROWTH * jnp.abs(first) + _LOSS_FLOOR
         return self.predictions(trained) * jnp.where(fine, 1, jnp.nan)

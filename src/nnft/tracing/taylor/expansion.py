@@ -7,13 +7,13 @@ not grow with its length.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
@@ -23,6 +23,7 @@ from nnft.algebra.series import one_variable as series
 from nnft.algebra.series.one_variable import Terms
 from nnft.errors import InputError, SlowSeriesWarning
 from nnft.tracing.program import Jaxpr, Program, Step, scan_parts
+from nnft.tracing.taylor.blind_spots import hides_dependence, leaves_a_tie, only_counts
 from nnft.tracing.taylor.equalities import (
     EQUAL,
     UNEQUAL,
@@ -30,11 +31,11 @@ from nnft.tracing.taylor.equalities import (
     stay_equal,
     where_continuous,
 )
+from nnft.tracing.taylor.hazards import Hazards, has_pole, is_infinity, may_jump
 from nnft.tracing.taylor.removable import REWRITTEN, remove_singularities
 from nnft.tracing.taylor.rounding import OTHER_SCALE, rounded_otherwise, where_repeatable
 from nnft.tracing.taylor.rules import (
     BY_DERIVATIVE,
-    JUMPING,
     PIECEWISE_LINEAR,
     RULES,
     STEPS,
@@ -45,19 +46,24 @@ from nnft.tracing.taylor.rules import (
 )
 from nnft.tracing.taylor.tanh_slopes import shorten_tanh_slopes
 
-_HARMLESS_TESTS = frozenset({"ne", UNEQUAL, "is_finite"})
-_SINGULAR = frozenset(
-    {"cbrt", "digamma", "lgamma", "log", "log1p", "polygamma", "pow", "rsqrt", "sqrt", "tan"}
-)
-
 Outputs = Callable[..., list[Array]]
 """A function of arrays, with a list of results."""
 
 Carried = Value | tuple[Array]
 """A value in a loop's state. A small series is stacked into one array, to be updated at once."""
 
+LoopState = tuple[list[Carried], Array]
+"""A loop's state, and whether it has met a tie."""
 
-def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Terms:
+
+class Expansion(NamedTuple):
+    """A function's series, and whether it passed one of the `blind_spots`."""
+
+    terms: Terms
+    doubtful: Array | bool
+
+
+def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Expansion:
     """The coefficients of function(Σ terms[k]·tᵏ), to the order given. Both are single arrays.
 
     Removable singularities in one variable, such as that of sin(u)/u, are removed. A coefficient
@@ -67,10 +73,10 @@ def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Terms:
         >>> import jax.numpy as jnp
         >>> from nnft.tracing.taylor.expansion import taylor
         >>> line = list(jnp.array([0.0, 1.0, 0.0, 0.0]))
-        >>> [round(float(term), 4) for term in taylor(jnp.exp, line)]
+        >>> [round(float(term), 4) for term in taylor(jnp.exp, line).terms]
         [1.0, 1.0, 0.5, 0.1667]
     """
-    hazards = _Hazards(set(), set())
+    hazards = Hazards()
 
     def expand(scale: float) -> Terms:
         interpreter = _TaylorInterpreter(len(terms), hazards, repeating=scale != 1)
@@ -79,61 +85,35 @@ def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Terms:
         return [term / scale**k if k > 0 else term for k, term in enumerate(found)]
 
     found = expand(1)
-    if len(terms) < 3 or not hazards.poles:
-        return found
-    return where_repeatable(found, expand(OTHER_SCALE), jnp.abs(terms[1]).max(initial=0))
+    doubtful = hazards.hidden | hazards.tied
+    if len(terms) > 2 and hazards.poles:
+        found = where_repeatable(found, expand(OTHER_SCALE), jnp.abs(terms[1]).max(initial=0))
+    return Expansion(found, doubtful)
 
 
-def discontinuities(function: Callable[[Array], Array], x: ArrayLike) -> set[str]:
-    """The primitives, such as comparisons and rounding, at which `function` may jump."""
-    interpreter = _TaylorInterpreter(2, _Hazards(set(), set()))
+def hazards_of(function: Callable[[Array], Array], x: ArrayLike) -> Hazards:
+    """What an expansion would pass, as far as that can be told without running the function."""
+    interpreter = _TaylorInterpreter(2, Hazards())
     jax.eval_shape(lambda x: interpreter.call(lambda x: [function(x)], [[x, x]]), x)
-    return interpreter.hazards.jumps
+    return replace(interpreter.hazards, tied=False)
 
 
 def _is_inexact(value: Array) -> bool:
     return jnp.issubdtype(jax.typeof(value).dtype, jnp.inexact)
 
 
-def _is_infinity(value: Array) -> bool:
-    """A comparison with infinity guards against overflow, and is no jump."""
-    return not _checks.is_traced(value) and np.ndim(value) == 0 and not np.isfinite(value)
-
-
-def _may_jump(step: Step, values: list[Array], inexact: list[bool]) -> bool:
-    """Whether the step rounds or compares. `inexact` is false for its outputs that are discrete."""
-    if step.name in JUMPING:
-        return True
-    if step.name == "custom_jvp_call":  # a staircase is one, whatever its derivative says
-        inner = Program(step.settings["call_jaxpr"])
-        if any(own.name in STEPS for own in inner.steps):
-            return True
-    discrete = step.name in STEPS or not all(inexact)
-    return discrete and step.name not in _HARMLESS_TESTS and not any(map(_is_infinity, values))
-
-
-def _has_pole(step: Step, operands: list[Value]) -> bool:
-    """Whether the step's coefficients grow without bound near some value of its operand."""
-    if step.name in ("div", "checked_div"):
-        return isinstance(operands[1], list)
-    if step.name == "integer_pow":
-        return step.settings["y"] < 0
-    return step.name in _SINGULAR
-
-
-class _Hazards(NamedTuple):
-    """The names of the primitives that an expansion has passed, and that call for care."""
-
-    jumps: set[str]
-    poles: set[str]
-
-
 class _TaylorInterpreter:
     """Runs programs on series of `length` terms, and notes the `hazards` on the way."""
 
-    def __init__(self, length: int, hazards: _Hazards, repeating: bool = False) -> None:
+    def __init__(self, length: int, hazards: Hazards, repeating: bool = False) -> None:
         self.length, self.hazards, self.repeating = length, hazards, repeating
         self.tested_equality = False
+        self.in_rewritten_step = False
+
+    def _with_length(self, length: int) -> "_TaylorInterpreter":
+        other = _TaylorInterpreter(length, self.hazards, self.repeating)
+        other.in_rewritten_step = self.in_rewritten_step
+        return other
 
     def as_series(self, value: Value) -> Terms:
         if isinstance(value, list):
@@ -158,7 +138,9 @@ class _TaylorInterpreter:
         known = program.constants | dict(enumerate(operands))
         shorten_tanh_slopes(program)
         mark_equalities(program)
-        remove_singularities(program, [n for n, o in enumerate(operands) if isinstance(o, list)])
+        if not self.in_rewritten_step:  # whose derivatives could call for rewriting without end
+            moving = [n for n, operand in enumerate(operands) if isinstance(operand, list)]
+            remove_singularities(program, moving)
         for step in program.needed(program.results):
             results = self._apply(program, step, [known[n] for n in step.inputs])
             known.update(zip(step.outputs, results, strict=True))
@@ -168,10 +150,15 @@ class _TaylorInterpreter:
         """The outputs of one step: as constants, by its own rule, or from its derivative."""
         name, values = step.name, [value_of(operand) for operand in operands]
         output_types = [program.types[n] for n in step.outputs]
-        if name == "stop_gradient" or not any(isinstance(operand, list) for operand in operands):
+        if not any(isinstance(operand, list) for operand in operands):
+            return step.function(*values)
+        if name == "stop_gradient":
+            self.hazards.hidden |= not self.in_rewritten_step and hides_dependence(program, step)
             return step.function(*values)
         if name == REWRITTEN:
-            return self.call(step.function, operands)
+            inner = self._with_length(self.length)
+            inner.in_rewritten_step = True
+            return inner.call(step.function, operands)
         if name == "scan":
             input_types = [program.types[n] for n in step.inputs]
             fixed, carried, scanned = scan_parts(step.settings["jaxpr"], input_types, output_types)
@@ -182,14 +169,17 @@ class _TaylorInterpreter:
             return self._cond(step.settings, operands)
 
         inexact = [jnp.issubdtype(kind.dtype, jnp.inexact) for kind in output_types]
-        if _has_pole(step, operands):
+        if has_pole(step, operands):
             self.hazards.poles.add(name)
             if self.repeating:
                 operands = rounded_otherwise(operands, step.outputs[0])
-        if _may_jump(step, values, inexact):
+        if may_jump(step, values, inexact):
             self.hazards.jumps.add(name)
-        if name in (EQUAL, UNEQUAL) and not any(map(_is_infinity, values)):
+        if not self.in_rewritten_step:
+            self.hazards.tied |= leaves_a_tie(step, operands)
+        if name in (EQUAL, UNEQUAL) and not any(map(is_infinity, values)):
             self.tested_equality = True
+            self.hazards.tied |= (values[0] == values[1]).any()  # they may part beyond the order
             equal = stay_equal(*map(self.as_series, operands))
             return [equal if name == EQUAL else ~equal]
         if name in STEPS or not any(inexact):
@@ -240,7 +230,7 @@ class _TaylorInterpreter:
         def rate(*arrays: Array) -> list[Array]:
             return jax.jvp(function, arrays[: len(moving)], arrays[len(moving) :])[1]
 
-        lower = _TaylorInterpreter(self.length - 1, self.hazards, self.repeating)
+        lower = self._with_length(self.length - 1)
         rates = lower.expand(rate, [*(a[:-1] for a in moving), *map(series.derivative, moving)])
         values = function(*(a[0] for a in moving))
         return [series.integral(v, r) for v, r in zip(values, rates, strict=True)]
@@ -255,15 +245,26 @@ class _TaylorInterpreter:
             for v in self._uniform(state)
         ]
 
+    def _nested(
+        self, jaxpr: Jaxpr, operands: Sequence[Value], tied: Array | bool
+    ) -> tuple[list[Value], Array]:
+        """Evaluate the body of a loop or branch. Its ties can only leave it as a result."""
+        outer, self.hazards.tied = self.hazards.tied, tied
+        found = self.evaluate(jaxpr, operands)
+        inner, self.hazards.tied = self.hazards.tied, outer
+        return found, jnp.asarray(inner)
+
     def _scan(
         self, settings: Settings, fixed: list[Value], start: list[Value], items: list[Value]
     ) -> list[Value]:
-        def step(state: list[Carried], item: list[Value]) -> tuple[list[Carried], list[Value]]:
-            found = self.evaluate(settings["jaxpr"], [*fixed, *_unpacked(state), *item])
-            return self._packed(found[: len(state)]), found[len(state) :]
+        def step(loop: LoopState, item: list[Value]) -> tuple[LoopState, list[Value]]:
+            state, tied = loop
+            found, tied = self._nested(settings["jaxpr"], [*fixed, *_unpacked(state), *item], tied)
+            return (self._packed(found[: len(state)]), tied), found[len(state) :]
 
-        state, stacked = lax.scan(
-            step, self._packed(start), items, settings["length"], settings["reverse"]
+        first = self._packed(start), jnp.asarray(self.hazards.tied)
+        (state, self.hazards.tied), stacked = lax.scan(
+            step, first, items, settings["length"], settings["reverse"]
         )
         return [*_unpacked(state), *stacked]
 
@@ -271,23 +272,31 @@ class _TaylorInterpreter:
         body_start = settings["cond_nconsts"]
         state_start = body_start + settings["body_nconsts"]
         for_test, for_body = operands[:body_start], operands[body_start:state_start]
+        self.hazards.hidden |= not only_counts(settings["cond_jaxpr"])
 
-        def running(state: list[Carried]) -> Value:
-            return self.evaluate(settings["cond_jaxpr"], [*for_test, *_unpacked(state)])[0]
+        def running(loop: LoopState) -> Value:
+            state, tied = loop
+            return self._nested(settings["cond_jaxpr"], [*for_test, *_unpacked(state)], tied)[0][0]
 
-        def step(state: list[Carried]) -> list[Carried]:
-            found = self.evaluate(settings["body_jaxpr"], [*for_body, *_unpacked(state)])
-            return self._packed(found)
+        def step(loop: LoopState) -> LoopState:
+            state, tied = loop
+            found, tied = self._nested(settings["body_jaxpr"], [*for_body, *_unpacked(state)], tied)
+            return self._packed(found), tied
 
-        return _unpacked(lax.while_loop(running, step, self._packed(operands[state_start:])))
+        first = self._packed(operands[state_start:]), jnp.asarray(self.hazards.tied)
+        state, self.hazards.tied = lax.while_loop(running, step, first)
+        return _unpacked(state)
 
     def _cond(self, settings: Settings, operands: list[Value]) -> list[Value]:
         index, *arguments = operands
 
-        def run(branch: Jaxpr) -> list[Value]:
-            return self._uniform(self.evaluate(branch, arguments))
+        def run(branch: Jaxpr) -> tuple[list[Value], Array]:
+            found, tied = self._nested(branch, arguments, self.hazards.tied)
+            return self._uniform(found), tied
 
-        return lax.switch(index, [partial(run, branch) for branch in settings["branches"]])
+        branches = [partial(run, branch) for branch in settings["branches"]]
+        found, self.hazards.tied = lax.switch(index, branches)
+        return found
 
 
 def _unpacked(state: Sequence[Carried]) -> list[Value]:

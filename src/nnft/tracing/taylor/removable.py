@@ -20,6 +20,7 @@ from nnft.algebra.series.limits import (
     cancelled_quotient,
     cancelled_root,
     find_zero,
+    shares_zero,
 )
 from nnft.tracing.program import Program, Step
 from nnft.tracing.taylor.equalities import EQUAL, UNEQUAL
@@ -144,12 +145,17 @@ class _Dataflow:
             constants |= set(step.inputs) - self.moving
 
     def zero(self, fraction: _Fraction) -> DenominatorZero | None:
-        """Where the denominator vanishes, if that can be told while tracing."""
+        """Where the denominator vanishes, if tracing can tell, unless that is surely a pole."""
         kind = self.program.types[fraction.variable]
         like = jax.ShapeDtypeStruct(kind.shape, kind.dtype)
-        denominator = fraction.sides([self.constant(n) for n in fraction.constants])[1]
-        known = jax.eval_shape(denominator, like) is not None
-        return find_zero(denominator, like) if known else None
+        numerator, denominator = fraction.sides([self.constant(n) for n in fraction.constants])
+        if jax.eval_shape(denominator, like) is None:
+            return None
+        zero = find_zero(denominator, like)
+        if zero is None or jax.eval_shape(numerator, like) is None:
+            return zero
+        with jax.ensure_compile_time_eval():
+            return zero if shares_zero(numerator, zero).any() else None
 
     def minuend(self, value: int) -> int:
         """a, for a − b: its size sets the rounding error. Any other value stands for itself."""

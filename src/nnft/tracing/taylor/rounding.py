@@ -63,11 +63,19 @@ def where_repeatable(found: Terms, again: Terms, speed: Array) -> Terms:
     """The terms on which two expansions that differ only in their rounding agree.
 
     A term is judged by its own size, or that of an earlier one times powers of the argument's
-    `speed`, so that one that vanishes by symmetry passes.
+    `speed`, so that one that vanishes by symmetry passes. A leading one that cancels, as in
+    ln(1 + u) − u, has only later ones to go by: it passes if it is within rounding of zero.
     """
+    eps = jnp.finfo(found[0].dtype).eps
+    sure = jnp.zeros((), found[0].dtype)  # the first term that repeats, for a unit speed
+    for k in reversed(range(1, len(found))):
+        repeats = jnp.abs(found[k] - again[k]) < eps**0.4 * jnp.abs(found[k])
+        own = jnp.abs(found[k]).max(initial=0, where=repeats) / speed**k
+        sure = jnp.where(own > 0, own, sure)
     kept, size = found[:1], jnp.abs(found[0]).max(initial=0)
-    for first, second in zip(found[1:], again[1:], strict=True):
+    for k, (first, second) in enumerate(zip(found[1:], again[1:], strict=True), 1):
         size = jnp.maximum(size * speed, jnp.abs(first).max(initial=0))
-        lost = jnp.abs(first - second) > jnp.finfo(first.dtype).eps ** 0.4 * size
+        lost = jnp.abs(first - second) > eps**0.4 * size
+        lost &= jnp.maximum(jnp.abs(first), jnp.abs(second)) > 64 * eps * sure * speed**k
         kept.append(jnp.where(lost, jnp.nan, first))
     return kept
