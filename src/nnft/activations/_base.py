@@ -12,6 +12,7 @@ from jaxtyping import Float, PyTree
 from nnft._batching import replaced_where
 from nnft.activations._averages.hermite_series import hermite_series, summed_series
 from nnft.activations._landmarks.subclasses import Findings, findings
+from nnft.activations._landmarks.surrogates import SURROGATE, refusing_derivatives
 from nnft.algebra.elementary import correlation, safe_sqrt
 from nnft.algebra.gaussian.quadrature import Landmarks, gaussian_product, landmark_rule
 from nnft.errors import InputError
@@ -84,7 +85,13 @@ class Activation(eqx.Module):
                 f"{type(self).__name__} jumps, but its `landmarks` do not say so. Give them "
                 "continuous=False, or leave the property out."
             )
+        if declared and self._has_surrogate_slope:
+            raise InputError(f"{self.name} has no Gaussian averages. {SURROGATE}")
         return declared
+
+    @property
+    def _has_surrogate_slope(self) -> bool:
+        return _surveyed(self).surrogate
 
     @property
     def settled_std(self) -> float:
@@ -100,6 +107,11 @@ class Activation(eqx.Module):
         """φ(z) and φ′(z), stacked. A jump has slope zero, as in backpropagation."""
         return jnp.stack(jax.jvp(self, (z,), (jnp.ones_like(z),)))
 
+    def _integrand(self, z: Float[Array, "*shape"]) -> Float[Array, "2 ..."]:
+        """`with_slope`, for an average that may be differentiated."""
+        misleading = self._has_surrogate_slope and not self.continuous
+        return self.with_slope(refusing_derivatives(z) if misleading else z)
+
     def rule(self, std: Array, nodes: int, limit: float) -> tuple[Array, Array]:
         """Nodes u and weights for averaging functions of φ(std·u); `std` may have any shape."""
         if any(isinstance(point, Array) for point in self.landmarks.points):
@@ -112,7 +124,7 @@ class Activation(eqx.Module):
     def squares(self, std: Float[Array, "*inputs"]) -> Float[Array, "2 ..."]:
         """⟨φ²⟩ and ⟨φ′²⟩, stacked. NaN where a finer and wider rule gives another answer."""
         rules = self.rule(std, 40, 8.5), self.rule(std, 64, 10.0)
-        coarse, fine = ((w * self.with_slope(std[..., None] * u) ** 2).sum(-1) for u, w in rules)
+        coarse, fine = ((w * self._integrand(std[..., None] * u) ** 2).sum(-1) for u, w in rules)
         # Both rules spread thin over a vast range of z, and neither sees a bend beyond it.
         tolerance = jnp.where(std < 1e4, 1e-6, 1e-4) + 1e3 * float(jnp.finfo(std.dtype).eps)
         agree = jnp.abs(coarse - fine) <= tolerance * (fine + 1e-6 * fine.max(0) / (1 + std))
@@ -137,7 +149,7 @@ class Activation(eqx.Module):
         self, std1: Array, std2: Array, covariance: Array, sine: Array | None = None
     ) -> tuple[Array, Array]:
         root = pair_root(std1, std2, correlation(covariance, std1, std2), sine)
-        value, slope = gaussian_product([self.with_slope] * 2, root, self.landmarks)
+        value, slope = gaussian_product([self._integrand] * 2, root, self.landmarks)
         return value, slope
 
     def product(self, root: Float[Array, "m m"], powers: Array, units: Array) -> Array:
@@ -155,7 +167,7 @@ class Activation(eqx.Module):
     def summarise(self, variance: Array) -> tuple[Float[Array, "2 ..."], PyTree[Array]]:
         """`squares`, and what `table` needs to know, in arrays that end in the variance's shape."""
         std = safe_sqrt(variance).ravel()
-        flat = hermite_series(self.with_slope, self.landmarks, std, self.squares(std))
+        flat = hermite_series(self._integrand, self.landmarks, std, self.squares(std))
         series = jax.tree.map(lambda a: a.reshape(*a.shape[:-1], *variance.shape), flat)
         return series.squares, series
 

@@ -57,6 +57,10 @@ class Custom(Activation):
         return is_bounded(self.function.now())
 
     @property
+    def _has_surrogate_slope(self) -> bool:
+        return find_landmarks(self.function.now()).surrogate
+
+    @property
     def resolution(self) -> int:
         return self._landmarks.resolution
 

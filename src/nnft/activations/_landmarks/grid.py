@@ -11,6 +11,7 @@ from jax import Array
 
 from nnft.activations._landmarks.fine_features import NODES, Evaluate, misfit, refined, roundest
 from nnft.activations._landmarks.snapshot import Snapshot, explaining
+from nnft.activations._landmarks.surrogates import has_surrogate_slope
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
 from nnft.jobs.devices import make_room_to_compile
@@ -25,6 +26,8 @@ class FoundLandmarks(NamedTuple):
     on_grid: Landmarks
     complete: Landmarks
     """With those that are too narrow, too close or too far away for the grid."""
+    surrogate: bool
+    """Whether the function's derivative rule is not its slope."""
 
 
 @lru_cache(maxsize=128)
@@ -34,9 +37,10 @@ def find_landmarks(function: Snapshot) -> FoundLandmarks:
         evaluate = _evaluator(function)
         coarse = _on_grid(partial(_finite, evaluate))
         fine, waves = refined(coarse, function, evaluate), _resolution_for_waves(evaluate)
+        surrogate = has_surrogate_slope(evaluate)
     if len(fine.points) > _MOST_KINKS + 1:
         raise _too_rough()
-    return FoundLandmarks(coarse, fine._replace(resolution=max(fine.resolution, waves)))
+    return FoundLandmarks(coarse, fine._replace(resolution=max(fine.resolution, waves)), surrogate)
 
 
 @lru_cache(maxsize=128)

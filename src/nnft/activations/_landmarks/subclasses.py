@@ -41,6 +41,8 @@ class Findings(NamedTuple):
     """Why the landmarks will not do, if the class must declare its own."""
     moving: bool = False
     """Whether kinks or jumps move with a field that is an array."""
+    surrogate: bool = False
+    """Whether the derivative rule is not the slope."""
 
 
 def findings(phi: Function) -> Findings:
@@ -78,17 +80,20 @@ def _findings(structure: PyTreeDef, settings: tuple[Hashable, ...], edits: int) 
     examples = [_example(structure, settings, seed) for seed in range(2 if has_arrays else 1)]
     try:
         snapshots = [Snapshot(example) for example in examples]
-        found = [find_landmarks(snapshot).complete for snapshot in snapshots]
+        surveys = [find_landmarks(snapshot) for snapshot in snapshots]
     except InputError as error:
         # A smooth function may oscillate or overflow far out, and still serve at small variances.
         return Findings(
             Landmarks(), obstacle=f"{error} {_DECLARE}" if _switches(examples[0]) else ""
         )
     bounded = all(map(is_bounded, snapshots))
-    if not has_arrays:
-        return Findings(found[0], bounded)
+    found = [survey.complete for survey in surveys]
+    merged = _merged(found[0], found[1], bounded) if has_arrays else Findings(found[0], bounded)
+    return merged._replace(surrogate=any(survey.surrogate for survey in surveys))
 
-    first, second = found
+
+def _merged(first: Landmarks, second: Landmarks, bounded: bool) -> Findings:
+    """What holds for any value of the array fields, given the landmarks at two."""
     smooth, continuous = first.smooth and second.smooth, first.continuous and second.continuous
     if smooth:  # where a bend is too steep or too far out for these, `Activation.squares` is NaN
         return Findings(Landmarks(resolution=max(first.resolution, second.resolution)), bounded)
