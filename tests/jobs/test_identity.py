@@ -202,6 +202,17 @@ USES = {
     " @staticmethod\n @jax.jit\n def __call__(z): return helper.scale(z)\nf = F()",
     "jit": "import jax\nfrom own_package import helper\nf = jax.jit(lambda z: helper.scale(z))",
     "rule": "from own_package.helper import rule as f",
+    "module as a value": "from own_package import helper\ndef g(settings, z): "
+    "return settings.GAIN * z\ndef f(z): return g(helper, z)",
+    "module in a field": "import dataclasses\nfrom own_package import helper\n"
+    "@dataclasses.dataclass\nclass F:\n settings: object\n"
+    " def __call__(self, z): return self.settings.GAIN * z\nf = F(helper)",
+    "name in a list": "from own_package import helper\nnames = ['GAIN']\n"
+    "def f(z): return getattr(helper, names[0]) * z",
+    "import_module": "import importlib\n"
+    "def f(z): return importlib.import_module('own_package.helper').GAIN * z",
+    "globals": "from own_package.helper import GAIN\ndef f(z): return globals()['GAIN'] * z",
+    "eval": "from own_package.helper import GAIN\ndef f(z): return eval('GAIN * z')",
     "late import": "def f(z):\n from own_package import helper\n return helper.scale(z)",
     "relative import": "def f(z):\n from .helper import scale\n return scale(z)",
 }

@@ -7,9 +7,7 @@ from contextvars import ContextVar
 
 import jax
 
-from nnft.jobs.checkpoints.fingerprint import (
-    StandIn,
-)
+from nnft.jobs.checkpoints.fingerprint import StandIn
 from nnft.jobs.devices import make_room_to_compile
 from nnft.jobs.user_code import is_users_function, state_of, users_code
 

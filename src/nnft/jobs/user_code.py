@@ -8,11 +8,13 @@ import dis
 import importlib.util
 import numbers
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import Any, TypeGuard
 
 import jax
@@ -30,6 +32,7 @@ from nnft.jobs.checkpoints.fingerprint import (
 
 _PLAIN = (numbers.Number, str, bytes, type(None), np.ndarray, np.generic)
 _RULES = ("jvp", "fwd", "bwd")  # the attributes of jax.custom_jvp and jax.custom_vjp
+_READING_GLOBALS = frozenset({"eval", "exec", "globals"})
 # A larger array is a data set, of which a function takes a part. Reading it all would take seconds.
 _LARGEST_WATCHED = 2**24
 
@@ -39,12 +42,12 @@ def code_fingerprint(value: object) -> str | None:
     pieces = list(users_code(value))
     samples = [piece.samples() for piece in pieces if isinstance(piece, StandIn)]
     reader = _Reader()
-    return reader.text({reader.text(part) for part in pieces + samples}) if pieces else None
+    return reader.with_lookups(pieces + samples) if pieces else None
 
 
 def state_of(code: object) -> str:
     """A digest of a function and of all that it reads, quick enough to take at every call."""
-    return _Watcher().text(code)
+    return _Watcher().with_lookups([code])
 
 
 def definitions(job: object) -> dict[str, str]:
@@ -94,6 +97,8 @@ def _is_users_piece(item: Any) -> bool:
         return _is_users_piece(item.func)
     if isinstance(item, jax.custom_jvp | jax.custom_vjp):
         return any(is_users_function(getattr(item, name, None)) for name in ("fun", *_RULES))
+    if isinstance(item, types.ModuleType):
+        return _is_users_module(item)
     return isinstance(item, StandIn) or is_users_function(item) or _is_users_class(kind)
 
 
@@ -158,6 +163,15 @@ class _Reader(Digester):
             self._found[id(value)] = value, found
         return self._found[id(value)][1]
 
+    def with_lookups(self, pieces: list[object]) -> str:
+        """A digest of the pieces, and of what they may look up by name as they run."""
+        digests = {self.text(piece) for piece in pieces}
+        looked_up: set[tuple[str, str]] = set()
+        while more := {k: v for k, v in _lookups(self.visited()) if k not in looked_up}:
+            looked_up |= more.keys()
+            digests |= {name + self.text(more[owner, name]) for owner, name in sorted(more)}
+        return Digester().text(digests)
+
     def visited(self) -> list[object]:
         return [value for value, _ in self._found.values()]
 
@@ -220,6 +234,24 @@ def _read_from_modules(function: types.FunctionType) -> Iterator[tuple[str, str,
                     modules.append(found)
 
 
+def _lookups(reached: list[object]) -> Iterator[tuple[tuple[str, str], object]]:
+    """What one piece of code may read by a name that another holds, with its module and name.
+
+    A module may be passed to a function, and a name may be passed to `getattr` or `eval`.
+    """
+    functions = list(filter(is_users_function, reached))
+    texts = {value for value in reached if isinstance(value, str) and _is_plain(value)}
+    for function in functions:
+        if global_names(function.__code__) & _READING_GLOBALS:
+            words = re.findall(r"\w+", " ".join(texts | _texts(function.__code__)))
+            for word in filter(_is_plain, function.__globals__.keys() & words):
+                yield (function.__module__, word), function.__globals__[word]
+    for module in filter(_is_users_module, reached):
+        names = texts.union(*(_names(function.__code__) for function in functions))
+        for name in names & vars(module).keys():
+            yield (module.__name__, name), vars(module)[name]
+
+
 def _read_from_process(code: types.CodeType) -> dict[str, object]:
     """The command line and the environment variables, as far as the code names them."""
     names = _names(code)
@@ -232,8 +264,21 @@ def _read_from_process(code: types.CodeType) -> dict[str, object]:
 @lru_cache(maxsize=1024)
 def _names(code: types.CodeType) -> list[str]:
     """Every name in the code, with the texts that `getattr` might be given."""
-    words = {word for inner in with_inner(code) for word in (*inner.co_names, *inner.co_consts)}
-    return sorted(word for word in words if isinstance(word, str) and not word.endswith("__"))
+    names = {name for inner in with_inner(code) for name in inner.co_names}
+    return sorted(filter(_is_plain, names | _texts(code)))
+
+
+@lru_cache(maxsize=1024)
+def _texts(code: types.CodeType) -> frozenset[str]:
+    """The texts in the code, also those in a constant tuple."""
+    constants = [constant for inner in with_inner(code) for constant in inner.co_consts]
+    constants += [member for c in constants if isinstance(c, tuple | frozenset) for member in c]
+    return frozenset(constant for constant in constants if isinstance(constant, str))
+
+
+def _is_plain(name: str) -> bool:
+    """Not one of Python's own, such as `__file__`."""
+    return not name.endswith("__")
 
 
 def _assigned(code: types.CodeType) -> Iterator[str]:
@@ -252,6 +297,9 @@ def _imports(code: types.CodeType) -> list[str]:
                 name = "." * level.argval + step.argval
                 prefix = name if name.endswith(".") else f"{name}."
                 found += [name, *(prefix + member for member in members.argval or ())]
+        for function, argument in pairwise(step for step in steps if step.opname != "PUSH_NULL"):
+            if function.argval == "import_module" and argument.opname == "LOAD_CONST":
+                found.append(str(argument.argval))
     return found
 
 
