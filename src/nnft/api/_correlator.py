@@ -10,18 +10,22 @@ from nnft._checks import Entries
 from nnft._memory import DEFAULT_MEMORY, Memory
 from nnft.activations._kinds.builtin import PiecewiseLinear
 from nnft.api._two_point import two_point
-from nnft.api._validity import disproved_entry, extreme_rows, too_narrow
 from nnft.errors import NnftWarning, NoTheoryError
 from nnft.nn._inputs import check_rows, checked_inputs
 from nnft.nn._mlp import HiddenLayer
 from nnft.nn._sequential import as_network
 from nnft.sampling import Ensemble
 from nnft.theory._width.mlp import checked_mlp, gaussian_mlp
-from nnft.theory._width.residual_blocks import count_noises
+from nnft.theory._width.validity import (
+    ERROR_PER_COUPLING,
+    WORST_ERROR,
+    check_four_point,
+    disproved_entry,
+    extreme_rows,
+    refuse_if_poor,
+    too_narrow,
+)
 
-_WORST_ERROR = 0.15
-# The leading order's relative error over the coupling, which is exact for a log-normal G.
-_ERROR_PER_COUPLING = {4: 0.5, 6: 1.5, 8: 3.0}
 _NARROW = {4: 16, 6: 64, 8: 128}  # hidden widths below which that estimate can fail
 _CHECKING_DRAWS = 2**17
 
@@ -75,8 +79,7 @@ def correlator(
     if not exact and order == 4 and mlp is None:
         used = range(len(x)) if entries is None else np.unique(entries)
         u = theory.vertex(net, x, at=[(i,) * 4 for i in used], normalize=True, memory=memory)
-        if count_noises(net).dense_layers > 2:  # one hidden layer is exact
-            _refuse_if_poor(_ERROR_PER_COUPLING[4] * u.max())
+        check_four_point(net, u.max())
         return theory.four_point(net, x, at=at, normalize=normalize, memory=memory)
     hidden = (mlp or checked_mlp(net)).hidden
     check_rows("x", x.shape)
@@ -87,7 +90,7 @@ def correlator(
 
     all_linear = all(isinstance(layer.activation, nn.Linear) for layer in hidden)
     leading_is_exact = (len(hidden) <= 1 and order <= 8) or (order == 2 and all_linear)
-    if not (exact or leading_is_exact) and order in _ERROR_PER_COUPLING:
+    if not (exact or leading_is_exact) and order in ERROR_PER_COUPLING:
         exact = _needs_exact_formula(net, hidden, x, entries, order)
     if order > 4 or (exact and not leading_is_exact):
         return _at_one_input(net, x, order, entries, exact and not leading_is_exact, normalize)
@@ -107,9 +110,9 @@ def _needs_exact_formula(
     rows = x if entries is None else x[np.unique(entries)]
     error = _leading_error(net, rows, order)
     piecewise = all(isinstance(layer.activation, PiecewiseLinear) for layer in hidden)
-    if error > _WORST_ERROR and piecewise and _one_input_each(x, entries):
+    if error > WORST_ERROR and piecewise and _one_input_each(x, entries):
         return True
-    _refuse_if_poor(error)
+    refuse_if_poor(error)
     if not piecewise and min(layer.width for layer in hidden[:-1]) < _NARROW[order]:
         _check_cumulant_by_draws(net, rows, order)
     return False
@@ -121,7 +124,7 @@ def _leading_error(net: nn.Sequential, x: np.ndarray, order: int) -> float:
     u, u3 = flow.u[-1], flow.u3[-1]
     # A log-normal G has u₃ = 3u². Where one narrow layer skews it more, that sets the next order.
     coupling = np.maximum(u, np.abs(u3) / (3 * np.where(u > 0, u, np.inf)))
-    return float((_ERROR_PER_COUPLING[order] * coupling + np.abs(flow.shift[-1])).max())
+    return float((ERROR_PER_COUPLING[order] * coupling + np.abs(flow.shift[-1])).max())
 
 
 def _check_cumulant_by_draws(net: nn.Sequential, x: np.ndarray, order: int) -> None:
@@ -132,17 +135,12 @@ def _check_cumulant_by_draws(net: nn.Sequential, x: np.ndarray, order: int) -> N
     with warnings.catch_warnings(action="ignore", category=NnftWarning):
         drawn = sampling.measure(net, rows, order, _CHECKING_DRAWS, at=at, normalize=True)
     # Heavy tails are those rare variances, so they count against the leading order.
-    worst = disproved_entry(drawn - leading, _WORST_ERROR * np.abs(drawn.value), drawn.reliable)
+    worst = disproved_entry(drawn - leading, WORST_ERROR * np.abs(drawn.value), drawn.reliable)
     if worst is not None:
         raise too_narrow(
             f"normalised, the leading order is {leading[worst]:.3g}, and {_CHECKING_DRAWS:,} "
             f"drawn networks give {drawn[worst]}"
         )
-
-
-def _refuse_if_poor(error: float) -> None:
-    if error > _WORST_ERROR:
-        raise too_narrow(f"the leading order would be off by about {error:.0%}")
 
 
 def _one_input_each(x: np.ndarray, entries: np.ndarray | None) -> bool:

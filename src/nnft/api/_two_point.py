@@ -4,11 +4,11 @@ import numpy as np
 
 from nnft import kernels, nn, sampling, theory
 from nnft._memory import Memory
-from nnft.api._validity import disproved_entry, extreme_rows, too_narrow
 from nnft.errors import NoTheoryError
 from nnft.nn._mlp import Mlp
 from nnft.theory._width.mlp import gaussian_mlp
 from nnft.theory._width.recursion import output_correlation
+from nnft.theory._width.validity import disproved_entry, extreme_rows, too_narrow
 
 # Both are fractions of √(Kaa·Kbb).
 NEGLIGIBLE_SHIFT, WORST_ERROR = 0.02, 0.05

@@ -121,6 +121,11 @@ def test_a_calculated_flow_ends_before_faint_modes_spoil_it(name, function):
     np.testing.assert_allclose(flow.coupling, expected, rtol=1e-3)
 
 
+def test_a_flow_is_not_calculated_beyond_the_leading_order():
+    with pytest.raises(NoTheoryError, match=r"too narrow.*Pass `samples`"):
+        theory.coarse_grain(nn.mlp([16] * 6, "relu"), RING)
+
+
 def test_running_coupling_of_given_draws():
     """A Gaussian times a random size has g = k(k + 2)·Var(size²)/E(size²)² in any basis."""
     rng = np.random.default_rng(0)

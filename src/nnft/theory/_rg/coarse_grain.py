@@ -11,10 +11,13 @@ from nnft._files import PathLike
 from nnft._memory import DEFAULT_MEMORY, Memory
 from nnft.errors import InputError, NoTheoryError, NumericalError
 from nnft.jobs.scope import Executor
+from nnft.nn._sequential import suggesting
 from nnft.sampling import Ensemble, Estimate
 from nnft.sampling._draws import collect
 from nnft.theory._rg import modes as _modes
 from nnft.theory._width.corrections import Corrections, vertex_only
+from nnft.theory._width.gram_noise import reciprocal
+from nnft.theory._width.validity import check_four_point
 
 BASES = ("kernel", "fourier", "laplacian", "learned")
 _LEAST_NEW_VARIANCE = 1e-7
@@ -73,7 +76,8 @@ def coarse_grain(
         basis: "kernel" (its eigenmodes), "fourier" (shells on a periodic grid), "laplacian" (of
             the inputs' neighbour graph), or "learned" (merges that keep the most information).
         modes: The most modes to keep. Those that the coarser ones determine are passed over.
-        samples: Measure with this many draws. Left out, the coupling is calculated.
+        samples: Measure with this many draws. Left out, the coupling is calculated, to leading
+            order in 1/width.
         seed: The seed of the draws.
         shape: For "fourier", the grid that the rows of `x` run over; by default a ring.
         neighbours: For "laplacian", how many neighbours each input is joined to.
@@ -95,6 +99,7 @@ def coarse_grain(
         if not isinstance(source, nn.Sequential):
             raise NoTheoryError("Only networks can be calculated. Pass `samples` to measure this.")
         found = vertex_only(source, x, None, memory=memory)
+        _check_leading_order(source, found)
         finer = vertex_only(source, x[::-1], None, memory=memory, tolerance=1e-9)
         covariance = found.kernel
     else:
@@ -135,6 +140,13 @@ def coarse_grain(
         projected = draws @ vectors if draws.ndim == 2 else vectors.T @ draws @ vectors
         coupling = sampling.jackknife(projected, _measured)
     return CoarseGraining(basis, last + 1, scales[chosen[last]], coupling[last], vectors)
+
+
+def _check_leading_order(net: nn.Sequential, found: Corrections) -> None:
+    variance = np.diagonal(found.kernel)
+    u = np.einsum("aaaa->a", found.V) * reciprocal(variance) ** 2
+    with suggesting("Pass `samples` to measure this flow."):
+        check_four_point(net, u.max())
 
 
 def _draws(

@@ -1,11 +1,17 @@
-"""Whether an expansion in 1/width describes a network, where only drawn networks can tell."""
+"""Whether an expansion in 1/width describes a network, by its couplings or by drawn networks."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnft import nn
 from nnft.errors import NoTheoryError
 from nnft.sampling import Estimate
+from nnft.theory._width.residual_blocks import count_noises
 
+WORST_ERROR = 0.15
+"""The relative error beyond which the leading order of a higher correlator is refused."""
+ERROR_PER_COUPLING = {4: 0.5, 6: 1.5, 8: 3.0}
+"""That error over the coupling, for each order. It is exact for a log-normal G."""
 _DOUBT = 3
 """A gap counts against the theory once it exceeds the tolerance by this many errors."""
 
@@ -23,6 +29,17 @@ def disproved_entry(gap: Estimate, tolerance: ArrayLike, trusted: ArrayLike = Tr
     """
     proven = np.abs(gap.value) - _DOUBT * np.where(trusted, gap.error, 0)
     return int(proven.argmax()) if np.greater(proven, tolerance).any() else None
+
+
+def check_four_point(net: nn.Sequential, u: float) -> None:
+    """Refuse the leading order of κ₄ if the coupling u = V/K² is too large for it."""
+    if count_noises(net).dense_layers > 2:  # one hidden layer is exact
+        refuse_if_poor(ERROR_PER_COUPLING[4] * u)
+
+
+def refuse_if_poor(error: float) -> None:
+    if error > WORST_ERROR:
+        raise too_narrow(f"the leading order would be off by about {error:.0%}")
 
 
 def too_narrow(evidence: str) -> NoTheoryError:
