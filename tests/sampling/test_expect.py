@@ -136,3 +136,16 @@ def test_a_subclass_keeps_its_own_fields():
     again = jax.tree.map(lambda leaf: leaf, found)
     assert type(again) is type(found) and again.networks == found.networks
     assert (again.exact, str(again), str(again.imag)) == (found.exact, str(found), str(found.imag))
+
+
+class Pair(sampling.Ensemble):
+    def draw(self, key, x):
+        z = jax.random.normal(key) * x[:, 0]
+        return {"z": z, "square": z**2}
+
+
+def test_draws_that_are_dictionaries_are_averaged_but_have_no_correlators():
+    assert_within_errors(sampling.expect(Pair(), POINTS, lambda drawn: drawn)["square"], [1, 4])
+    for call in nnft.sample, nnft.measure:
+        with pytest.raises(InputError, match=r"Average its parts with sampling\.expect"):
+            call(Pair(), POINTS)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import equinox as eqx
@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray
 from nnft import _checks, _memory, _seeds
 from nnft._batching import fill_rows
 from nnft._memory import Memory
-from nnft.errors import NumericalError
+from nnft.errors import InputError, NumericalError
 from nnft.jobs.devices import full_precision
 from nnft.jobs.hardware import hardware, jit_with_cpu_options
 from nnft.jobs.runner import run
@@ -56,7 +56,9 @@ class Drawer:
         self._first_key = _seeds.spawn(seed, dtype=np.uint64)
         if self._on_host:  # such code seeds global generators, so it draws one at a time
             self.workers, self.batch, self.per_call = 1, 1, _HOST_DRAWS
-            self._draw_on_host: Callable[[Array], Array] = lambda key: draw(key, cast(Array, x))
+            self._draw_on_host: Callable[[Array], Array] = lambda key: _one_array(
+                draw(key, cast(Array, x))
+            )
             return
         with full_precision():
             arrays, rest = eqx.partition((draw, x), eqx.is_array)
@@ -88,6 +90,15 @@ class Drawer:
         return draws
 
 
+def _one_array(drawn: Array) -> Array:
+    if isinstance(drawn, Mapping):
+        raise InputError(
+            "The ensemble's `draw` returns a dictionary, but this call needs one array. Average "
+            "its parts with sampling.expect."
+        )
+    return drawn
+
+
 # Higher levels unroll the generator's loops, which doubles compile time for a few % of speed.
 @jit_with_cpu_options(xla_backend_optimization_level=1)
 def _draw_batches(draw: Draw, x: Array, keys: Array, batches: Array) -> Array:
@@ -96,7 +107,7 @@ def _draw_batches(draw: Draw, x: Array, keys: Array, batches: Array) -> Array:
     @jax.vmap
     def draw_batch(key: Array) -> Array:
         words = lax.bitcast_convert_type(key, jnp.uint32)
-        return draw(jax.random.wrap_key_data(words, impl="threefry2x32"), x)
+        return _one_array(draw(jax.random.wrap_key_data(words, impl="threefry2x32"), x))
 
     if len(keys) == 1:  # an accelerator would wait for the host at each turn of the loop
         return draw_batch(keys[0])[None]

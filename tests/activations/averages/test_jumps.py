@@ -86,3 +86,9 @@ def test_a_critical_line_that_needs_a_bias_is_pointed_out():
     found = theory.critical_init(softshrink, sigma_b)
     point = theory.fixed_point(softshrink, found.sigma_w, sigma_b, start=found.variance)
     assert point.chi_perp == pytest.approx(1)
+
+
+def test_a_jump_counts_for_nothing_at_an_infinite_variance():
+    found, relu = theory.fixed_point(jump_relu, 2.0, 0.2), theory.fixed_point("relu", 2.0, 0.2)
+    assert (found.correlation, found.depth_scale) == (relu.correlation, relu.depth_scale)
+    assert found.depth_scale == np.inf

@@ -93,6 +93,9 @@ def deep_limit(
         step = averages.correlation_map(reached[repelled], weight[repelled], bias[repelled])
         stable = _stable_correlation(step, int(repelled.sum()), averages.tolerance)
         correlation[repelled], chi_correlation[repelled] = stable
+        # Beside an unbounded φ a jump counts for nothing, but at the stand-in it still repels.
+        marginal = np.isinf(variance) & (correlation > 1 - 1e-6)
+        correlation[marginal & repelled] = chi_correlation[marginal & repelled] = 1
     overflowed = np.isinf(variance) & (reached < UNBOUNDED)  # and so would the slopes
     chi_parallel[overflowed] = chi_perp[overflowed] = np.inf
     phase = classify(chi_perp, exploding=np.isinf(variance))
