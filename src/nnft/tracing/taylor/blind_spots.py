@@ -57,4 +57,5 @@ def leaves_a_tie(step: Step, operands: list[Value]) -> Array | bool:
     parting = jnp.zeros((), bool)
     for first, second in zip_longest(a[1:], b[1:], fillvalue=0):
         parting |= first != second
-    return ((a[0] == b[0]) & parting).any()
+    # On a CPU, a maximum of numbers is faster than `any`.
+    return ((a[0] == b[0]) & parting).astype(jnp.float32).max(initial=0) > 0
