@@ -7,7 +7,7 @@ from jax.scipy.special import erf
 from scipy import integrate, special, stats
 
 import nnft
-from nnft import nn
+from nnft import nn, theory
 from nnft.errors import InputError
 
 X = np.array([[1.0, 1.0], [1.3, 0.2], [-1.0, -0.9]])
@@ -88,3 +88,24 @@ def test_several_kinks_at_nearly_parallel_inputs():
 def test_a_fine_staircase_is_refused():
     with pytest.raises(InputError, match="more than 6 kinks"):
         nn.Custom(lambda z: jnp.clip(jnp.round(1e4 * z), -20, 20))
+
+
+@pytest.mark.parametrize("size", [5, 25])
+def test_a_distant_kink_does_not_hide_a_bend_at_zero(size):
+    far = 7.5 * size  # standard deviations, so that the clip changes nothing
+    clipped = kernels_of(lambda z: jnp.tanh(z) + 0.01 * jnp.clip(z, -far, far), size * X)
+    unclipped = kernels_of(lambda z: jnp.tanh(z) + 0.01 * z, size * X)
+    np.testing.assert_allclose(clipped.nngp, unclipped.nngp, rtol=1e-8)
+    np.testing.assert_allclose(clipped.ntk, unclipped.ntk, rtol=1e-8)
+
+
+def test_nor_does_it_in_the_four_point_function():
+    x = np.array([[1, 0, 0], [0.6, 0.8, 0], [0.99, 0.1, 0.05]])
+    clipped, unclipped = (
+        theory.four_point(nn.mlp([1000], function, 9.0, 0.1), x)
+        for function in (
+            lambda z: jnp.tanh(z) + 0.01 * jnp.clip(z, -36, 36),
+            lambda z: jnp.tanh(z) + 0.01 * z,
+        )
+    )
+    np.testing.assert_allclose(clipped, unclipped, atol=1e-5 * np.abs(unclipped).max())

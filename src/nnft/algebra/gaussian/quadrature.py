@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 _TABLE_SIZE = 384  # of the table that stands for the innermost integral
+_LONGEST_WHOLE_PANEL = 8  # in lengths over which the function bends
 legendre_rule = cache(np.polynomial.legendre.leggauss)
 
 
@@ -33,7 +34,9 @@ class Landmarks(NamedTuple):
     @property
     def needs_split_panels(self) -> bool:
         """Whether a panel between two points may hide a narrow bend at each of its ends."""
-        return len(self.points) > 1 and (self.smooth or self.scale < 1)
+        widest = np.diff(sorted(self.points)).max(initial=0)
+        narrow = self.smooth or self.scale < 1 or widest > _LONGEST_WHOLE_PANEL * self.scale
+        return len(self.points) > 1 and bool(narrow)
 
 
 def legendre_panels(edges: Array, nodes: int) -> tuple[Array, Array]:
@@ -175,13 +178,14 @@ def _level_rule(
         centres = lax.stop_gradient(centres)
     widths = jnp.broadcast_to(jnp.repeat(widths, len(points)), centres.shape)
     centred = level == 0 and marks.points == (0.0,)
-    nodes, limit = 40, 8.5
-    if coarse:
-        nodes, limit = (24 if centred else 16) * (1 if marks.continuous else 2), 7.0
-    # Between nearly parallel inputs, the next variable leaves every kink a narrow bend.
-    blurred_kinks = len(points) > 1 and len(means) > 1
-    halved = (marks.needs_split_panels or blurred_kinks) and not coarse
-    nodes = 28 if halved and not marks.needs_split_panels else nodes
+    nodes, limit, halved = 40, 7.0 if coarse else 8.5, marks.needs_split_panels
+    if coarse and halved:
+        nodes = 12 if marks.continuous else 16
+    elif coarse:
+        nodes = (24 if centred else 16) * (1 if marks.continuous else 2)
+    elif not halved and len(points) > 1 and len(means) > 1:
+        # Between nearly parallel inputs, the next variable leaves every kink a narrow bend.
+        nodes, halved = 28, True
     return line_rule(
         centres, widths, nodes * marks.resolution, limit, centred=centred, halved=halved
     )
