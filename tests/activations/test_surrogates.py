@@ -78,3 +78,14 @@ def test_its_averages_are_not_differentiated():
 )
 def test_true_rules_pass(phi):
     assert nn.Custom(phi).continuous
+
+
+def test_a_true_slope_that_hides_its_curvature_has_kernels_but_no_gradient():
+    def frozen_tanh(z):
+        fixed = lax.stop_gradient(z)
+        return jnp.tanh(fixed) + (1 - jnp.tanh(fixed) ** 2) * (z - fixed)
+
+    net, plain = (nn.mlp([64], phi, 0.8, 0.3) for phi in (frozen_tanh, "tanh"))
+    np.testing.assert_allclose(nnft.kernel(net, X).ntk, nnft.kernel(plain, X).ntk, rtol=1e-8)
+    with pytest.raises(InputError, match="hides its curvature"):
+        jax.grad(lambda x: net.kernel(x).ntk[0, 1])(X)

@@ -12,7 +12,7 @@ from jaxtyping import Float, PyTree
 from nnft._batching import replaced_where
 from nnft.activations._averages.hermite_series import hermite_series, summed_series
 from nnft.activations._landmarks.subclasses import Findings, findings
-from nnft.activations._landmarks.surrogates import SURROGATE, refusing_derivatives
+from nnft.activations._landmarks.surrogates import SURROGATE, Surrogate, refusing_derivatives
 from nnft.algebra.elementary import correlation, safe_sqrt
 from nnft.algebra.gaussian.quadrature import Landmarks, gaussian_product, landmark_rule
 from nnft.errors import InputError
@@ -85,12 +85,12 @@ class Activation(eqx.Module):
                 f"{type(self).__name__} jumps, but its `landmarks` do not say so. Give them "
                 "continuous=False, or leave the property out."
             )
-        if declared and self._has_surrogate_slope:
+        if declared and self._surrogate == Surrogate.SLOPE:
             raise InputError(f"{self.name} has no Gaussian averages. {SURROGATE}")
         return declared
 
     @property
-    def _has_surrogate_slope(self) -> bool:
+    def _surrogate(self) -> Surrogate:
         return _surveyed(self).surrogate
 
     @property
@@ -109,7 +109,9 @@ class Activation(eqx.Module):
 
     def _integrand(self, z: Float[Array, "*shape"]) -> Float[Array, "2 ..."]:
         """`with_slope`, for an average that may be differentiated."""
-        misleading = self._has_surrogate_slope and not self.continuous
+        misleading = self._surrogate == Surrogate.CURVATURE or (
+            self._surrogate == Surrogate.SLOPE and not self.continuous
+        )
         return self.with_slope(refusing_derivatives(z) if misleading else z)
 
     def rule(self, std: Array, nodes: int, limit: float) -> tuple[Array, Array]:

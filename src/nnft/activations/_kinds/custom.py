@@ -10,6 +10,7 @@ from nnft import _checks
 from nnft.activations._base import Activation
 from nnft.activations._landmarks.grid import find_landmarks, is_bounded
 from nnft.activations._landmarks.snapshot import Followed, Snapshot
+from nnft.activations._landmarks.surrogates import Surrogate
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
 
@@ -57,7 +58,7 @@ class Custom(Activation):
         return is_bounded(self.function.now())
 
     @property
-    def _has_surrogate_slope(self) -> bool:
+    def _surrogate(self) -> Surrogate:
         return find_landmarks(self.function.now()).surrogate
 
     @property

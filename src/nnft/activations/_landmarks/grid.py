@@ -11,7 +11,7 @@ from jax import Array
 
 from nnft.activations._landmarks.fine_features import NODES, Evaluate, misfit, refined, roundest
 from nnft.activations._landmarks.snapshot import Snapshot, explaining
-from nnft.activations._landmarks.surrogates import has_surrogate_slope
+from nnft.activations._landmarks.surrogates import Surrogate, has_surrogate_slope
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
 from nnft.jobs.devices import make_room_to_compile
@@ -26,8 +26,7 @@ class FoundLandmarks(NamedTuple):
     on_grid: Landmarks
     complete: Landmarks
     """With those that are too narrow, too close or too far away for the grid."""
-    surrogate: bool
-    """Whether the function's derivative rule is not its slope."""
+    surrogate: Surrogate
 
 
 @lru_cache(maxsize=128)
@@ -37,7 +36,7 @@ def find_landmarks(function: Snapshot) -> FoundLandmarks:
         evaluate = _evaluator(function)
         coarse = _on_grid(partial(_finite, evaluate))
         fine, waves = refined(coarse, function, evaluate), _resolution_for_waves(evaluate)
-        surrogate = has_surrogate_slope(evaluate)
+        surrogate = _surrogate(function, evaluate)
     if len(fine.points) > _MOST_KINKS + 1:
         raise _too_rough()
     return FoundLandmarks(coarse, fine._replace(resolution=max(fine.resolution, waves)), surrogate)
@@ -48,6 +47,17 @@ def is_bounded(function: Snapshot) -> bool:
     with jax.ensure_compile_time_eval(), jax.enable_x64():
         sizes = np.abs(jax.jit(lambda z: function(z))(np.outer([1, 1e3, 1e7], NODES))).max(1)
     return bool(sizes[2] <= 10 * sizes[:2].max())
+
+
+def _surrogate(function: Snapshot, evaluate: Evaluate) -> Surrogate:
+    def slope(z: Array) -> Array:
+        return jax.jvp(lambda z: jnp.asarray(function(z), z.dtype), (z,), (jnp.ones_like(z),))[1]
+
+    if has_surrogate_slope(evaluate):
+        return Surrogate.SLOPE
+    if function.stops_gradient and has_surrogate_slope(_evaluator(slope)):
+        return Surrogate.CURVATURE
+    return Surrogate.NONE
 
 
 def _on_grid(evaluate: Evaluate) -> Landmarks:

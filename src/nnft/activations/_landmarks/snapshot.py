@@ -62,6 +62,9 @@ class Snapshot(StandIn):
             if isinstance(value, np.ndarray):  # which its owner may edit
                 self._program.constants[number] = value.copy()
         self._state = state_of(source)
+        self.stops_gradient = any(
+            step.name == "stop_gradient" for program in programs for step in program.steps
+        )
         opaque = any("callback" in step.name for program in programs for step in program.steps)
         outlines = repr([_outline(program) for program in programs])
         self._key = fingerprint([self.__name__, outlines, constants, opaque and self._state])
@@ -112,7 +115,7 @@ class Snapshot(StandIn):
         names = {step.name for inner in self._program.with_nested() for step in inner.steps}
         if "custom_vjp_call" in names:
             raise InputError(
-                f"The activation {self.source!r} uses jax.custom_vjp, but its slope is taken in "
+                f"The activation {self.__name__} uses jax.custom_vjp, but its slope is taken in "
                 "forward mode. Give the rule with jax.custom_jvp."
             )
         if "custom_jvp_call" in names:

@@ -17,6 +17,7 @@ from jaxtyping import PyTreeDef
 from nnft import _checks, _seeds
 from nnft.activations._landmarks.grid import find_landmarks, is_bounded
 from nnft.activations._landmarks.snapshot import Snapshot
+from nnft.activations._landmarks.surrogates import Surrogate
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
 from nnft.jobs.edits import edits_noticed
@@ -41,8 +42,7 @@ class Findings(NamedTuple):
     """Why the landmarks will not do, if the class must declare its own."""
     moving: bool = False
     """Whether kinks or jumps move with a field that is an array."""
-    surrogate: bool = False
-    """Whether the derivative rule is not the slope."""
+    surrogate: Surrogate = Surrogate.NONE
 
 
 def findings(phi: Function) -> Findings:
@@ -89,7 +89,7 @@ def _findings(structure: PyTreeDef, settings: tuple[Hashable, ...], edits: int) 
     bounded = all(map(is_bounded, snapshots))
     found = [survey.complete for survey in surveys]
     merged = _merged(found[0], found[1], bounded) if has_arrays else Findings(found[0], bounded)
-    return merged._replace(surrogate=any(survey.surrogate for survey in surveys))
+    return merged._replace(surrogate=max(survey.surrogate for survey in surveys))
 
 
 def _merged(first: Landmarks, second: Landmarks, bounded: bool) -> Findings:

@@ -4,6 +4,7 @@ The averages of a continuous φ are built from φ′ by Price's theorem, so they
 Those of one that jumps are integrated directly: they hold, but their derivatives do not.
 """
 
+from enum import IntEnum
 from typing import NoReturn
 
 import jax
@@ -15,12 +16,21 @@ from nnft.activations._landmarks.fine_features import NODES, Evaluate, misfit
 from nnft.errors import InputError
 
 SURROGATE = (
-    "Its derivative rule is not its slope, as with a straight-through estimator, and the theory "
-    "needs the true slope. Give the function without its `stop_gradient` or `custom_jvp`, or draw "
-    "networks with nnft.measure or kernels.estimate."
+    "Its derivative rule is not its slope, as with a straight-through estimator, or hides its "
+    "curvature, and the theory needs the true ones. Give the function without its `stop_gradient` "
+    "or `custom_jvp`, or draw networks with nnft.measure or kernels.estimate."
 )
 _WIDTH = 0.125
 _STARTS = np.arange(-32, 32, _WIDTH) - np.pi / 100
+
+
+class Surrogate(IntEnum):
+    """Which derivative JAX gets wrong, from the least harm to the most."""
+
+    NONE = 0
+    CURVATURE = 1
+    """A true slope that stands behind a `stop_gradient` has the derivative zero."""
+    SLOPE = 2
 
 
 def has_surrogate_slope(evaluate: Evaluate) -> bool:
