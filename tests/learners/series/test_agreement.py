@@ -94,3 +94,44 @@ def test_training_through_a_layer_norm_matches_differences():
     up, down = learner(y + h * v), learner(y - h * v)
     np.testing.assert_allclose(found[1], (up - down) / (2 * h), atol=1e-5)
     np.testing.assert_allclose(found[2], (up + down - 2 * found[0]) / (2 * h**2), atol=1e-5)
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_a_kink_within_rounding_of_the_base_is_refused(order):
+    def adam_step(u):
+        gradient = u + 0.1 + 0.2 - 0.3  # zero at the base, but for rounding
+        return gradient / (jnp.sqrt(gradient * gradient * 1.1) + 0.01)
+
+    with pytest.raises(NumericalError, match="not finite"):
+        series(adam_step, 0.0, order)
+
+
+def test_centred_adam_has_no_series_at_zero_labels():
+    random = np.random.default_rng(0)
+    x, params = random.normal(size=(10, 4)), (random.normal(size=(4, 8)), random.normal(size=8))
+    learner = learners.from_training(
+        lambda p, x: jnp.tanh(x @ p[0]) @ p[1],
+        params,
+        x,
+        optax.adam(0.01, eps=0.01),
+        5,
+        centre=True,
+    )
+    with pytest.raises(NumericalError, match="not finite"):
+        learners.series(learner, np.sin(x[:, 0]), 3)
+
+
+def test_a_kink_just_beyond_rounding_keeps_its_series():
+    found = series(lambda u: 1 / (jnp.sqrt((u + 1e-9) * (u + 1e-9) * 4) + 1), 0.0, 2)
+    np.testing.assert_allclose(found, [1, -2, 4], rtol=1e-5)
+
+
+def test_a_norm_that_clipping_discards_need_not_be_smooth():
+    clipped = Learner(lambda y: y / jnp.maximum(1, jnp.linalg.norm(y)))
+    found = learners.series(clipped, [1.0, 2.0], 3)
+    np.testing.assert_array_equal(found, [[0, 0], [1, 2], [0, 0], [0, 0]])
+
+
+def test_a_pole_that_clipping_discards_on_one_side_is_refused():
+    with pytest.raises(NumericalError, match="not finite"):
+        series(lambda u: jnp.minimum(1, 1 / u), 0.0, 1)

@@ -33,7 +33,12 @@ from nnft.tracing.taylor.equalities import (
 )
 from nnft.tracing.taylor.hazards import Hazards, has_pole, is_infinity, may_jump
 from nnft.tracing.taylor.removable import REWRITTEN, remove_singularities
-from nnft.tracing.taylor.rounding import OTHER_SCALE, rounded_otherwise, where_repeatable
+from nnft.tracing.taylor.rounding import (
+    OTHER_SCALE,
+    rounded_otherwise,
+    unresolved_distance,
+    where_repeatable,
+)
 from nnft.tracing.taylor.rules import (
     BY_DERIVATIVE,
     PIECEWISE_LINEAR,
@@ -78,8 +83,8 @@ def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Expans
     """
     hazards = Hazards()
 
-    def expand(scale: float) -> Terms:
-        interpreter = _TaylorInterpreter(len(terms), hazards, repeating=scale != 1)
+    def expand(scale: float, unresolved: Array | None = None) -> Terms:
+        interpreter = _TaylorInterpreter(len(terms), hazards, unresolved)
         scaled = [term * scale**k if k > 0 else term for k, term in enumerate(terms)]
         (found,) = interpreter.expand(lambda x: [function(x)], [scaled])
         return [term / scale**k if k > 0 else term for k, term in enumerate(found)]
@@ -87,7 +92,8 @@ def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Expans
     found = expand(1)
     doubtful = hazards.hidden | hazards.tied
     if len(terms) > 2 and hazards.poles:
-        found = where_repeatable(found, expand(OTHER_SCALE), jnp.abs(terms[1]).max(initial=0))
+        again = expand(OTHER_SCALE, unresolved_distance(list(terms)))
+        found = where_repeatable(found, again, jnp.abs(terms[1]).max(initial=0))
     return Expansion(found, doubtful)
 
 
@@ -103,15 +109,18 @@ def _is_inexact(value: Array) -> bool:
 
 
 class _TaylorInterpreter:
-    """Runs programs on series of `length` terms, and notes the `hazards` on the way."""
+    """Runs programs on series of `length` terms, and notes the `hazards` on the way.
 
-    def __init__(self, length: int, hazards: Hazards, repeating: bool = False) -> None:
-        self.length, self.hazards, self.repeating = length, hazards, repeating
+    Given the `unresolved_distance`, it repeats an expansion with other rounding.
+    """
+
+    def __init__(self, length: int, hazards: Hazards, unresolved: Array | None = None) -> None:
+        self.length, self.hazards, self.unresolved = length, hazards, unresolved
         self.tested_equality = False
         self.in_rewritten_step = False
 
     def _with_length(self, length: int) -> "_TaylorInterpreter":
-        other = _TaylorInterpreter(length, self.hazards, self.repeating)
+        other = _TaylorInterpreter(length, self.hazards, self.unresolved)
         other.in_rewritten_step = self.in_rewritten_step
         return other
 
@@ -171,8 +180,8 @@ class _TaylorInterpreter:
         inexact = [jnp.issubdtype(kind.dtype, jnp.inexact) for kind in output_types]
         if has_pole(step, operands):
             self.hazards.poles.add(name)
-            if self.repeating:
-                operands = rounded_otherwise(operands, step.outputs[0])
+            if self.unresolved is not None:
+                operands = rounded_otherwise(step, operands, self.unresolved)
         if may_jump(step, values, inexact):
             self.hazards.jumps.add(name)
         if not self.in_rewritten_step:

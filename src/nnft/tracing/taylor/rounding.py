@@ -6,18 +6,25 @@ what the other does:
 - The error may be in a value, as in (eᵃ − eᵇ)/(a − b). Every expansion about that point shares it,
   so it is bounded, within the quotient. That takes one pass, and so serves first derivatives too.
 - It may arise between steps that are each accurate, as in coth u − 1/u or sin u·(1/u). No one step
-  can see that, so the whole expansion is repeated with other rounding.
+  can see that, so the whole expansion is repeated with other rounding. That also exposes a root or
+  a denominator of mere rounding error, such as Adam's √v where the gradient should be zero.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from nnft.algebra.series.one_variable import Terms, total
+from nnft.tracing.program import Step
 
 OTHER_SCALE = 1.0471975511965976
 """The unit of t in a repeated expansion: any number near 1 whose products need rounding."""
 
 _LARGEST_RELATIVE_ERROR = 1e-4
+_UNRESOLVED_UNITS = 512  # in the last place of the function's argument
+_OPERAND_SINGULAR_AT_ZERO = {
+    **dict.fromkeys(("cbrt", "integer_pow", "log", "pow", "rsqrt", "sqrt"), 0),
+    **dict.fromkeys(("checked_div", "div"), 1),
+}
 
 
 def agree(first: Array, second: Array) -> Array:
@@ -43,18 +50,31 @@ def unless_cancelled(q: Terms, b: Terms, size_a: Array, size_b: Array) -> Terms:
     return kept
 
 
-def rounded_otherwise(operands: list[Terms | Array], step: int) -> list[Terms | Array]:
+def unresolved_distance(argument: Terms) -> Array:
+    """The change in t that moves the argument by no more than accumulated rounding does."""
+    size, speed = (jnp.abs(term).max(initial=0) for term in argument[:2])
+    return _UNRESOLVED_UNITS * jnp.finfo(size.dtype).eps * jnp.where(size > 0, size / speed, 1)
+
+
+def rounded_otherwise(
+    step: Step, operands: list[Terms | Array], unresolved: Array
+) -> list[Terms | Array]:
     """The operands of a step with a pole, whose values move by a few units in the last place.
 
     Another scale alone repeats an error in a value, as in (1 + u)^(1/u), and a cancellation to the
-    last bit. The shift depends on the step's number, so that two poles do not move together.
+    last bit. The shift depends on the step's number, so that two poles do not move together. A
+    value that is singular within the `unresolved` distance has no digit to trust, and is doubled.
     """
 
-    def moved(terms: Terms, units: int) -> Terms:
-        return [terms[0] * (1 + units * jnp.finfo(terms[0].dtype).eps), *terms[1:]]
+    def moved(place: int, terms: Terms) -> Terms:
+        value, units = terms[0], 1 + (step.outputs[0] + 8 * place) % 17
+        if place == _OPERAND_SINGULAR_AT_ZERO.get(step.name):
+            change = sum(jnp.abs(term) * unresolved**k for k, term in enumerate(terms[1:3], 1))
+            value = jnp.where(jnp.abs(value) < change, 2 * value, value)
+        return [value * (1 + units * jnp.finfo(value.dtype).eps), *terms[1:]]
 
     return [
-        moved(operand, 1 + (step + 8 * place) % 17) if isinstance(operand, list) else operand
+        moved(place, operand) if isinstance(operand, list) else operand
         for place, operand in enumerate(operands)
     ]
 
@@ -77,5 +97,5 @@ def where_repeatable(found: Terms, again: Terms, speed: Array) -> Terms:
         size = jnp.maximum(size * speed, jnp.abs(first).max(initial=0))
         lost = jnp.abs(first - second) > eps**0.4 * size
         lost &= jnp.maximum(jnp.abs(first), jnp.abs(second)) > 64 * eps * sure * speed**k
-        kept.append(jnp.where(lost, jnp.nan, first))
+        kept.append(jnp.where(lost | jnp.isnan(second), jnp.nan, first))
     return kept

@@ -98,6 +98,26 @@ def _checked_divide(
     return unless_cancelled(quotient, b, value_of(size_a), value_of(size_b))
 
 
+def _extreme(bind: Bind, _: Settings, a: Value, b: Value) -> Terms | None:
+    """max or min: the terms of the side that wins, or at a tie their mean, as in JAX.
+
+    A finite side that loses need not be smooth, as ‖v‖ is not in max(1, ‖v‖) at v = 0. An infinite
+    one may win beside the pole. A norm's first term is finite, so there JAX's faster rule serves.
+    """
+    if len(a if isinstance(a, list) else b) == 2:
+        return None
+    value = bind(value_of(a), value_of(b))
+    share = jnp.where(value_of(a) == value_of(b), 0.5, 1).astype(value.dtype)
+
+    def contribution(side: Terms) -> Terms:
+        wins = side[0] == value
+        matters = wins | ~jnp.isfinite(side[0])
+        return [jnp.where(matters, jnp.where(wins, share, 0) * term, 0) for term in side[1:]]
+
+    parts = [contribution(side) for side in (a, b) if isinstance(side, list)]
+    return [value, *map(series.total, zip(*parts, strict=True))]
+
+
 def _whole_power(a: Terms, exponent: int) -> Terms:
     if exponent > 0:
         return series.whole_power(a, exponent)
@@ -135,6 +155,8 @@ RULES: dict[str, Rule] = {
     "conv_general_dilated": _bilinear,
     "div": _divide,
     "checked_div": _checked_divide,
+    "max": _extreme,
+    "min": _extreme,
     "square": lambda bind, _, a: series.square(a),
     "integer_pow": lambda bind, params, a: _whole_power(a, params["y"]),
     "pow": _power,
