@@ -156,6 +156,20 @@ def test_a_learners_function_is_pure(x64):
     np.testing.assert_allclose(jax.jacfwd(learner.f)(Y), learners.jacobian(learner, Y), atol=1e-14)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: learners.from_training(linear, X[1], X, optax.sgd(0.1), 3),
+        lambda: learners.from_flow(linear, X[1], X, 1.0),
+        lambda: learners.from_optimum(lambda w, y: ((X @ w - y) ** 2).sum(), X[1], lambda w: X @ w),
+    ],
+    ids=["training", "flow", "optimum"],
+)
+def test_a_learners_function_can_be_compiled(build, x64):
+    learner = build()
+    np.testing.assert_allclose(jax.jit(learner.f)(Y).ravel(), learner(Y), atol=1e-12)
+
+
 KEEPING = {
     "modes": (lambda x, y: fields.Modes(x, np.abs(y, out=y)), lambda kept: kept.kernel(X)),
     "neuron": (

@@ -35,6 +35,12 @@ class Count(eqx.Module):
         self.value = np.asarray(value)
 
 
+class LabelMapModule(eqx.Module):
+    """A map from labels to predictions that holds arrays, and that `jax.jit` can still hash."""
+
+    __hash__ = object.__hash__
+
+
 class Batching(NamedTuple):
     """How to run a learner on many sets of labels."""
 

@@ -7,7 +7,6 @@ Not by Diffrax: its default adjoint has no forward derivative, which Taylor mode
 import math
 from dataclasses import replace
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +19,7 @@ from nnft.errors import InputError
 from nnft.jobs.checkpoints.fingerprint import stored_as
 from nnft.kernels._empirical.kernel import Apply
 from nnft.learners import _arguments as arguments
-from nnft.learners._compiled import Count
+from nnft.learners._compiled import Count, LabelMapModule
 from nnft.learners._learner import Learner, Stages
 from nnft.learners._sources.problem import Problem, half_squared_error
 from nnft.learners._types import Loss, ModelInputs
@@ -35,7 +34,7 @@ _TABLEAU = np.array([[0, 1 / 6], [0.5, 1 / 3], [0.5, 1 / 3], [1, 1 / 6]])
 
 
 @stored_as("Flow")
-class GradientFlow(eqx.Module):
+class GradientFlow(LabelMapModule):
     """The map from labels to the predictions of dθ/dt = −∇L(θ), at evenly spaced checkpoints."""
 
     problem: Problem

@@ -21,6 +21,7 @@ from nnft._pytrees import Numbers
 from nnft.errors import InputError
 from nnft.jobs.devices import full_precision
 from nnft.learners import _arguments as arguments
+from nnft.learners._compiled import LabelMapModule
 from nnft.learners._learner import Learner
 from nnft.learners._sources.problem import frozen_float64_copy
 from nnft.tracing.taylor.blind_spots import held
@@ -42,7 +43,7 @@ class _NewtonState(NamedTuple):
     iterations: Int[Array, ""]
 
 
-class Optimum(eqx.Module):
+class Optimum(LabelMapModule):
     """The map from labels to readout(θ) at a minimum of L(θ, y), or to NaN if none is found."""
 
     loss: Callable[[PyTree, Array], Array]

@@ -25,7 +25,7 @@ from nnft.jobs.checkpoints.fingerprint import stored_as
 from nnft.jobs.devices import full_precision
 from nnft.kernels._empirical.kernel import Apply
 from nnft.learners import _arguments as arguments
-from nnft.learners._compiled import Count
+from nnft.learners._compiled import Count, LabelMapModule
 from nnft.learners._learner import Learner, Stages
 from nnft.learners._sources.problem import Problem, half_squared_error
 from nnft.learners._types import Loss, ModelInputs
@@ -66,7 +66,7 @@ class _CheckedPhase(eqx.Module):
 
 
 @stored_as("Training")
-class TrainingRun(eqx.Module):
+class TrainingRun(LabelMapModule):
     """The map from labels to predictions: at the end or, with `every`, at each checkpoint."""
 
     problem: Problem
