@@ -50,12 +50,14 @@ def unresolved(activation: Activation, variance: float, where: str = "") -> Nume
     )
 
 
-def inseparable(activation: Activation, variance: float, where: str) -> NumericalError:
+def inseparable(
+    activation: Activation, variance: float, where: str, dtype: np.dtype
+) -> NumericalError:
     """The error to raise where rounding hides the angle between two large inputs."""
+    remedy = "Lower sigma_w" if dtype == np.float64 else "Use float64, lower sigma_w"
     return NumericalError(
         f"{where}: two inputs are parallel to within rounding, and at variance {variance:.3g} "
-        f"{activation.name} depends on the angle that is lost. Standardise the inputs, lower "
-        "sigma_w, or use float64."
+        f"{activation.name} depends on the angle that is lost. {remedy}, or standardise the inputs."
     )
 
 

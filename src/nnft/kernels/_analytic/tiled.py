@@ -340,7 +340,7 @@ def _explain(job: _Job, inputs: Inputs) -> NumericalError:
             culprit = f"{place}: the kernel"
             phi = None if layer.parts else next(iter(activations_in(layer)), None)
             if phi is not None and phi.angle_sensitive and np.isfinite(np.diagonal(nngp)).all():
-                return inseparable(phi, before, place)
+                return inseparable(phi, before, place, dtype)
             in_range = before < np.finfo(dtype).max ** 0.25
             if phi is not None and in_range and not isinstance(phi, activations.ClosedForm):
                 return unresolved(phi, before, place)
