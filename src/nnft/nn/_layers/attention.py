@@ -250,7 +250,7 @@ class Attention(ContextLayer):
             nngp, count = self._placed(own.tile).nngp, math.prod(own.tile.positions)
             logits = self._gains(nngp.dtype)[0] * nngp.reshape(-1, 1, count, count)
             summary = self._weights(logits, own.inputs.mask)[:, 0]
-        return own.after(self.kernel_map(own.tile, summary, summary)), summary
+        return own.after(self.kernel_map(own.tile, summary, summary), mean=0.0), summary
 
     def kernel_map(self, tile: Tile, left: Array | None, right: Array | None) -> Tile:
         """The kernels of infinitely many heads (Hron, Bahri, Sohl-Dickstein and Novak 2020).

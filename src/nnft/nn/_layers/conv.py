@@ -106,7 +106,7 @@ class Conv(Affine):
     def own_map(self, own: SelfKernel) -> tuple[SelfKernel, Mask | None]:
         mask = own.inputs.mask
         tile = self.kernel_map(own.tile, mask, mask)
-        return own.after(tile).with_mask(self.window.mask(mask)), mask
+        return own.after(tile, mean=0.0).with_mask(self.window.mask(mask)), mask
 
     def kernel_map(self, tile: Tile, left: Mask | None, right: Mask | None) -> Tile:
         """K⁺(p, p′) = σb² + σw²·(the mean over taps d of K(p + d, p′ + d)), and Θ likewise."""

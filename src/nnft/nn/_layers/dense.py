@@ -70,7 +70,7 @@ class Dense(Affine):
         return True
 
     def own_map(self, own: SelfKernel) -> tuple[SelfKernel, None]:
-        return own.after(self._affine_map(own.tile)), None
+        return own.after(self._affine_map(own.tile), mean=0.0), None
 
     def kernel_map(self, tile: Tile, left: None, right: None) -> Tile:
         return self._affine_map(tile)

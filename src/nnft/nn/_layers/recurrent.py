@@ -185,7 +185,7 @@ class Recurrent(_Cell):
         _, variances = lax.scan(step, 0 * driven[0], (driven, None if mask is None else mask.T))
         averages = activations.diagonal_averages(self.activation, variances.T, mask)
         summary = RecurrentSummary(averages.summary, mask)
-        return own.after(self.kernel_map(own.tile, summary, summary)), summary
+        return own.after(self.kernel_map(own.tile, summary, summary), mean=0.0), summary
 
     def kernel_map(self, tile: Tile, left: RecurrentSummary, right: RecurrentSummary) -> Tile:
         """The kernels between steps t and t′, from those of the input, Kx and Θx.

@@ -267,10 +267,10 @@ class SelfKernel(NamedTuple):
         """The mean of the channels."""
         return self.inputs.x[..., 0]
 
-    def after(self, tile: Tile, mean: Array | None = None) -> "SelfKernel":
-        """With new kernels and a new mean, which is zero if left out."""
-        if mean is None:
-            mean = jnp.zeros((len(tile.nngp), *tile.positions), tile.nngp.dtype)
+    def after(self, tile: Tile, mean: Float[Array, "inputs ..."] | float) -> "SelfKernel":
+        """With the next kernels and the next mean of the channels, which norms and joins read."""
+        if isinstance(mean, int | float):
+            mean = jnp.full((len(tile.nngp), *tile.positions), mean, tile.nngp.dtype)
         return SelfKernel(self.inputs.with_values(mean[..., None]), tile)
 
     def with_mask(self, mask: Mask | None) -> "SelfKernel":
