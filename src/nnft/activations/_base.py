@@ -12,8 +12,8 @@ from jaxtyping import Float, PyTree
 from nnft._batching import replaced_where
 from nnft.activations._averages.hermite_series import hermite_series, summed_series
 from nnft.activations._landmarks.subclasses import Findings, findings
-from nnft.activations._landmarks.surrogates import SURROGATE, Surrogate, refusing_derivatives
-from nnft.algebra.elementary import correlation, safe_sqrt
+from nnft.activations._landmarks.surrogates import SURROGATE, Surrogate
+from nnft.algebra.elementary import correlation, refusing_derivatives, safe_sqrt
 from nnft.algebra.gaussian.quadrature import Landmarks, gaussian_product, landmark_rule
 from nnft.errors import InputError
 
@@ -112,7 +112,8 @@ class Activation(eqx.Module):
         misleading = self._surrogate == Surrogate.CURVATURE or (
             self._surrogate == Surrogate.SLOPE and not self.continuous
         )
-        return self.with_slope(refusing_derivatives(z) if misleading else z)
+        reason = f"The activation's averages cannot be differentiated. {SURROGATE}"
+        return self.with_slope(refusing_derivatives(reason, z) if misleading else z)
 
     def rule(self, std: Array, nodes: int, limit: float) -> tuple[Array, Array]:
         """Nodes u and weights for averaging functions of φ(std·u); `std` may have any shape."""

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from nnft.errors import InputError
 
 Output = TypeVar("Output")
 
@@ -80,3 +82,14 @@ def derivatives(function: Callable[[Array], Output], x: Array, highest: int) -> 
     lower = partial(derivatives, function, highest=highest - 1)
     values, slopes = jax.jvp(lower, (x,), (jnp.ones_like(x),))
     return [*values, slopes[-1]]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def refusing_derivatives(reason: str, value: Output) -> Output:
+    """The value itself, but a derivative through it raises an `InputError` with this reason."""
+    return value
+
+
+@refusing_derivatives.defjvp
+def _refusal(reason: str, *_: object) -> NoReturn:
+    raise InputError(reason)

@@ -12,6 +12,7 @@ from jax import Array
 from nnft.activations._landmarks.fine_features import NODES, Evaluate, misfit, refined, roundest
 from nnft.activations._landmarks.snapshot import Snapshot, explaining
 from nnft.activations._landmarks.surrogates import Surrogate, has_surrogate_slope
+from nnft.algebra.elementary import derivatives
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
 from nnft.jobs.devices import make_room_to_compile
@@ -51,7 +52,7 @@ def is_bounded(function: Snapshot) -> bool:
 
 def _surrogate(function: Snapshot, evaluate: Evaluate) -> Surrogate:
     def slope(z: Array) -> Array:
-        return jax.jvp(lambda z: jnp.asarray(function(z), z.dtype), (z,), (jnp.ones_like(z),))[1]
+        return derivatives(partial(_real, function), z, 1)[1]
 
     if has_surrogate_slope(evaluate):
         return Surrogate.SLOPE
@@ -104,10 +105,7 @@ def _resolution_for_waves(evaluate: Evaluate) -> int:
 
 def _evaluator(function: Callable[[Array], Array]) -> Evaluate:
     """φ and φ′ on rows of nodes, after checking that `function` is fit to be an activation."""
-
-    def real(z: Array) -> Array:
-        return jnp.asarray(function(z), z.dtype)
-
+    real = partial(_real, function)
     probe = jnp.linspace(-2.0, 3.0, 6)
     with explaining(function):
         together, apart = jax.jit(real)(probe), jax.vmap(real)(probe[:, None])
@@ -116,12 +114,16 @@ def _evaluator(function: Callable[[Array], Array]) -> Evaluate:
             f"The activation {function!r} is not elementwise. Write a function that mixes units "
             "as a subclass of nn.Layer."
         )
-    with_slope = jax.jit(lambda z: jnp.stack(jax.jvp(real, (z,), (jnp.ones_like(z),))))
+    with_slope = jax.jit(lambda z: jnp.stack(derivatives(real, z, 1)))
 
     def evaluate(z: np.ndarray) -> np.ndarray:
         return np.asarray(with_slope(np.resize(z, (_MOST_INTERVALS, len(NODES)))))[:, : len(z)]
 
     return evaluate
+
+
+def _real(function: Callable[[Array], Array], z: Array) -> Array:
+    return jnp.asarray(function(z), z.dtype)
 
 
 def _finite(evaluate: Evaluate, z: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ Such a class is examined at two arbitrary settings, which must have the same kin
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ from nnft import _checks, _seeds
 from nnft.activations._landmarks.grid import find_landmarks, is_bounded
 from nnft.activations._landmarks.snapshot import Snapshot
 from nnft.activations._landmarks.surrogates import Surrogate
+from nnft.algebra.elementary import refusing_derivatives
 from nnft.algebra.gaussian.quadrature import Landmarks
 from nnft.errors import InputError
 from nnft.jobs.edits import edits_noticed
@@ -28,6 +29,10 @@ Function = Callable[[Array], Array]
 _MOVING = (
     "Its kinks or jumps move with a field that is an array or is traced. Use a Python number, "
     "and close over the network or use eqx.filter_jit, since jax.jit traces its arguments' numbers."
+)
+_NO_DERIVATIVE = (
+    "An activation's averages have no derivative by its fields, if these move its kinks or "
+    "jumps. Take differences between activations whose fields are Python numbers."
 )
 _DECLARE = (
     "Return them from its property `landmarks`, as "
@@ -58,20 +63,7 @@ def refuse_moving_derivatives(phi: Function) -> None:
     """Raise once a derivative is taken by fields that move a kink away from its landmark."""
     traced = list(filter(_checks.is_traced, jax.tree.leaves(phi)))
     if traced and not type(phi).__call__.__module__.startswith("nnft.") and findings(phi).moving:
-        _without_derivative(traced)
-
-
-@jax.custom_jvp
-def _without_derivative(fields: list[Array]) -> list[Array]:
-    return fields
-
-
-@_without_derivative.defjvp
-def _refusal(*_: object) -> NoReturn:
-    raise InputError(
-        "An activation's averages have no derivative by its fields, if these move its kinks or "
-        "jumps. Take differences between activations whose fields are Python numbers."
-    )
+        refusing_derivatives(_NO_DERIVATIVE, traced)
 
 
 @lru_cache(maxsize=256)

@@ -5,15 +5,11 @@ Those of one that jumps are integrated directly: they hold, but their derivative
 """
 
 from enum import IntEnum
-from typing import NoReturn
 
-import jax
 import numpy as np
-from jax import Array
 from numpy.polynomial import chebyshev
 
 from nnft.activations._landmarks.fine_features import NODES, Evaluate, misfit
-from nnft.errors import InputError
 
 SURROGATE = (
     "Its derivative rule is not its slope, as with a straight-through estimator, or hides its "
@@ -43,14 +39,3 @@ def has_surrogate_slope(evaluate: Evaluate) -> bool:
     integral = chebyshev.chebval(1, chebyshev.chebint(slope, lbnd=-1, scl=_WIDTH / 2))
     rise = values[0, :, -1] - values[0, :, 0]
     return bool((smooth & (np.abs(rise - integral) > 1e-7 * size)).any())
-
-
-@jax.custom_jvp
-def refusing_derivatives(z: Array) -> Array:
-    """z itself, but an average that is taken over it cannot be differentiated."""
-    return z
-
-
-@refusing_derivatives.defjvp
-def _refusal(*_: object) -> NoReturn:
-    raise InputError(f"The activation's averages cannot be differentiated. {SURROGATE}")
