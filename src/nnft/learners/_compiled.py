@@ -104,7 +104,7 @@ def terms(
 @eqx.filter_jit
 def jumps(f: LabelMap, y: Float[Numbers, " N"]) -> bool:
     """Whether f compares or rounds anything that depends on the labels."""
-    return bool(hazards_of(partial(_predictions, f), y).jumps)
+    return hazards_of(partial(_predictions, f), y).jumps
 
 
 @eqx.filter_jit

@@ -92,8 +92,9 @@ def taylor(function: Callable[[Array], Array], terms: Sequence[Array]) -> Expans
     found = expand(1)
     doubtful = hazards.hidden | hazards.tied
     if len(terms) > 2 and hazards.poles:
-        again = expand(OTHER_SCALE, unresolved_distance(list(terms)))
-        found = where_repeatable(found, again, jnp.abs(terms[1]).max(initial=0))
+        size, speed = (jnp.abs(term).max(initial=0) for term in terms[:2])
+        again = expand(OTHER_SCALE, unresolved_distance(size, speed))
+        found = where_repeatable(found, again, speed)
     return Expansion(found, doubtful)
 
 
@@ -179,11 +180,10 @@ class _TaylorInterpreter:
 
         inexact = [jnp.issubdtype(kind.dtype, jnp.inexact) for kind in output_types]
         if has_pole(step, operands):
-            self.hazards.poles.add(name)
+            self.hazards.poles = True
             if self.unresolved is not None:
                 operands = rounded_otherwise(step, operands, self.unresolved)
-        if may_jump(step, values, inexact):
-            self.hazards.jumps.add(name)
+        self.hazards.jumps |= may_jump(step, values, inexact)
         if not self.in_rewritten_step:
             self.hazards.tied |= leaves_a_tie(step, operands)
         if name in (EQUAL, UNEQUAL) and not any(map(is_infinity, values)):
@@ -226,7 +226,7 @@ class _TaylorInterpreter:
                 "exponentially with the order. The result is exact.",
                 SlowSeriesWarning,
             )
-            self.hazards.poles.add(name)
+            self.hazards.poles = True
             expanded = _by_nested_jvp(inexact_outputs, moving)
         if all(inexact):
             return expanded

@@ -1,6 +1,6 @@
 """The steps of a function that call for care when it is expanded: jumps and poles."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from jax import Array
@@ -21,14 +21,14 @@ class Hazards:
     """What an expansion has passed that calls for care.
 
     Attributes:
-        jumps: The primitives, such as comparisons and rounding, at which the function may jump.
-        poles: Those whose coefficients grow without bound near some value.
+        jumps: Whether a step, such as a comparison or rounding, may make the function jump.
+        poles: Whether the coefficients of a step grow without bound near some value.
         hidden: Whether a `stop_gradient`, or a loop that runs to convergence, may hide a response.
         tied: Whether a comparison met a tie. Only this depends on the values.
     """
 
-    jumps: set[str] = field(default_factory=set)
-    poles: set[str] = field(default_factory=set)
+    jumps: bool = False
+    poles: bool = False
     hidden: bool = False
     tied: Array | bool = False
 

@@ -50,9 +50,8 @@ def unless_cancelled(q: Terms, b: Terms, size_a: Array, size_b: Array) -> Terms:
     return kept
 
 
-def unresolved_distance(argument: Terms) -> Array:
-    """The change in t that moves the argument by no more than accumulated rounding does."""
-    size, speed = (jnp.abs(term).max(initial=0) for term in argument[:2])
+def unresolved_distance(size: Array, speed: Array) -> Array:
+    """The change in t that moves an argument of this size and speed as far as rounding can."""
     return _UNRESOLVED_UNITS * jnp.finfo(size.dtype).eps * jnp.where(size > 0, size / speed, 1)
 
 
