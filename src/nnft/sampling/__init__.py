@@ -8,7 +8,8 @@ from nnft.sampling._ensemble import Cost, Ensemble
 from nnft.sampling._expect import expect
 from nnft.sampling._measure import cumulants, mean, measure, sample
 from nnft.sampling._statistics.autocorrelation import chain_mean
-from nnft.sampling._statistics.estimate import Estimate, derive, jackknife, of_means, stack
+from nnft.sampling._statistics.estimate import Estimate, derive, stack
+from nnft.sampling._statistics.jackknife import jackknife, of_means
 from nnft.sampling._statistics.power_law import fit_power_law
 
 __all__ = [

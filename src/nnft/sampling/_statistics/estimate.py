@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 
 from nnft import _checks
 from nnft.errors import InputError
-from nnft.sampling._statistics import significance
 
 BLOCKS = 64
 """Draw i belongs to jackknife block i mod BLOCKS, in every estimate."""
@@ -248,7 +247,8 @@ def derive(function: Callable[..., ArrayLike], *operands: Operand) -> Estimate:
     _checks.concrete("estimate", [each.value for each in estimates], "its `value` and `error`")
     # In float32, as after `jit`, the replicas' small steps would be rounded away.
     values = [
-        np.asarray(o.value, float)[()] if isinstance(o, Estimate) else _exact(o) for o in operands
+        np.asarray(o.value, float)[()] if isinstance(o, Estimate) else real_array(o)
+        for o in operands
     ]
     value = np.asarray(_checks.function("function", function)(*values), float)
     with np.errstate(all="ignore"):
@@ -285,7 +285,7 @@ def derive(function: Callable[..., ArrayLike], *operands: Operand) -> Estimate:
     )
 
 
-def _exact(operand: object) -> np.ndarray:
+def real_array(operand: object) -> np.ndarray:
     """An operand without an error. It may be an index, or an infinity."""
     _checks.concrete("operand", operand)
     exact = np.asarray(operand)
@@ -294,67 +294,6 @@ def _exact(operand: object) -> np.ndarray:
             f"An Estimate combines with real numbers, not with {reprlib.repr(operand)}."
         )
     return exact
-
-
-def jackknife(draws: ArrayLike, statistic: Callable[[np.ndarray], ArrayLike]) -> Estimate:
-    """Any statistic of independent draws, with the error from leaving out one block at a time.
-
-    With fewer than 64 draws the error is widened for Student's tails. Unlike `mean` and
-    `cumulants`, this does not look for heavy tails in the draws.
-    """
-    draws, statistic = np.atleast_1d(_exact(draws)), _checks.function("statistic", statistic)
-    count = min(_checks.integer("len(draws)", len(draws), 2), BLOCKS)
-    blocks = np.arange(len(draws)) % count
-    value = np.asarray(statistic(draws), float)
-    replicas = np.array([statistic(draws[blocks != block]) for block in range(count)])
-    return _from_replicas(value, replicas, len(draws))
-
-
-def of_means(
-    draws: ArrayLike,
-    function: Callable[[np.ndarray], np.ndarray] = lambda means: means,
-    *,
-    student: bool = True,
-) -> Estimate:
-    """`jackknife` of function(draws.mean(0)), without averaging again for each block.
-
-    Args:
-        draws: Independent draws along the first axis.
-        function: Maps a stack of means, along a new first axis, to a stack of results.
-        student: Widen the error of fewer than 64 draws. Turn it off to apply your own quantile.
-    """
-    draws, function = (
-        np.atleast_1d(_exact(draws)).astype(float),
-        _checks.function("function", function),
-    )
-    count = min(_checks.integer("len(draws)", len(draws), 2), BLOCKS)
-    mean, sums = draws.mean(0), np.zeros((count, *draws.shape[1:]))
-    for start in range(0, len(draws), count):
-        sums[: len(draws) - start] += draws[start : start + count] - mean
-    others = len(draws) - np.bincount(np.arange(len(draws)) % count)
-    found = function(np.concatenate([mean[None], mean - (sums.T / others).T]))
-    return _from_replicas(np.asarray(found[0]), found[1:], len(draws), student)
-
-
-def _from_replicas(
-    value: np.ndarray, replicas: np.ndarray, samples: int, student: bool = True
-) -> Estimate:
-    """error² = (1 − 1/B) Σ (replica − their mean)², for B replicas that each lack one block."""
-    deviations = np.zeros((BLOCKS, *value.shape))
-    deviations[: len(replicas)] = (replicas.mean(0) - replicas) * (1 - 1 / len(replicas)) ** 0.5
-    if student:
-        deviations *= _student_factor(len(replicas))
-    return from_deviations(value, deviations, np.True_, samples, "jackknife", "given", None)
-
-
-def _student_factor(blocks: int) -> float:
-    """An error from few blocks is itself uncertain, so deviations have Student's tails.
-
-    With this factor, four errors cover the truth as often as they do with all 64 blocks.
-    """
-    if blocks >= BLOCKS:  # which spares the import of SciPy
-        return 1.0
-    return significance.threshold(blocks) / significance.threshold(BLOCKS)
 
 
 def from_deviations(
