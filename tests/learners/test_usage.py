@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from nnft.errors import CheckpointError, InputError, NnftError
 from nnft.learners._sources.combined import in_units
 from nnft.learners._sources.ready_made import forest_path, ridge_path
 from nnft.learners._spectra.dyson import Perturbation, green
+from nnft.report.learners import LearnerReport
 
 X, Y = np.array([[1.0, 0], [0.5, 1], [-1, 2]]), np.array([0.3, -0.2, 0.5])
 HALF = learners.from_function(lambda y: y / 2, 3)
@@ -150,6 +152,19 @@ def test_every_argument_refuses_nonsense(call):
 def test_mistakes_are_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("f", "words"),
+    [
+        (lambda y: y / 2, "hold no more than rounding"),
+        (lambda y: y + y**2 / 10, r"hold 0\.0\d+\(\d+\) of the first"),
+        (lambda y: y + y[0] ** 4, "no reliable error"),
+    ],
+)
+def test_the_report_gives_no_error_for_grades_that_rest_on_a_few_draws(f, words):
+    found = learners.study(learners.Learner(f), np.zeros(200), 1.0)
+    assert re.search(words, " ".join(str(LearnerReport(found, "f", "zeros", 200)).split()))
 
 
 def test_results_are_brief():

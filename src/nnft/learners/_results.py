@@ -8,11 +8,17 @@ from numpy.typing import ArrayLike
 
 from nnft import sampling
 from nnft.sampling import Estimate
+from nnft.sampling._statistics.dominance import widened_where_dominated
 
 
 def average(draws: ArrayLike, method: str, seed: int) -> Estimate:
     """The mean of independent draws, which may be as few as two."""
     return replace(sampling.of_means(draws), estimator="mean", method=method, seed=seed)
+
+
+def mean_square(squares: np.ndarray, method: str, seed: int) -> Estimate:
+    """`average` for squared norms, whose mean at a high order rests on rare draws."""
+    return widened_where_dominated(average(squares, method, seed), squares)
 
 
 def exact(value: np.ndarray) -> Estimate:

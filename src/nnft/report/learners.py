@@ -10,6 +10,7 @@ from nnft import _checks
 from nnft._display import Facts, Heading, Part, Table
 from nnft.learners._study import Study
 from nnft.report._page import RESULT_VERSION, Page, Paged, Picture, drawn, strict_json
+from nnft.sampling import Estimate
 
 _ROWS_SHOWN = 8
 _METHODS = {
@@ -61,9 +62,7 @@ class LearnerReport(Paged):
             risk += " A value below zero suggests that σ is too high."
         facts.append(("Risk", risk))
         if profile.value[0] > 0:
-            rest = sum(profile[1:], 0 * profile[0]) / profile[0]
-            size = "no more than rounding" if rest.value < 1e-12 else f"{rest} of the first"
-            facts.append(("Nonlinear", f"the higher grades hold {size}."))
+            facts.append(("Nonlinear", f"the higher grades hold {_higher_grades(profile)}."))
         leading = ", ".join(f"{value:.3g}" for value in study.response.eigenvalues.real[:5])
         return [
             *facts,
@@ -133,6 +132,7 @@ class LearnerReport(Paged):
             pictures = [Picture("When to stop", reading, image)]
         reading = (
             f"Left: {_PROFILES[self.study.profile_kind]}; a linear learner has only the first. "
+            "A hollow point rests on a few draws, and is probably too low. "
             "Right: a pattern of labels with eigenvalue 1 is copied, and one with 0 is ignored. "
             "They come from a sketch, and run low if the capacity exceeds their number."
         )
@@ -147,3 +147,12 @@ class LearnerReport(Paged):
             "were replaced by its prediction.",
             pictures=[*pictures, Picture("The response to the labels", reading, image)],
         )
+
+
+def _higher_grades(profile: Estimate) -> str:
+    share = sum(profile[1:], 0 * profile[0]) / profile[0]
+    if share.value < 1e-12:
+        return "no more than rounding"
+    if share.reliable:
+        return f"{share} of the first"
+    return f"roughly {share.value:.2g} of the first; {profile.samples} draws give no reliable error"

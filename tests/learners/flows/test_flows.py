@@ -73,6 +73,23 @@ def test_sampled_grades_and_flows_agree_with_quadrature():
     assert_within_errors(profile[0], 0.36 * (learners.jacobian(learner, mean) ** 2).sum())
 
 
+def test_grades_that_rest_on_rare_draws_are_not_confidently_wrong():
+    # For f = exp(w·y) with |w| = 1, cₙ = zⁿ/n! for a standard normal z.
+    learner, exact = Learner(lambda y: jnp.exp(y.sum(keepdims=True) / 4)), [1, 3, 15, 105]
+    exact = exact / np.array([1, 2, 6, 24]) ** 2
+    runs = [learners.grade_profile(learner, np.zeros(16), 1.0, seed=seed) for seed in range(100)]
+    wrong = np.array([np.abs(run.value - exact) > 4 * run.error for run in runs])
+    assert (wrong & [run.reliable for run in runs]).mean(0).max() < 0.05
+    assert wrong.mean(0).max() < 0.15
+    assert not learners.harmonics(learner, np.zeros(16), 2.0).reliable.any()
+
+
+def test_the_grades_of_a_linear_learner_of_many_labels_are_reliable():
+    profile = learners.grade_profile(Learner(lambda y: y / 2), np.zeros(16), 1.0)
+    assert profile.reliable.all() and profile.error[0] < 0.5
+    assert_within_errors(profile, [4, 0, 0, 0])
+
+
 def test_two_draws_give_wide_errors_and_no_nan():
     learner, sigmas = Learner(lambda y: jnp.tanh(y + y[::-1])), [0.2, 0.4]
     profiles = [learners.grade_profile(learner, Y, sigma, 2, samples=2) for sigma in sigmas]

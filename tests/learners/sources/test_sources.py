@@ -209,6 +209,7 @@ def test_the_second_order_and_the_change_of_the_ntk_fall_with_width():
     settings = {"widths": (8, 256), "samples": 8}
     scaling = learners.order_scaling(make, X, Y, SGD, 20, order=3, **settings)
     assert_within_errors(scaling.exponents[0], [0, -1, -1], slack=0.15)
+    assert scaling.sizes.reliable[..., 0].all() and not scaling.sizes.reliable[..., 2].all()
     found = learners.feature_learning(make, X, Y, SGD, 20, **settings)
     for size in found.second_order, found.ntk_change:
         assert size.value[1] < size.value[0] / 4

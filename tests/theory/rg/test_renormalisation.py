@@ -159,3 +159,15 @@ def test_mistakes():
         theory.phase_diagram("tanh", [0.0, 1.0], [0.1])
     with pytest.raises(NoTheoryError, match="variance"):
         theory.measure_beta("erf", 0.5)
+
+
+@pytest.mark.parametrize("of_values", [False, True])
+@pytest.mark.parametrize(("width", "depth", "reliable"), [(256, 1, True), (16, 16, False)])
+def test_a_measured_coupling_knows_its_heavy_tails(width, depth, reliable, of_values):
+    net, x = nn.mlp([width] * depth, "relu", 2**0.5, 0.0), RING[:1]
+    if of_values:
+        found = theory.coarse_grain(nnft.sample(net, x, 20_000).reshape(-1, 1), x).coupling
+    else:
+        found = theory.coarse_grain(net, x, samples=4000).coupling
+    assert found.reliable.item() == reliable
+    assert abs(found.value - 3 * ((1 + 5 / width) ** depth - 1)) < 4 * found.error

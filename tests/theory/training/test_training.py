@@ -283,3 +283,14 @@ def test_sweep_and_report_train_on_a_column_of_classes(run, tmp_path):
 def test_mistakes_on_the_command_line(run, line, message):
     status, _, error = run(line)
     assert status == 2 and message in error
+
+
+@pytest.mark.parametrize(("width", "depth", "reliable"), [(64, 1, True), (8, 12, False)])
+def test_log_normal_ensembles_are_not_called_reliable(width, depth, reliable):
+    # Each ReLU layer multiplies E G²/K² by 1 + 5/width, so the deep ensemble's G varies 18-fold.
+    net = nn.mlp([width] * depth, "relu", 2**0.5, 0.0)
+    found = theory.train(net, *DATA, steps=[0, 1], learning_rate=1e-6, networks=256)
+    for name in "train_error", "variance", "kernel", "hidden_kernel", "ntk", "jacobian":
+        assert np.all(getattr(found, name).reliable == reliable), name
+    assert reliable or not found.kurtosis.reliable.any()
+    assert_within_errors(found.hidden_kernel[0], kernels.kernel(net, DATA[2]).nngp)

@@ -28,6 +28,7 @@ from nnft.learners._sources.problem import initialised
 from nnft.learners._sources.training import TrainingRun, from_training
 from nnft.learners._types import LabelMap
 from nnft.sampling import Estimate
+from nnft.sampling._statistics.dominance import widened_where_dominated
 
 _WIDEST, _DEEPEST = 10**6, 1000
 
@@ -93,6 +94,8 @@ def order_scaling(
     draws = draws.reshape(samples, len(depths), len(widths), order)
     mean_squares = average(draws, "initialisations", seed)
     sizes = of_positive(partial(sampling.derive, np.sqrt), mean_squares)
+    # Unseen draws lower the sizes at all widths alike, so the exponents keep their errors.
+    sizes = widened_where_dominated(sizes, draws)
     exponents = of_positive(partial(_exponents, widths), mean_squares)
     return OrderScaling(np.array(widths), np.array(depths), sizes, exponents)
 

@@ -14,7 +14,7 @@ from nnft.errors import InputError
 from nnft.jobs.scope import Executor
 from nnft.learners import _arguments as arguments
 from nnft.learners._learner import Learner, accept
-from nnft.learners._results import average, of_positive
+from nnft.learners._results import average, mean_square, of_positive
 from nnft.sampling import Estimate
 
 _ANGLES = 12  # round the circle of `harmonics`, which resolves half as many
@@ -36,7 +36,7 @@ def grade_profile(
     base, sigma = accept(learner, "base", base), arguments.positive("sigma", sigma)
     z = arguments.normals(samples, base.shape, seed)
     terms = learner.expand(base, sigma * z, arguments.order(order))
-    return average((terms[:, 1:] ** 2).sum(2), "taylor", seed)
+    return mean_square((terms[:, 1:] ** 2).sum(2), "taylor", seed)
 
 
 @sampling.long_job(pure=arguments.PURE_CALL)
@@ -104,7 +104,7 @@ def harmonics(
     waves = np.fft.rfft(values.reshape(len(z), _ANGLES, -1), axis=1)[:, 1:] / _ANGLES
     power = (np.abs(waves) ** 2).sum(2)
     power[:, :-1] *= 2  # for the negative frequency, which the last harmonic shares
-    return average(power, "values", seed)
+    return mean_square(power, "values", seed)
 
 
 @brief_repr

@@ -319,12 +319,17 @@ def from_deviations(
     )
 
 
+def with_deviations(estimate: Estimate, deviations: np.ndarray, reliable: np.ndarray) -> Estimate:
+    """The same value from the same draws, with another error."""
+    record = estimate.samples, estimate.estimator, estimate.method, estimate.seed
+    return from_deviations(np.asarray(estimate.value), deviations, reliable, *record)
+
+
 def unbounded_where_constant(estimate: Estimate, among: np.ndarray | bool) -> Estimate:
     """The estimate with an infinite error at those of these entries whose draws were all equal."""
     constant = estimate.error <= 16 * np.finfo(float).eps * np.abs(estimate.value)
     deviations = np.where(constant & among, np.inf, estimate.deviations)
-    record = estimate.samples, estimate.estimator, estimate.method, estimate.seed
-    return from_deviations(np.asarray(estimate.value), deviations, estimate.reliable, *record)
+    return with_deviations(estimate, deviations, estimate.reliable)
 
 
 def stack(estimates: Sequence[Estimate]) -> Estimate:

@@ -57,11 +57,11 @@ def _from_replicas(
     deviations = np.zeros((BLOCKS, *value.shape))
     deviations[: len(replicas)] = (replicas.mean(0) - replicas) * (1 - 1 / len(replicas)) ** 0.5
     if student:
-        deviations *= _student_factor(len(replicas))
+        deviations *= student_factor(len(replicas))
     return from_deviations(value, deviations, np.True_, samples, "jackknife", "given", None)
 
 
-def _student_factor(blocks: int) -> float:
+def student_factor(blocks: int) -> float:
     """An error from few blocks is itself uncertain, so deviations have Student's tails.
 
     With this factor, four errors cover the truth as often as they do with all 64 blocks.

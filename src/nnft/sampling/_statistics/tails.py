@@ -38,7 +38,7 @@ def tail_index(extreme: np.ndarray, mean: np.ndarray, samples: int, rounding: fl
     return np.where(constant, 0, index)
 
 
-def widening(index: np.ndarray) -> np.ndarray:
-    """The factor on the error, set so that four errors cover log-normal kernels of that index."""
+def widened(deviations: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Shares of an error, grown so that four errors cover log-normal kernels of that index."""
     factor = np.exp(6 * np.clip(index - TRUSTED_INDEX, 0, 1))
-    return np.where(index < _HOPELESS_INDEX, factor, np.inf)
+    return np.where(index < _HOPELESS_INDEX, deviations * factor, np.inf)

@@ -126,11 +126,10 @@ class Tally:
 
         def fill(chunk: int) -> None:
             rows = slice(chunk * step, (chunk + 1) * step)
-            factor = tails.widening(index[rows])
             with np.errstate(all="ignore"):
                 replicas = self._replicas(totals, rows, variance if normalize else None)
-                shares = (replicas[0] - replicas[1:]) * spread * factor
-            deviations[:, rows] = np.where(np.isinf(factor), np.inf, shares)
+                shares = (replicas[0] - replicas[1:]) * spread
+                deviations[:, rows] = tails.widened(shares, index[rows])
             value[rows], error[rows] = replicas[0], root_sum_square(deviations[:, rows])
 
         for _ in run(fill, -(-len(self.entries) // step), "Estimating", local=True):

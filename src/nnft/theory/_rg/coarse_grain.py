@@ -14,6 +14,8 @@ from nnft.jobs.scope import Executor
 from nnft.nn._sequential import suggesting
 from nnft.sampling import Ensemble, Estimate
 from nnft.sampling._draws import collect
+from nnft.sampling._statistics import tails
+from nnft.sampling._statistics.estimate import with_deviations
 from nnft.theory._rg import modes as _modes
 from nnft.theory._width.corrections import Corrections, vertex_only
 from nnft.theory._width.gram_noise import reciprocal
@@ -24,6 +26,8 @@ _LEAST_NEW_VARIANCE = 1e-7
 """A mode with less than this share of the largest variance to itself cannot be whitened."""
 _WORST_RELATIVE_ERROR = 1e-3
 _FEWEST_DRAWS = 128
+_ROUNDING = 1e-7
+"""A whitened variable whose draws differ by less is constant."""
 _MOST_LEARNED = 2000
 
 
@@ -138,7 +142,7 @@ def coarse_grain(
         vectors = vectors[:, : len(coupling)]
     else:
         projected = draws @ vectors if draws.ndim == 2 else vectors.T @ draws @ vectors
-        coupling = sampling.jackknife(projected, _measured)
+        coupling = _widened_for_tails(sampling.jackknife(projected, _measured), projected)
     return CoarseGraining(basis, last + 1, scales[chosen[last]], coupling[last], vectors)
 
 
@@ -215,6 +219,19 @@ def _calculated(four_point: np.ndarray, covariance: np.ndarray, modes: np.ndarra
     white = modes @ _whitener(modes.T @ covariance @ modes)
     squares = (white[:, None] * white).reshape(-1, white.shape[1])
     return _nested_sums(squares.T @ four_point.reshape(len(squares), -1) @ squares)
+
+
+def _widened_for_tails(coupling: Estimate, draws: np.ndarray) -> Estimate:
+    """The errors widened as `measure` widens those of κ₄, by the mean tail of the modes kept."""
+    white = _whitener(_covariance(draws))
+    if draws.ndim == 3:
+        variables, degree = np.einsum("sai,ai->is", draws @ white, white), 2
+    else:
+        variables, degree = (draws @ white).T, 4
+    by_mode = tails.tail_index(tails.extremes(variables), variables.mean(1), len(draws), _ROUNDING)
+    index = degree * by_mode.cumsum() / np.arange(1, len(white) + 1)
+    deviations = tails.widened(coupling.deviations, index)
+    return with_deviations(coupling, deviations, index <= tails.TRUSTED_INDEX)
 
 
 def _measured(draws: np.ndarray) -> np.ndarray:

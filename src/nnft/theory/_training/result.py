@@ -10,6 +10,7 @@ from nnft import sampling
 from nnft._display import Tabular
 from nnft._pytrees import Numbers
 from nnft.sampling import Estimate
+from nnft.sampling._statistics.dominance import widened_where_dominated
 from nnft.sampling._statistics.estimate import BLOCKS
 from nnft.sampling._statistics.pooled import pooled_cumulants
 from nnft.theory._training.descent import Record
@@ -68,6 +69,15 @@ class Training(Tabular):
         both = np.stack(np.broadcast_arrays(sums, counts), 1)
         return self._labelled(sampling.jackknife(both, lambda kept: np.divide(*kept.sum(0))))
 
+    def _positive_mean(self, values: Numbers) -> Estimate:
+        """In deep, narrow networks such values are log-normal, and a few set their mean."""
+        return widened_where_dominated(self._mean(values), np.asarray(values))
+
+    def _mean_kernel(self, kernels: Numbers) -> Estimate:
+        """An entry is bounded by its diagonals, √(Kaa·Kbb), and is as doubtful as that bound."""
+        roots = np.sqrt(np.abs(np.diagonal(kernels, axis1=-2, axis2=-1)))
+        return widened_where_dominated(self._mean(kernels), roots[..., None] * roots[..., None, :])
+
     def _block_sums(self, values: Numbers) -> np.ndarray:
         blocks = range(min(len(values), BLOCKS))
         return np.array([values[block::BLOCKS].sum(0, dtype=float) for block in blocks])
@@ -76,28 +86,28 @@ class Training(Tabular):
         return replace(estimate, samples=self.networks, method="trained", seed=self.seed)
 
     @cached_property
-    def _errors(self) -> Estimate:
-        return self._mean(self.records.errors)
+    def _squared_errors(self) -> Estimate:
+        return self._positive_mean(self.records.errors[..., 0])
 
     @property
     def train_error(self) -> Estimate:
         """The mean squared error, over inputs, outputs and networks."""
-        return self._errors[:, 0, 0]
+        return self._squared_errors[:, 0]
 
     @property
     def test_error(self) -> Estimate:
         """The same on the test data."""
-        return self._errors[:, 1, 0]
+        return self._squared_errors[:, 1]
 
     @property
     def gap(self) -> Estimate:
         """The test error less the training error."""
         return self.test_error - self.train_error
 
-    @property
+    @cached_property
     def misclassified(self) -> Estimate:
         """Shape (steps, 2): the share of training and of test inputs that a network gets wrong."""
-        return self._errors[:, :, 1]
+        return self._mean(self.records.errors[..., 1])
 
     @cached_property
     def mean(self) -> Estimate:
@@ -109,17 +119,17 @@ class Training(Tabular):
         """The covariance of the outputs over networks, averaged over outputs, at the probes."""
         f = self.outputs[:, :, : self.records.ntk.shape[-1]]
         f = f - f.mean(0)
-        return self._mean(f @ f.mT * (len(f) / (len(f) - 1) / f.shape[-1]))
+        return self._mean_kernel(f @ f.mT * (len(f) / (len(f) - 1) / f.shape[-1]))
 
     @cached_property
     def hidden_kernel(self) -> Estimate:
         """The mean of G, the Gram matrix of the last hidden layer, at the probes."""
-        return self._mean(self.records.hidden_kernel)
+        return self._mean_kernel(self.records.hidden_kernel)
 
     @cached_property
     def ntk(self) -> Estimate:
         """The mean empirical NTK of the first output at the probes."""
-        return self._mean(self.records.ntk)
+        return self._mean_kernel(self.records.ntk)
 
     @cached_property
     def ntk_drift(self) -> Estimate:
@@ -131,7 +141,7 @@ class Training(Tabular):
     @cached_property
     def jacobian(self) -> Estimate:
         """𝒥, the mean of |∂f/∂z|² at the first layer."""
-        return self._mean(self.records.jacobian)
+        return self._positive_mean(self.records.jacobian)
 
     @property
     def chi_perp(self) -> Estimate:
@@ -149,7 +159,7 @@ class Training(Tabular):
             factor = jacobian * squares[:, 0] / (squares[:, 1] + 1e-300)
             return self.depth / (np.abs(np.log(factor + 1e-300)) + 1e-300)
 
-        return sampling.derive(scale, self.jacobian, self._mean(self.records.squares))
+        return sampling.derive(scale, self.jacobian, self._positive_mean(self.records.squares))
 
     @cached_property
     def _cumulants(self) -> Estimate:
@@ -162,7 +172,9 @@ class Training(Tabular):
             left_out = np.setdiff1d(np.arange(len(sums)), kept)
             return pooled_cumulants(*(total - sums[left_out].sum(0)))
 
-        return self._labelled(sampling.jackknife(np.arange(len(sums)), pooled))
+        found = self._labelled(sampling.jackknife(np.arange(len(sums)), pooled))
+        sizes = np.stack([(np.abs(f) ** order).mean(-1) for order in (2, 3, 4)], 1)
+        return widened_where_dominated(found, sizes)
 
     @property
     def variance(self) -> Estimate:
