@@ -264,6 +264,25 @@ def next_token(model, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(model(tokens), tokens[:, ::-1]).mean()
 
 
+def test_a_dead_relu6_is_found_in_flax():
+    dead = linen.Dense(32, bias_init=linen.initializers.constant(-7.0))
+    model = linen.Sequential([dead, linen.relu6, linen.Dense(4)])
+    x = np.random.default_rng(0).normal(size=(16, 8)).astype("float32")
+    found = models.check((model, model.init(jax.random.key(0), x)), x)
+    assert "dead activation" in [finding.name for finding in found.findings]
+
+
+@pytest.mark.parametrize("custom_rule", [False, True])
+def test_attention_is_found_however_jax_differentiates_its_softmax(custom_rule):
+    def sharpened(path, leaf):
+        return leaf * (4 if path[-2].key in ("query", "key") else 1)
+
+    model = Attending(), jax.tree.map_with_path(sharpened, attending_variables())
+    with jax.softmax_custom_jvp(custom_rule):
+        found = models.check(model, TOKENS, next_token)
+    assert found.findings[0].name == "saturated attention"
+
+
 @pytest.mark.parametrize(
     ("kind", "names", "edit"),
     [

@@ -75,11 +75,18 @@ class Unrolled(Program):
             used = [origins[slot] for slot in step.inputs if slot in origins]
             for slot in step.outputs:
                 if inputs:
-                    op = plain(step.settings.get("name", step.name), "other", inputs, slot)
+                    op = plain(_name(step), "other", inputs, slot)
                     ops.append(_classify(op, step, used, step.inputs[0] in origins))
                 elif used:
                     origins[slot] = _derived(step, used)
         return ops, list(numbers)
+
+
+def _name(step: Step) -> str:
+    """A function with a derivative of its own, such as `relu6` or `_softmax`, keeps its name."""
+    if step.name == "custom_jvp_call" and (body := step.settings.get("call_jaxpr")):
+        return str(getattr(body, "jaxpr", body).debug_info.func_name).lstrip("_")
+    return str(step.settings.get("name", step.name))
 
 
 def _source(settings: Mapping[str, Any]) -> tuple[str, list[str]]:

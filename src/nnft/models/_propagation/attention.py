@@ -38,7 +38,7 @@ def fused_scores(
 
 
 def _is_softmax(ops: Sequence[Op], op: Op) -> bool:
-    if op.name == "div" and len(op.inputs) == 2:  # as JAX writes it
+    if op.name == "div" and len(op.inputs) == 2:  # written out, as JAX 0.10 does
         return ops[op.inputs[0]].name == "exp"
     return op.name == "softmax"
 
