@@ -109,3 +109,14 @@ def test_nor_does_it_in_the_four_point_function():
         )
     )
     np.testing.assert_allclose(clipped, unclipped, atol=1e-5 * np.abs(unclipped).max())
+
+
+def test_a_wave_that_reduces_its_argument_has_no_kinks():
+    def wave(z):
+        turns = jnp.round(z)
+        return jnp.where(jnp.round(turns / 2) * 2 == turns, 1, -1) * jnp.sin(jnp.pi * (z - turns))
+
+    net = nn.Sequential(nn.Dense(8, sigma_w=1.0), nn.Custom(wave), nn.Dense(1, sigma_w=1.0))
+    # It is sin πz, and ⟨sin² πz⟩ = (1 − exp(−2π²K))/2.
+    expected = (1 - np.exp(-2 * np.pi**2 * 0.3**2)) / 2
+    assert nnft.kernel(net, [[0.3]]).nngp.item() == pytest.approx(expected, rel=1e-9)

@@ -53,12 +53,17 @@ def roundest(low: float, high: float) -> float:
     return next((r for r in rounded if abs(r - middle) <= 2 * (high - low)), middle)
 
 
-def refined(coarse: Landmarks, function: Callable[[Array], Array], evaluate: Evaluate) -> Landmarks:
+def refined(
+    coarse: Landmarks, function: Callable[[Array], Array], evaluate: Evaluate, *, oscillates: bool
+) -> Landmarks:
     """The landmarks that a grid found, with what it missed or merged."""
     places = _special_places(function)
     gaps = np.diff(places, prepend=-np.inf, append=np.inf)
     examined = (_examine(evaluate, p, gaps[n : n + 2]) for n, p in enumerate(places))
     features = [feature for feature in examined if feature]
+    sharp = [feature for feature in features if feature.kink or feature.scale < _STEEP]
+    if oscillates and len(features) - len(sharp) > _MOST_CROSSINGS:
+        features = sharp  # the others are its waves, where the program reduces their argument
     if all(_is_known(feature, coarse) for feature in features):
         return coarse
 

@@ -36,7 +36,8 @@ def find_landmarks(function: Snapshot) -> FoundLandmarks:
     with jax.ensure_compile_time_eval(), jax.enable_x64():
         evaluate = _evaluator(function)
         coarse = _on_grid(partial(_finite, evaluate))
-        fine, waves = refined(coarse, function, evaluate), _resolution_for_waves(evaluate)
+        waves = _resolution_for_waves(evaluate)
+        fine = refined(coarse, function, evaluate, oscillates=waves > 1)
         surrogate = _surrogate(function, evaluate)
     if len(fine.points) > _MOST_KINKS + 1:
         raise _too_rough()
