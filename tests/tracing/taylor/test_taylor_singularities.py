@@ -86,7 +86,7 @@ def test_a_bessel_function_near_zero():
         lambda u: jnp.sin(u) / (u + (u == 0)),
         lambda u: jnp.hypot(u, u),
         lambda u: jnp.where(u == 0, 0, jnp.sqrt(jnp.where(u == 0, 1, u))) ** 2,
-        jnp.i0,  # whose derivative is guarded
+        lambda u: jnp.where(u > 0, 1, jnp.where(u == 0, 0.5, 0)),
     ],
 )
 def test_a_value_at_one_point_is_not_taken_for_a_constant(function):
@@ -94,6 +94,17 @@ def test_a_value_at_one_point_is_not_taken_for_a_constant(function):
     assert np.isfinite(learners.series(learner, [1.0], 3, base=[0.5])).all()
     with pytest.raises(NumericalError, match="not smooth"):
         learners.series(learner, [1.0], 3, base=[0.0])
+
+
+@pytest.mark.filterwarnings("ignore::nnft.errors.SlowSeriesWarning")
+def test_a_guarded_derivative_is_right_or_refused():
+    # JAX 0.10 gives I₀ no curvature at zero, and later versions the right one.
+    learner = learners.Learner(jnp.i0)
+    if jax.grad(jax.grad(jnp.i0))(0.0) == 0:
+        with pytest.raises(NumericalError, match="not smooth"):
+            learners.series(learner, [1.0], 3)
+    else:
+        np.testing.assert_allclose(learners.series(learner, [1.0], 3).ravel(), [1, 0, 1 / 4, 0])
 
 
 def test_a_guard_holds_for_an_entry_that_stays_at_its_point():
@@ -107,6 +118,15 @@ def test_a_guard_holds_for_an_entry_that_stays_at_its_point():
 
 def test_a_tie_at_a_kink_keeps_the_slope_that_jax_gives():
     slope = jax.grad(lambda x: (jnp.maximum(x, 0) ** 2).sum() + jnp.stack([x, -x]).max(0).sum())
+    np.testing.assert_allclose(expanded(slope, 2)[:2], jax.jvp(slope, [PLACES], [1 + 0 * PLACES]))
+
+
+def test_a_tie_that_is_written_as_two_comparisons_keeps_its_half_slope():
+    def slope(x):
+        above, tied = x > 0, x == 0
+        one, half, zero = (jnp.full(x.shape, value) for value in (1.0, 0.5, 0.0))
+        return jnp.maximum(x, 0) * lax.select(above, one, lax.select(tied, half, zero))
+
     np.testing.assert_allclose(expanded(slope, 2)[:2], jax.jvp(slope, [PLACES], [1 + 0 * PLACES]))
 
 

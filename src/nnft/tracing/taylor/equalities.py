@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnft.algebra.series.one_variable import Terms
-from nnft.tracing.program import Program
+from nnft.tracing.program import Program, Step
 
 EQUAL, UNEQUAL = "equal_series", "unequal_series"
 """The names of the steps that compare whole series."""
@@ -21,7 +21,8 @@ _RESHAPING = frozenset({"broadcast_in_dim", "convert_element_type", "reshape"})
 def mark_equalities(program: Program) -> None:
     """Rename the tests for equality in place, but for two kinds that ask about values alone.
 
-    x ≠ x asks for NaN. By x = max(x, y), JAX's derivative rules ask for the side of a kink.
+    x ≠ x asks for NaN. JAX's derivative rules ask for the side of a kink, either by x = max(x, y),
+    or by x > y and then x = y, which only choose between the constant slopes of that maximum.
     """
     makers = {n: step for step in program.steps for n in step.outputs}
 
@@ -37,10 +38,25 @@ def mark_equalities(program: Program) -> None:
             return False
         return origin(candidate) in map(origin, makers[source].inputs)
 
+    def operands(step: Step) -> frozenset[int | None]:
+        return frozenset(map(origin, step.inputs))
+
+    extremes = {operands(step) for step in program.steps if step.name in _EXTREMES}
+
+    def is_tie(before: Step, test: Step) -> bool:
+        if before.name != "gt" or operands(before) != operands(test):
+            return False
+        readers = (step for step in program.steps if test.outputs[0] in step.inputs)
+        return operands(test) in extremes and all(
+            step.name == "select_n" and all(origin(case) is None for case in step.inputs[1:])
+            for step in readers
+        )
+
     for index, step in enumerate(program.steps):
         if step.name in ("eq", "ne"):
             a, b = step.inputs
-            if not (a == b or is_extreme_of(a, b) or is_extreme_of(b, a)):
+            at_kink = is_extreme_of(a, b) or is_extreme_of(b, a)
+            if not (a == b or at_kink or is_tie(program.steps[index - 1], step)):
                 program.steps[index] = step._replace(name=EQUAL if step.name == "eq" else UNEQUAL)
 
 
