@@ -52,6 +52,8 @@ LARGEST_FILE = 16_000
 ANY = "any"
 PYTHON = sys.implementation.cache_tag
 LIBRARIES = f"jax-{jax.__version__}-optax-{optax.__version__}"
+# NumPy 2.2 and 2.4 round the nodes of Gauss's rule differently.
+NODES = "nodes-" + hashlib.sha256(np.array(np.polynomial.legendre.leggauss(4))).hexdigest()[:8]
 
 
 def _rounding():
@@ -140,9 +142,9 @@ JOBS = {
     # Theory
     "diagnose": job(theory.diagnose, MLP, PAIR),
     "survey": job(theory.survey, RESNET, PAIR, grow=EFFORT),
-    "scan_widths": job(scan, theory.scan_widths, widths=(4, 8, 16), effort=0.01),
-    "scan_weights": job(scan, theory.scan_weights, effort=0.01),
-    "scan_flows": job(scan, theory.scan_flows, effort=0.01),
+    "scan_widths": job(scan, theory.scan_widths, widths=(4, 8, 16), effort=0.01, folder=NODES),
+    "scan_weights": job(scan, theory.scan_weights, effort=0.01, folder=NODES),
+    "scan_flows": job(scan, theory.scan_flows, effort=0.01, folder=NODES),
     "symmetries": job(theory.symmetries, MLP, PAIR, grow=DRAWS),
     "measure_beta": job(theory.measure_beta, "relu", 1.5, width=8, grow=DRAWS),
     "measure_posterior_mean": job(
@@ -172,7 +174,7 @@ JOBS = {
     "report.make-survey": job(page, SUM, PAIR, effort=0.01),
     # Learners
     "jacobian": job(learners.jacobian, HALVING, Y),
-    "hat_matrices": job(learners.hat_matrices, HALVING, Y, nodes=4),
+    "hat_matrices": job(learners.hat_matrices, HALVING, Y, nodes=4, folder=NODES),
     "mean_nonlinearity": job(learners.mean_nonlinearity, HALVING, Y, 0.5, **FEW),
     "label_influence": job(learners.label_influence, HALVING, Y),
     "leverage": job(learners.leverage, HALVING, Y),

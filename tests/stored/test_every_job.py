@@ -88,4 +88,4 @@ def test_a_released_checkpoint_continues(name, tmp_path, request):
         would_continue(job, json.loads(outlined.read_text()), path, reused)
     else:
         assert not whole.parent.exists()
-        pytest.skip("this job's checkpoint belongs to other versions of Python or JAX")
+        pytest.skip("this job's checkpoint belongs to other versions of Python or its libraries")
