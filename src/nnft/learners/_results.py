@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from nnft import sampling
 from nnft.sampling import Estimate
 from nnft.sampling._statistics.dominance import widened_where_dominated
+from nnft.sampling._statistics.estimate import with_deviations
 
 
 def average(draws: ArrayLike, method: str, seed: int) -> Estimate:
@@ -40,4 +41,4 @@ def of_positive(function: Callable[[Estimate], Estimate], positive: Estimate) ->
 
 
 def _with_error_times(factor: float, estimate: Estimate) -> Estimate:
-    return (estimate - estimate.value) * factor + estimate.value
+    return with_deviations(estimate, factor * estimate.deviations, estimate.reliable)

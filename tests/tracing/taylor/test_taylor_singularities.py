@@ -100,6 +100,7 @@ def test_a_value_at_one_point_is_not_taken_for_a_constant(function):
 def test_a_guarded_derivative_is_right_or_refused():
     # JAX 0.10 gives I₀ no curvature at zero, and later versions the right one.
     learner = learners.Learner(jnp.i0)
+    assert np.isfinite(learners.series(learner, [1.0], 3, base=[0.5])).all()
     if jax.grad(jax.grad(jnp.i0))(0.0) == 0:
         with pytest.raises(NumericalError, match="not smooth"):
             learners.series(learner, [1.0], 3)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
+from jax.extend.core import DebugInfo
 
 from nnft.adapters.tape import Convolution, Kind, Op, Origin, Weight, opaque, sources_of
 from nnft.tracing.program import Program, Step, scan_parts
@@ -84,16 +85,22 @@ class Unrolled(Program):
 
 def _name(step: Step) -> str:
     """A function with a derivative of its own, such as `relu6` or `_softmax`, keeps its name."""
-    if step.name == "custom_jvp_call" and (body := step.settings.get("call_jaxpr")):
-        return str(getattr(body, "jaxpr", body).debug_info.func_name).lstrip("_")
-    return str(step.settings.get("name", step.name))
+    if "name" in step.settings:
+        return str(step.settings["name"])
+    if step.name == "custom_jvp_call":
+        return str(_debug_info(step.settings).func_name).lstrip("_")
+    return step.name
+
+
+def _debug_info(settings: Mapping[str, Any]) -> DebugInfo:
+    body = settings["call_jaxpr"]
+    return getattr(body, "jaxpr", body).debug_info
 
 
 def _source(settings: Mapping[str, Any]) -> tuple[str, list[str]]:
     """The name, file and line of a function that has a custom derivative, and its steps."""
-    body = settings["call_jaxpr"]
-    place = getattr(body, "jaxpr", body).debug_info.func_src_info
-    return place, [step.name for step in Program(body).steps]
+    steps = Program(settings["call_jaxpr"]).steps
+    return _debug_info(settings).func_src_info, [step.name for step in steps]
 
 
 @cache

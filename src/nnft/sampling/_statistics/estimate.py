@@ -322,7 +322,8 @@ def from_deviations(
 def with_deviations(estimate: Estimate, deviations: np.ndarray, reliable: np.ndarray) -> Estimate:
     """The same value from the same draws, with another error."""
     record = estimate.samples, estimate.estimator, estimate.method, estimate.seed
-    return from_deviations(np.asarray(estimate.value), deviations, reliable, *record)
+    found = from_deviations(np.asarray(estimate.value), deviations, reliable, *record)
+    return replace(found, effective_samples=estimate.effective_samples, r_hat=estimate.r_hat)
 
 
 def unbounded_where_constant(estimate: Estimate, among: np.ndarray | bool) -> Estimate:
