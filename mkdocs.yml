@@ -52,6 +52,7 @@ nav:
       - Training and sweeps: training.md
   - Your own models:
       - Guide: models.md
+      - Converting a model: converting.md
   - Fields:
       - Free fields: fields.md
       - Interactions: interactions.md
