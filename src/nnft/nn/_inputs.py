@@ -1,6 +1,7 @@
 """Inputs that bring their own mask or graph."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import equinox as eqx
@@ -170,6 +171,12 @@ class Inputs(eqx.Module):
     def joined(self, other: "Inputs") -> "Inputs":
         """These inputs, then the others."""
         return jax.tree.map(lambda a, b: _stack([*a, *b]), self, other)
+
+
+def sharing_masks(signals: Sequence[Inputs], x: Array) -> Inputs:
+    """`x`, which is real only where all of these signals are."""
+    masks = [signal.mask for signal in signals if signal.mask is not None]
+    return replaced(signals[0], x=x, mask=reduce(jnp.logical_and, masks) if masks else None)
 
 
 def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:

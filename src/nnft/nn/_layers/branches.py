@@ -19,13 +19,13 @@ from nnft._pytrees import replaced
 from nnft.activations import Activation
 from nnft.activations._lookup import ActivationLike
 from nnft.errors import InputError, NoTheoryError
-from nnft.nn._inputs import Inputs
+from nnft.nn._inputs import Inputs, sharing_masks
 from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer
 from nnft.nn._layers.dense import Dense
 from nnft.nn._layers.pointwise import Scale
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
 from nnft.nn._protocols.finite import Params
-from nnft.nn._protocols.fluctuation import ChannelT, map_channel
+from nnft.nn._protocols.fluctuation import ChannelT, general, map_channel
 from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._sequential import Sequential
 from nnft.nn._settings import Scalar
@@ -63,13 +63,11 @@ class _Join(ContextLayer):
     def _join_means(self, means: list[Array]) -> Array:
         return self._join(means)
 
-    def _join_masks(self, masks: list[Array]) -> Array:
-        return reduce(jnp.logical_and, masks)
-
     def _joined(self, outputs: list[Inputs], x: Array) -> Inputs:
-        masks = [output.mask for output in outputs if output.mask is not None]
-        mask = self._join_masks(masks) if masks else None
-        return replaced(outputs[0], x=x, mask=mask)
+        return sharing_masks(outputs, x)
+
+    def _output(self, outputs: list[Inputs]) -> Inputs:
+        return self._joined(outputs, self._join([output.x for output in outputs]))
 
     @property
     def parts(self) -> tuple[Layer, ...]:
@@ -95,13 +93,11 @@ class _Join(ContextLayer):
 
     def forward(self, params: list[Params] | None, inputs: Inputs) -> Inputs:
         each = zip(self.branches, params or [None] * len(self.branches), strict=True)
-        outputs = [branch.forward(weights, inputs) for branch, weights in each]
-        return self._joined(outputs, self._join([output.x for output in outputs]))
+        return self._output([branch.forward(weights, inputs) for branch, weights in each])
 
     def sample(self, key: PRNGKeyArray, inputs: Inputs) -> Inputs:
         keys = jax.random.split(key, len(self.branches))
-        outputs = [branch.sample(keys[i], inputs) for i, branch in enumerate(self.branches)]
-        return self._joined(outputs, self._join([output.x for output in outputs]))
+        return self._output([part.sample(keys[i], inputs) for i, part in enumerate(self.branches)])
 
     def sample_size(self, points: int, shape: Shape) -> int:
         return sum(branch.sample_size(points, shape) for branch in self.branches)
@@ -159,6 +155,10 @@ class _Join(ContextLayer):
         each = zip(self.branches, left.branches, right.branches, strict=True)
         tiles = [branch.kernel_map(tile, rows, columns) for branch, rows, columns in each]
         return self._join_kernels(tiles, left.means, right.means)
+
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        first, *others = (map_channel(branch, channel) for branch in self.branches)
+        return general(first).combined(others, self._output)
 
 
 class Sum(_Join):
@@ -314,8 +314,17 @@ class Concat(_Join):
     def _join(self, outputs: list[Array]) -> Array:
         return jnp.concatenate(outputs, -1 if self.axis < 0 else self.axis + 1)
 
-    def _join_masks(self, masks: list[Array]) -> Array:
-        return super()._join_masks(masks) if self.axis < 0 else self._join(masks)
+    def _joined(self, outputs: list[Inputs], x: Array) -> Inputs:
+        masks = [output.mask for output in outputs if output.mask is not None]
+        if self.axis < 0 or not masks:
+            return super()._joined(outputs, x)
+        return replaced(outputs[0], x=x, mask=self._join(masks))
+
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        if self.axis >= 0:
+            return super().channel_map(channel)
+        first, *others = (map_channel(branch, channel) for branch in self.branches)
+        return general(first).beside(others)
 
     def _join_means(self, means: list[Array]) -> Array:
         return self._mixed(means) if self.axis < 0 else self._join(means)

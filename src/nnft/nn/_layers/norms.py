@@ -12,7 +12,7 @@ from nnft._checks import flag, scalar
 from nnft.nn._inputs import Inputs, Mask
 from nnft.nn._layer import ContextLayer, Layer
 from nnft.nn._limit.tile import SelfKernel, Signal, Tile
-from nnft.nn._protocols.fluctuation import ChannelT
+from nnft.nn._protocols.fluctuation import ChannelMean, ChannelT, general, is_general
 from nnft.nn._protocols.limit import Limit
 from nnft.nn._settings import Scalar
 
@@ -55,9 +55,12 @@ class _Norm(ContextLayer):
         return lax.rsqrt(jnp.where(total == 0, 1, total))
 
     def forward(self, params: None, inputs: Inputs) -> Inputs:
+        return inputs.with_values(self._normalised(inputs, lambda values: values))
+
+    def _normalised(self, inputs: Inputs, first_mean: ChannelMean) -> Array:
         h, mask = inputs.x, inputs.mask
-        h = h - self._mean(h, mask) if self.centred else h
-        return inputs.with_values(h * self._inverse_std(self._mean(h * h, mask)))
+        h = h - self._mean(first_mean(h), mask) if self.centred else h
+        return h * self._inverse_std(self._mean(first_mean(h * h), mask))
 
 
 class LayerNorm(_Norm):
@@ -112,6 +115,8 @@ class LayerNorm(_Norm):
         return tile.weighted(left.inverse_std, right.inverse_std)
 
     def channel_map(self, channel: ChannelT) -> ChannelT:
+        if is_general(channel):
+            return general(channel).averaging(self._normalised)
         return channel.normalised(float(self.eps), centred=self.centred)
 
 
@@ -125,7 +130,7 @@ class RmsNorm(LayerNorm):
 
 
 class BatchNorm(_Norm):
-    """Each channel normalised over all inputs and positions. Its kernels can only be sampled."""
+    """Each channel normalised over all inputs and positions, as in training."""
 
     spec_type: ClassVar[str] = "batch_norm"
 
@@ -141,7 +146,7 @@ class BatchNorm(_Norm):
 
 
 class Softmax(Layer):
-    """The softmax over channels. Its kernels can only be sampled."""
+    """The softmax over channels."""
 
     spec_type: ClassVar[str] = "softmax"
 
@@ -155,3 +160,6 @@ class Softmax(Layer):
     @property
     def deterministic(self) -> bool:
         return True
+
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        return general(channel).softmax()

@@ -18,7 +18,7 @@ from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.errors import NoTheoryError
 from nnft.nn._layer import SAMPLE_INSTEAD, Layer
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
-from nnft.nn._protocols.fluctuation import ChannelT
+from nnft.nn._protocols.fluctuation import ChannelT, general, is_general
 from nnft.nn._protocols.limit import Limit
 from nnft.nn._settings import Scalar, as_call
 
@@ -132,6 +132,8 @@ class Scale(Layer):
         return tile.with_kernels(tile.nngp + shift * (factor * means + shift), tile.ntk)
 
     def channel_map(self, channel: ChannelT) -> ChannelT:
+        if is_general(channel):
+            return general(channel).separately(self)
         if self.shift:
             raise NoTheoryError("it shifts the units, whose mean the theory takes to be zero")
         return channel.scaled(float(self.factor))

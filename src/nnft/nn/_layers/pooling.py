@@ -1,6 +1,7 @@
 """Pools over a window, or over all positions."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import ClassVar
 
@@ -16,6 +17,7 @@ from nnft.nn._layers.conv import Sizes
 from nnft.nn._layers.position_maps import PositionMap, Trailing
 from nnft.nn._layers.window import AxisWindow, Padding, Window
 from nnft.nn._limit.tile import Shape, Side
+from nnft.nn._protocols.fluctuation import ChannelT, general
 from nnft.nn._protocols.limit import Limit
 
 
@@ -51,16 +53,22 @@ class _Pool(ContextLayer):
 
 
 class MaxPool(_Pool):
-    """The largest value in each window. Its kernels can only be sampled."""
+    """The largest value in each window."""
 
     spec_type: ClassVar[str] = "max_pool"
 
     __init__ = _Pool.__init__
 
     def forward(self, params: None, inputs: Inputs) -> Inputs:
+        return self.pooled(inputs, jnp.maximum)
+
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        return general(channel).largest(self)
+
+    def pooled(self, inputs: Inputs, maximum: Callable[[Array, Array], Array]) -> Inputs:
         h, mask = inputs.x, inputs.mask
         h = h if mask is None else jnp.where(mask[..., None], h, -jnp.inf)
-        largest = reduce(jnp.maximum, self.geometry.taps(h, -math.inf))
+        largest = reduce(maximum, self.geometry.taps(h, -math.inf))
         largest = jnp.where(largest == -jnp.inf, 0, largest)  # a window of nothing but padding
         return replaced(inputs, x=largest, mask=self.geometry.mask(mask))
 

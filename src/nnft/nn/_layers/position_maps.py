@@ -20,6 +20,7 @@ from nnft.errors import InputError
 from nnft.nn._inputs import Inputs, Mask
 from nnft.nn._layer import ContextLayer, positions_of
 from nnft.nn._limit.tile import SelfKernel, Shape, Side, Signal, Tile
+from nnft.nn._protocols.fluctuation import ChannelT, general
 from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._settings import numbers, sizes
 
@@ -234,3 +235,6 @@ class Flatten(ContextLayer):
     def kernel_map(self, tile: Tile, left: Mask | None, right: Mask | None) -> Tile:
         """Both kernels become their mean over equal positions."""
         return tile.weighted(left, right).map(lambda k: k.reshape(*k.shape[:2], -1).mean(-1))
+
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        return general(channel).flattened()

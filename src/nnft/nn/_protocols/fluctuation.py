@@ -3,19 +3,32 @@
 At finite width, the channels of a layer are independent copies of one random variable, given a few
 averages over them. A layer's `channel_map` says how that variable changes, and knows nothing else.
 Each theory is one implementation of `Channel`, which follows its own quantities through the same
-calls: the recursions of an MLP, the fluctuations of residual blocks, or Jacobian norms. So two
-spellings of one network get one theory, and so does a layer that nnft has never seen.
+calls: the recursions of an MLP, the fluctuations of residual blocks, Jacobian norms, or a sampled
+population of channels. So two spellings of one network get one theory, and so does a layer that
+nnft has never seen.
 """
 
-from typing import TYPE_CHECKING, Protocol, Self, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar, cast
 
 import equinox as eqx
+from jax import Array
 
 from nnft.activations import Activation
 from nnft.errors import NoTheoryError
+from nnft.nn._inputs import Inputs
 
 if TYPE_CHECKING:
+    from nnft.nn._layer import Layer
+    from nnft.nn._layers.attention import Attention
+    from nnft.nn._layers.conv import Conv
     from nnft.nn._layers.dense import Dense
+    from nnft.nn._layers.embeddings import Embedding
+    from nnft.nn._layers.pooling import MaxPool
+    from nnft.nn._layers.recurrent import _Cell
+
+ChannelMean = Callable[[Array], Array]
+"""The mean over the last axis, which it keeps with length one."""
 
 
 class Channel(Protocol):
@@ -41,17 +54,66 @@ class Channel(Protocol):
 
 
 ChannelT = TypeVar("ChannelT", bound=Channel)
+Result = TypeVar("Result")
+
+
+class GeneralChannel(Protocol[Result]):
+    """What a channel can do in a theory of all layers. The recursions have none of these."""
+
+    def separately(self, layer: "Layer") -> Result:
+        """The output of a layer that treats each channel alone, with parameters of its own."""
+
+    def averaging(self, function: Callable[[Inputs, ChannelMean], Array]) -> Result:
+        """function(inputs, mean), in which channels meet only through that mean."""
+
+    def mapped(self, function: Callable[[Array, ChannelMean], Array]) -> Result:
+        """The same for a user's function(h, mean), which is tested before it is used."""
+
+    def combined(self, others: Sequence[Result], join: Callable[[list[Inputs]], Inputs]) -> Result:
+        """A function of several signals, in which each channel meets only its own number."""
+
+    def beside(self, others: Sequence[Result]) -> Result:
+        """The signal that has the channels of all of them."""
+
+    def flattened(self) -> Result:
+        """The signal that has each channel's positions for channels."""
+
+    def softmax(self) -> Result: ...
+
+    def largest(self, layer: "MaxPool") -> Result: ...
+
+    def convolved(self, layer: "Conv") -> Result: ...
+
+    def attended(self, layer: "Attention") -> Result: ...
+
+    def recurred(self, layer: "_Cell") -> Result: ...
+
+    def looked_up(self, layer: "Embedding") -> Result: ...
+
+
+def is_general(channel: Channel) -> bool:
+    return getattr(channel, "covers_all_layers", False)
+
+
+def general(channel: ChannelT) -> GeneralChannel[ChannelT]:
+    """The same channel, or `NoTheoryError` if its theory is one of the recursions."""
+    if not is_general(channel):
+        raise NoTheoryError(
+            "this call covers Dense layers, activations, scales, norms and sums, and layers of "
+            "your own whose `channel_map` is made of those"
+        )
+    return cast(GeneralChannel[ChannelT], channel)
 
 
 class Fluctuation(eqx.Module):
     """What corrections in 1/width, flows and Jacobians need."""
 
     def channel_map(self, channel: ChannelT) -> ChannelT:
-        """What this layer does to one channel, written with the methods of `Channel`."""
-        raise NoTheoryError(
-            "the theory covers Dense layers, activations, scales, norms and sums, and layers of "
-            "your own that have a `channel_map`"
-        )
+        """What this layer does to one channel, written with the methods of `Channel`.
+
+        The default suits a layer that treats each channel alone, and is tested before it is used.
+        """
+        return general(channel).separately(cast("Layer", self))
 
 
 def map_channel(layer: Fluctuation, channel: ChannelT) -> ChannelT:
