@@ -31,16 +31,20 @@ from nnft.nn._architectures import cnn, gnn, mlp, myrtle, resnet, rnn, transform
 from nnft.nn._convert.from_model import from_model
 from nnft.nn._inputs import Edges, Inputs
 from nnft.nn._layer import Kernel, Layer
-from nnft.nn._layers.attention import Attention, PositionalEmbedding
+from nnft.nn._layers.attention import Attention
 from nnft.nn._layers.branches import Concat, GatedLinear, Product, Residual, Sum
 from nnft.nn._layers.conv import Conv, ConvLocal, ConvTranspose
 from nnft.nn._layers.dense import Dense
 from nnft.nn._layers.graph import Aggregate
 from nnft.nn._layers.norms import BatchNorm, LayerNorm, RmsNorm, Softmax
+from nnft.nn._layers.per_channel.depthwise import DepthwiseConv
+from nnft.nn._layers.per_channel.gain import Gain
 from nnft.nn._layers.pointwise import Dropout, Scale
 from nnft.nn._layers.pooling import AvgPool, GlobalAvgPool, GlobalSumPool, Last, MaxPool, SumPool
 from nnft.nn._layers.position_maps import Flatten, LinearMap, Resize, Slice
 from nnft.nn._layers.recurrent import Gru, Lstm, Recurrent
+from nnft.nn._layers.tokens.embedding import Embedding
+from nnft.nn._layers.tokens.positions import ClassToken, FlattenPositions, PositionalEmbedding
 from nnft.nn._limit.tile import SelfKernel, Signal, Tile
 from nnft.nn._protocols.fluctuation import Channel
 from nnft.nn._sequential import Sequential, repeat
@@ -54,6 +58,7 @@ __all__ = [
     "AvgPool",
     "BatchNorm",
     "Channel",
+    "ClassToken",
     "Concat",
     "Conv",
     "ConvLocal",
@@ -61,12 +66,16 @@ __all__ = [
     "Cos",
     "Custom",
     "Dense",
+    "DepthwiseConv",
     "Dropout",
     "Edges",
+    "Embedding",
     "Erf",
     "Exp",
     "Flatten",
+    "FlattenPositions",
     "Gabor",
+    "Gain",
     "GatedLinear",
     "Gaussian",
     "Gelu",

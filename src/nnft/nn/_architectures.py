@@ -8,7 +8,7 @@ from nnft.activations._critical import critical_init, default_sigma_b
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.errors import InputError
 from nnft.nn._layer import Layer
-from nnft.nn._layers.attention import Attention, PositionalEmbedding
+from nnft.nn._layers.attention import Attention
 from nnft.nn._layers.branches import Residual
 from nnft.nn._layers.conv import Conv, Sizes
 from nnft.nn._layers.dense import Dense
@@ -18,6 +18,7 @@ from nnft.nn._layers.pointwise import Pointwise
 from nnft.nn._layers.pooling import AvgPool, GlobalAvgPool, GlobalSumPool, Last
 from nnft.nn._layers.position_maps import Flatten
 from nnft.nn._layers.recurrent import Gru, Lstm, Recurrent
+from nnft.nn._layers.tokens.positions import PositionalEmbedding
 from nnft.nn._layers.window import Padding
 from nnft.nn._sequential import MAX_LAYERS, Sequential
 from nnft.nn._settings import Scalar, size
@@ -254,6 +255,9 @@ def transformer(
     scaling: str = "linear",
     causal: bool = False,
     norm: str = "pre",
+    kv_heads: int | None = None,
+    rotary: float | None = None,
+    branch_scale: Scalar = 1.0,
     sigma_position: Scalar = 1.0,
     readout: str = "mean",
     outputs: int = 1,
@@ -270,7 +274,11 @@ def transformer(
         scaling: "linear" or "sqrt", as in `Attention`.
         causal: Whether a position attends only to itself and those before it.
         norm: Whether layer norms come "pre" or "post".
-        sigma_position: The standard deviation of the positional embedding.
+        kv_heads: The number of heads of keys and values, as in `Attention`.
+        rotary: The base of rotary embeddings, such as 10000.
+        branch_scale: The factor on every residual branch.
+        sigma_position: The standard deviation of the positional embedding. Set it to 0 to leave
+            positions to `rotary` alone.
         readout: "mean", "sum", "flatten", "last", or "none" for an output at every position.
         outputs: The number of output units.
 
@@ -288,11 +296,20 @@ def transformer(
         if previous is None:
             layers.append(PositionalEmbedding(sigma_position))
         count = 2 ** ((int(width).bit_length() - 1) // 2) if heads is None else heads
-        attention = Attention(width, count, scaling=scaling, causal=causal, sigma_b=sigmas[1])
+        attention = Attention(
+            width,
+            count,
+            scaling=scaling,
+            causal=causal,
+            sigma_b=sigmas[1],
+            rotary=rotary,
+            kv_heads=kv_heads,
+        )
         for branch in [attention], [Dense(4 * width, *sigmas), phi, Dense(width, *sigmas)]:
-            layers += (
-                [Residual(LayerNorm(), *branch)] if pre_norm else [Residual(*branch), LayerNorm()]
-            )
+            if pre_norm:
+                layers.append(Residual(LayerNorm(), *branch, scale=branch_scale))
+            else:
+                layers += Residual(*branch, scale=branch_scale), LayerNorm()
     if pre_norm:
         layers.append(LayerNorm())
     return Sequential(*layers, *_readout(readout), Dense(size("outputs", outputs)))

@@ -14,8 +14,15 @@ from nnft import _checks
 from nnft._checks import scalar
 from nnft._pytrees import replaced
 from nnft.algebra.gaussian.roots import gram_root
-from nnft.errors import InputError
+from nnft.nn._inputs import Inputs, Mask
 from nnft.nn._layer import Layer
+from nnft.nn._layers.parameters import (
+    NEW_RATE,
+    Storage,
+    check_bias,
+    checked_parameterization,
+    checked_rate,
+)
 from nnft.nn._limit.tile import Shape, Signal, Tile
 from nnft.nn._protocols.limit import Limit
 from nnft.nn._samplers.weights import DISTRIBUTIONS, draw_weights, gaussian, gaussians, orthonormal
@@ -35,6 +42,8 @@ class Affine(Layer):
     parameterization: str = eqx.field(static=True)
     weights: str = eqx.field(static=True)
     bias: bool = eqx.field(static=True, metadata={"unrecorded": True})
+    weight_rate: Scalar = eqx.field(metadata=NEW_RATE)
+    bias_rate: Scalar = eqx.field(metadata=NEW_RATE)
     finite_fan_in: Scalar | None
     """Kept at infinite width for the standard parameterisation, whose NTK grows with it."""
 
@@ -46,16 +55,17 @@ class Affine(Layer):
         parameterization: str = "ntk",
         weights: str = "gaussian",
         bias: bool = True,
+        weight_rate: Scalar = 1.0,
+        bias_rate: Scalar = 1.0,
     ) -> None:
         self.width = size("width", width)
         self.sigma_w, self.sigma_b = scalar("sigma_w", sigma_w), scalar("sigma_b", sigma_b)
-        self.parameterization = _checks.choice(
-            "parameterization", parameterization, ("ntk", "standard")
-        )
+        self.parameterization = checked_parameterization(parameterization)
+        self.weight_rate = checked_rate("weight_rate", weight_rate)
+        self.bias_rate = checked_rate("bias_rate", bias_rate)
         self.weights = _checks.choice("weights", weights, DISTRIBUTIONS)
         self.bias, self.finite_fan_in = _checks.flag("bias", bias), None
-        if not self.bias and (_checks.is_traced(self.sigma_b) or self.sigma_b):
-            raise InputError("A layer with bias=False has no `sigma_b`. Leave that out.")
+        check_bias(self.bias, self.sigma_b)
 
     @property
     def pointwise(self) -> bool:
@@ -66,10 +76,10 @@ class Affine(Layer):
 
     def parameter_count(self, shape: Shape) -> int:
         per_unit = self.fan_in(shape) + 1 if self.bias else self.fan_in(shape)
-        return math.prod(self._copies(shape)) * self.width * per_unit
+        return math.prod(self.own_positions(shape)) * self.width * per_unit
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
-        units = (*self._copies(shape), self.width)
+        units = (*self.own_positions(shape), self.width)
         matrix = (*units, self.fan_in(shape))
         if self.weights == "gaussian":
             weight, bias = gaussians(key, {"weight": matrix, "bias": units}, dtype).values()
@@ -77,14 +87,34 @@ class Affine(Layer):
             weight_key, bias_key = jax.random.split(key)
             weight = draw_weights(weight_key, self.weights, matrix, dtype)
             bias = gaussian(bias_key, units, dtype)
-        if self.parameterization == "standard":
-            gain, offset = self._scales(weight)
-            weight, bias = gain * weight, offset * bias
+        of_weight, of_bias = self.storage(matrix[-1])
+        weight, bias = of_weight.stored(weight), of_bias.stored(bias)
         return {"weight": weight, "bias": bias} if self.bias else {"weight": weight}
 
-    def _copies(self, shape: Shape) -> Shape:
+    def own_positions(self, shape: Shape) -> Shape:
         """The positions that have weights of their own."""
         return ()
+
+    def seen(self, inputs: Inputs) -> Inputs:
+        """What the units at each position of the output see, along the last axis."""
+        return inputs
+
+    def seen_kernel(self, tile: Tile, left_mask: Mask | None, right_mask: Mask | None) -> Tile:
+        """The kernels of what the units see."""
+        return tile
+
+    def storage(self, fan_in: int) -> tuple[Storage, Storage]:
+        """How the weights are stored, and how the biases."""
+        return (
+            Storage(self.sigma_w / math.sqrt(fan_in), self.parameterization, self.weight_rate),
+            Storage(self.sigma_b, self.parameterization, self.bias_rate),
+        )
+
+    def ntk_rates(self, fan_in: Scalar) -> tuple[Scalar, Scalar]:
+        """a and b, where the layer's own parameters add a·h hᵀ/n + b to the NTK of its units."""
+        if self.parameterization == "standard":
+            return self.weight_rate * fan_in, self.bias_rate * (1 if self.bias else 0)
+        return self.weight_rate * self.sigma_w**2, self.bias_rate * self.sigma_b**2
 
     def _scales(self, seen: Array) -> tuple[Array, Array]:
         """σw/√fan_in and σb."""
@@ -92,9 +122,11 @@ class Affine(Layer):
         return gain, jnp.asarray(self.sigma_b, seen.dtype)
 
     def _units(self, params: dict[str, Array], seen: Array) -> Array:
-        gain, offset = self._scales(seen) if self.parameterization == "ntk" else (1, 1)
-        product = jnp.einsum("...n,...wn->...w", seen, params["weight"], precision="highest")
-        return gain * product + offset * params["bias"] if self.bias else gain * product
+        of_weight, of_bias = self.storage(seen.shape[-1])
+        weight = of_weight.trained(params["weight"])
+        z = jnp.einsum("...n,...wn->...w", seen, weight, precision="highest")
+        z = of_weight.factor(seen.dtype) * z
+        return z + of_bias.values(params["bias"]) if self.bias else z
 
     def _sample_units(self, key: PRNGKeyArray, seen: Array) -> Array:
         """Draw the units from N(0, G): P normal numbers for each, where weights take n + 1."""
@@ -142,16 +174,15 @@ class Affine(Layer):
         """The kernels of the units, from those of what they see (Jacot, Gabriel and Hongler 2018).
 
             K⁺ = σb² + σw²·K
-            Θ⁺ = K⁺ + σw²·Θ
+            Θ⁺ = b + a·K + σw²·Θ
 
-        In the standard parameterisation, the first term of Θ⁺ is 1 + fan_in·K instead.
+        a and b are the `ntk_rates`, which make the first two terms K⁺ by default.
         """
         dtype = seen.nngp.dtype
         weight, bias = jnp.asarray(self.sigma_w, dtype) ** 2, jnp.asarray(self.sigma_b, dtype) ** 2
-        nngp = gradients = weight * seen.nngp + bias
-        if self.parameterization == "standard":
-            from_bias = 1 if self.bias else 0
-            gradients = jnp.asarray(self.finite_fan_in, dtype) * seen.nngp + from_bias
+        fan_in = 1.0 if self.finite_fan_in is None else self.finite_fan_in
+        a, b = (jnp.asarray(rate, dtype) for rate in self.ntk_rates(fan_in))
+        nngp, gradients = weight * seen.nngp + bias, a * seen.nngp + b
         separation = seen.separation and seen.separation.after_affine(weight, bias)
         return replaced(
             seen.with_kernels(nngp, gradients + weight * seen.ntk), separation=separation

@@ -1,7 +1,7 @@
-"""Self-attention and positional embeddings."""
+"""Self-attention."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,88 +10,43 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, PRNGKeyArray
-from numpy.typing import ArrayLike
 
 from nnft import _checks
 from nnft._checks import flag, scalar
-from nnft._pytrees import replaced
 from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Inputs
-from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, Layer, positions_of
-from nnft.nn._limit.tile import SelfKernel, Shape, Side, Signal, Tile
+from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, positions_of
+from nnft.nn._layers.dense import Dense, projection
+from nnft.nn._layers.parameters import (
+    NEW_PARAMETERIZATION,
+    NEW_RATE,
+    Storage,
+    check_bias,
+    checked_parameterization,
+    checked_rate,
+)
+from nnft.nn._layers.tokens.attention_limits import AveragedAttention, IdentityAttention
+from nnft.nn._layers.tokens.positions import PositionalEmbedding
+from nnft.nn._layers.tokens.weighting import MECHANISMS, Weighting
+from nnft.nn._limit.tile import Shape, Signal
 from nnft.nn._protocols.finite import Params
+from nnft.nn._protocols.fluctuation import ChannelT, general
 from nnft.nn._protocols.limit import Limit
-from nnft.nn._samplers.weights import gaussian, gaussians
-from nnft.nn._settings import Scalar, numbers, size
+from nnft.nn._samplers.weights import gaussians
+from nnft.nn._settings import Scalar, size
 
-_MECHANISMS = {"identity": lambda s: s, "abs": jnp.abs, "relu": jax.nn.relu, "softmax": None}
+_ALL = 1.0
+"""The default `rotary_fraction`, which checkpoints recognise by its identity."""
 
 
-class PositionalEmbedding(Layer):
-    """h + σ·e, with a trained Gaussian vector e for each position.
+class Projections(NamedTuple):
+    """The Dense layers of an attention layer, with the heads side by side in their units."""
 
-    They are independent, or have a given `covariance` over the flattened positions.
-    """
-
-    spec_type: ClassVar[str] = "positional_embedding"
-    spatial: ClassVar[bool] = True
-
-    sigma: Scalar
-    covariance: Float[np.ndarray, "positions positions"] | None
-    root: Float[np.ndarray, "positions positions"] | None
-
-    def __init__(self, sigma: Scalar = 1.0, covariance: ArrayLike | None = None) -> None:
-        self.sigma, self.covariance, self.root = scalar("sigma", sigma), None, None
-        if covariance is not None:
-            _checks.concrete("covariance", covariance, "a fixed matrix, and vary `sigma`")
-            matrix = numbers("covariance", covariance)
-            square = matrix.ndim == 2 and matrix.size and matrix.shape == matrix.T.shape
-            values, vectors = np.linalg.eigh(matrix if square else [[-1]])
-            if (
-                values[0] < -1e-9 * values[-1]
-                or values[-1] < 0
-                or not np.allclose(matrix, matrix.T)
-            ):
-                raise InputError("`covariance` must be a symmetric, positive semidefinite matrix.")
-            self.covariance, self.root = matrix, vectors * np.sqrt(values.clip(0))
-
-    @property
-    def pointwise(self) -> bool:
-        return True
-
-    def output_shape(self, shape: Shape) -> Shape:
-        count = math.prod(positions_of(shape))
-        if self.root is not None and len(self.root) != count:
-            raise InputError(f"its covariance has {len(self.root)} positions, the input {count}.")
-        return shape
-
-    def parameter_count(self, shape: Shape) -> int:
-        return math.prod(shape)
-
-    def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
-        return {"vectors": gaussian(key, (math.prod(shape[:-1]), shape[-1]), dtype)}
-
-    def apply(self, params: dict[str, Array], h: Array) -> Array:
-        vectors = params["vectors"]
-        if self.root is not None:
-            vectors = jnp.matmul(jnp.asarray(self.root, h.dtype), vectors, precision="highest")
-        return h + jnp.asarray(self.sigma, h.dtype) * vectors.reshape(h.shape[1:])
-
-    def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
-        return self, signal
-
-    def own_map(self, own: SelfKernel) -> tuple[SelfKernel, None]:
-        return SelfKernel(own.inputs, self.kernel_map(own.tile, None, None)), None
-
-    def kernel_map(self, tile: Tile, left: None, right: None) -> Tile:
-        """Both kernels gain σ²·covariance(p, p′)."""
-        if self.covariance is None:
-            covariance = tile.equal_positions()
-        else:
-            entries = self.covariance if tile.full else jnp.diagonal(self.covariance)
-            covariance = jnp.reshape(entries, tile.nngp.shape[2:])
-        added = jnp.asarray(self.sigma**2 * covariance, tile.nngp.dtype)
-        return tile.map(lambda kernel: kernel + added)
+    query: Dense | None
+    """None with "linear" scaling, where the keys are the queries too."""
+    key: Dense
+    value: Dense
+    output: Dense
 
 
 class Attention(ContextLayer):
@@ -104,19 +59,31 @@ class Attention(ContextLayer):
         value_dim: The same for its values.
         scaling: With "linear", logits are divided by `key_dim`, and queries share the keys'
             weights. With "sqrt" they are divided by its root and the weights are independent, as in
-            most models; the kernels then have a formula only for `mechanism="identity"`.
+            most models.
         mechanism: "softmax", "identity", "abs" or "relu", applied to the logits.
         sigma_q: The standard deviation of the queries' weights, times √fan_in.
         sigma_k: That of the keys'.
         sigma_v: That of the values'.
         sigma_o: That of the output's.
-        sigma_b: The biases' standard deviation.
+        sigma_b: The output biases' standard deviation.
         causal: Whether a position attends only to itself and those before it.
         embedding: Added to the input of queries and keys alone.
+        rotary: The base of rotary embeddings, such as 10000. At position p, pair i of the d rotated
+            channels of queries and keys turns by p/base^(2i/d).
+        rotary_fraction: The share of each head's key channels that is rotated.
+        kv_heads: The number of heads of keys and values, each shared by a group of adjacent query
+            heads. It needs scaling="sqrt".
+        bias: Whether the output has biases.
+        sigma_qkv_b: The standard deviation of the biases of queries, keys and values, or None if
+            they have none. Those of zero still count in the standard NTK.
+        parameterization: "ntk" or "standard", which changes the NTK only.
+        window: A position attends to at most this many, itself included. It implies `causal`.
+        logit_scale: A further factor on the logits.
+        weight_rate: A factor on the weights' learning rate; 0 freezes them.
+        bias_rate: The same for the biases.
     """
 
     spec_type: ClassVar[str] = "attention"
-    ntk_parameterization_only: ClassVar[bool] = True
     spatial: ClassVar[bool] = True
 
     width: int = eqx.field(static=True)
@@ -132,6 +99,16 @@ class Attention(ContextLayer):
     sigma_o: Scalar
     sigma_b: Scalar
     embedding: PositionalEmbedding | None
+    rotary: float | None = eqx.field(static=True, metadata={"unrecorded": None})
+    rotary_fraction: float = eqx.field(static=True, metadata={"unrecorded": _ALL})
+    kv_heads: int | None = eqx.field(static=True, metadata={"unrecorded": None})
+    bias: bool = eqx.field(static=True, metadata={"unrecorded": True})
+    sigma_qkv_b: Scalar | None = eqx.field(metadata={"unrecorded": None})
+    parameterization: str = eqx.field(static=True, metadata=NEW_PARAMETERIZATION)
+    window: int | None = eqx.field(static=True, metadata={"unrecorded": None})
+    logit_scale: Scalar = eqx.field(metadata=NEW_RATE)
+    weight_rate: Scalar = eqx.field(metadata=NEW_RATE)
+    bias_rate: Scalar = eqx.field(metadata=NEW_RATE)
 
     def __init__(
         self,
@@ -148,38 +125,115 @@ class Attention(ContextLayer):
         sigma_b: Scalar = 0.0,
         causal: bool = False,
         embedding: PositionalEmbedding | None = None,
+        rotary: float | None = None,
+        rotary_fraction: float = 1.0,
+        kv_heads: int | None = None,
+        bias: bool = True,
+        sigma_qkv_b: Scalar | None = None,
+        parameterization: str = "ntk",
+        window: int | None = None,
+        logit_scale: Scalar = 1.0,
+        weight_rate: Scalar = 1.0,
+        bias_rate: Scalar = 1.0,
     ) -> None:
         self.width, self.heads = size("width", width), size("heads", heads)
         usual = max(self.width // self.heads, 1)
         self.key_dim = usual if key_dim is None else size("key_dim", key_dim)
         self.value_dim = usual if value_dim is None else size("value_dim", value_dim)
         self.scaling = _checks.choice("scaling", scaling, ("linear", "sqrt"))
-        self.mechanism = _checks.choice("mechanism", mechanism, _MECHANISMS)
+        self.mechanism = _checks.choice("mechanism", mechanism, MECHANISMS)
         self.sigma_q, self.sigma_k = scalar("sigma_q", sigma_q), scalar("sigma_k", sigma_k)
         self.sigma_v, self.sigma_o = scalar("sigma_v", sigma_v), scalar("sigma_o", sigma_o)
-        self.sigma_b, self.causal = scalar("sigma_b", sigma_b), flag("causal", causal)
+        self.sigma_b, self.bias = scalar("sigma_b", sigma_b), flag("bias", bias)
+        self.sigma_qkv_b = None if sigma_qkv_b is None else scalar("sigma_qkv_b", sigma_qkv_b)
+        self.window = None if window is None else size("window", window)
+        self.causal = flag("causal", causal) or window is not None
+        self.kv_heads = None if kv_heads is None else size("kv_heads", kv_heads)
+        self.rotary = None if rotary is None else _checks.real("rotary", rotary, 1)
+        fraction = _checks.real("rotary_fraction", rotary_fraction, 0, 1)
+        self.rotary_fraction = _ALL if fraction == 1 else fraction
+        self.logit_scale = checked_rate("logit_scale", logit_scale)
+        self.parameterization = checked_parameterization(parameterization)
+        self.weight_rate = checked_rate("weight_rate", weight_rate)
+        self.bias_rate = checked_rate("bias_rate", bias_rate)
         if not isinstance(embedding, PositionalEmbedding | None):
             raise InputError("`embedding` must be a PositionalEmbedding.")
         self.embedding = embedding
+        self._check_options()
+
+    def _check_options(self) -> None:
+        check_bias(self.bias, self.sigma_b)
+        if self.heads % self._key_heads:
+            raise InputError(f"`kv_heads` must divide the {self.heads} heads.")
+        if self._key_heads != self.heads and self.scaling == "linear":
+            raise InputError("`kv_heads` needs scaling='sqrt', where queries have own weights.")
+        if self.rotary is None and self.rotary_fraction != 1:
+            raise InputError("`rotary_fraction` needs `rotary`, the base, such as 10000.")
+        if self.rotary is not None and (self.key_dim % 2 or not self._rotated_pairs):
+            raise InputError(
+                "`rotary` turns pairs of channels, so `key_dim` must be even and `rotary_fraction` "
+                f"must cover a pair, but they are {self.key_dim} and {self.rotary_fraction:g}."
+            )
+
+    @property
+    def _key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def _rotated_pairs(self) -> int:
+        return int(self.key_dim * self.rotary_fraction / 2 + 1e-9)
+
+    @property
+    def frequencies(self) -> Float[np.ndarray, " pairs"] | None:
+        """The angle by which each pair of a head's key channels turns from position to position."""
+        if self.rotary is None:
+            return None
+        turning = self.rotary ** -(np.arange(self._rotated_pairs) / self._rotated_pairs)
+        return np.pad(turning, (0, self.key_dim // 2 - len(turning)))
+
+    @property
+    def weighting(self) -> Weighting:
+        return Weighting(self.mechanism, self.causal, self.window)
+
+    def attention_weights(self, logits: Array, mask: Array | None) -> Array:
+        """Attention weights from logits of shape (P, heads, queries, keys)."""
+        return self.weighting.weights(logits, mask)
+
+    def projections(self, channels: int) -> Projections:
+        """The Dense layers within, for an input with this many channels."""
+        shared, sigma_b = self.scaling == "linear", self.sigma_qkv_b
+        sigma_k = (self.sigma_q * self.sigma_k) ** 0.5 if shared else self.sigma_k
+        return Projections(
+            None if shared else projection(self, self.heads * self.key_dim, self.sigma_q, sigma_b),
+            projection(self, self._key_heads * self.key_dim, sigma_k, sigma_b),
+            projection(self, self._key_heads * self.value_dim, self.sigma_v, sigma_b),
+            projection(self, self.width, self.sigma_o, self.sigma_b if self.bias else None),
+        )
 
     def output_shape(self, shape: Shape) -> Shape:
         shape = self.embedding.output_shape(shape) if self.embedding else shape
         return (*positions_of(shape), self.width)
 
-    def _parameter_shapes(self, shape: Shape) -> dict[str, Shape]:
-        keys = shape[-1], self.heads, self.key_dim
-        return (
-            {"key": keys}
-            | ({"query": keys} if self.scaling == "sqrt" else {})
-            | {
-                "value": (shape[-1], self.heads, self.value_dim),
-                "output": (self.heads, self.value_dim, self.width),
-                "bias": (self.width,),
-            }
-        )
+    def _layout(self, channels: int) -> dict[str, tuple[Shape, Storage]]:
+        """The shape and storage of each array of parameters, in the order of their draws."""
+        dense, layout = self.projections(channels), {}
+        for name, layer, per_head in (
+            ("key", dense.key, self.key_dim),
+            ("query", dense.query, self.key_dim),
+            ("value", dense.value, self.value_dim),
+        ):
+            if layer is not None:
+                of_weight, of_bias = layer.storage(channels)
+                units = layer.width // per_head, per_head
+                layout[name] = (channels, *units), of_weight
+                if layer.bias:
+                    layout[f"{name}_bias"] = units, of_bias
+        of_weight, of_bias = dense.output.storage(self.heads * self.value_dim)
+        layout["output"] = (self.heads, self.value_dim, self.width), of_weight
+        return layout | {"bias": ((self.width,), of_bias)} if self.bias else layout
 
     def parameter_count(self, shape: Shape) -> int:
-        count = sum(map(math.prod, self._parameter_shapes(shape).values()))
+        count = sum(math.prod(array) for array, _ in self._layout(shape[-1]).values())
         return count + (self.embedding.parameter_count(shape) if self.embedding else 0)
 
     def sample_size(self, points: int, shape: Shape) -> int:
@@ -189,44 +243,37 @@ class Attention(ContextLayer):
 
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Params]:
         key, other = jax.random.split(key) if self.embedding else (key, key)
-        params = gaussians(key, self._parameter_shapes(shape), dtype)
+        layout = self._layout(shape[-1])
+        draws = gaussians(key, {name: array for name, (array, _) in layout.items()}, dtype)
+        params = {name: storage.stored(draws[name]) for name, (_, storage) in layout.items()}
         return params | {"embedding": self.embedding and self.embedding.init(other, shape, dtype)}
-
-    def _gains(self, dtype: DTypeLike) -> tuple[Array, Array, Array]:
-        """The factors on the logits, on the attended values and on the bias."""
-        return (
-            jnp.asarray(self.sigma_q * self.sigma_k, dtype),
-            jnp.asarray(self.sigma_v * self.sigma_o, dtype),
-            jnp.asarray(self.sigma_b, dtype),
-        )
-
-    def _weights(self, logits: Array, mask: Array | None) -> Array:
-        """Attention weights from logits of shape (P, heads, queries, keys)."""
-        seen = jnp.tri(logits.shape[-1], dtype=bool) if self.causal else jnp.array(True)
-        if mask is not None:
-            seen = seen & mask.reshape(len(mask), 1, 1, -1)
-        if function := _MECHANISMS[self.mechanism]:
-            return jnp.where(seen, function(logits), 0)
-        lowest = jnp.finfo(logits.dtype).min
-        return jnp.where(seen, jax.nn.softmax(jnp.where(seen, logits, lowest)), 0)
 
     def forward(self, params: dict[str, Params], inputs: Inputs) -> Inputs:
         h = inputs.zeroed()
         placed = self.embedding.apply(params["embedding"], h) if self.embedding else h
-        logit_gain, gain, offset = self._gains(h.dtype)
+        storage = {name: kept for name, (_, kept) in self._layout(h.shape[-1]).items()}
 
-        def project(h: Array, weights: Array) -> Array:
-            flat = h.reshape(len(h), -1, h.shape[-1]) / math.sqrt(h.shape[-1])
-            return jnp.einsum("pnc,chd->phnd", flat, weights, precision="highest")
+        def product(indices: str, h: Array, name: str) -> Array:
+            weights = storage[name].trained(params[name])
+            z = jnp.einsum(indices, h, weights, precision="highest")
+            return storage[name].factor(z.dtype) * z
 
-        keys = project(placed, params["key"])
-        queries = project(placed, params["query"]) if self.scaling == "sqrt" else keys
-        logit_gain /= self.key_dim ** (0.5 if self.scaling == "sqrt" else 1)
-        logits = logit_gain * jnp.matmul(queries, keys.mT, precision="highest")
-        weights = self._weights(logits, inputs.mask)
-        heads = jnp.matmul(weights, project(h, params["value"]), precision="highest")
-        z = jnp.einsum("phnd,hdw->pnw", heads, params["output"], precision="highest")
-        z = gain / math.sqrt(self.heads * self.value_dim) * z + offset * params["bias"]
+        def project(h: Array, name: str) -> Array:
+            z = product("pnc,chd->phnd", h.reshape(len(h), -1, h.shape[-1]), name)
+            if (bias := f"{name}_bias") in storage:
+                z += storage[bias].values(params[bias])[:, None]
+            if name != "value" and (frequencies := self.frequencies) is not None:
+                z = rotated(z, frequencies)
+            return jnp.repeat(z, self.heads // z.shape[1], 1)
+
+        keys = project(placed, "key")
+        queries = project(placed, "query") if self.scaling == "sqrt" else keys
+        scale = self.logit_scale / self.key_dim ** (0.5 if self.scaling == "sqrt" else 1)
+        logits = jnp.asarray(scale, h.dtype) * jnp.matmul(queries, keys.mT, precision="highest")
+        weights = self.attention_weights(logits, inputs.mask)
+        heads = jnp.matmul(weights, project(h, "value"), precision="highest")
+        z = product("phnd,hdw->pnw", heads, "output")
+        z = z + storage["bias"].values(params["bias"]) if self.bias else z
         return inputs.with_values(z.reshape(*h.shape[:-1], self.width))
 
     def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
@@ -235,54 +282,28 @@ class Attention(ContextLayer):
                 f"{self.mechanism} attention scaled by 1/√d has no formula at infinite width; "
                 f"scaling='linear' has one. {SAMPLE_INSTEAD}"
             )
-        return replaced(self, width=1, heads=1, key_dim=1, value_dim=1), signal.redrawn()
+
+        def wide(layer: Dense, fan_in: int = signal.shape[-1]) -> Limit:
+            return layer.infinite(signal._replace(shape=(fan_in,)))[0]
+
+        query, key, value, output = self.projections(signal.shape[-1])
+        ends = wide(value), wide(output, self.heads * self.value_dim)
+        shared = *ends, self.embedding, self.weighting, self.frequencies, self.logit_scale
+        if query is None:
+            limit = AveragedAttention(*shared, self.sigma_q * self.sigma_k, key.sigma_b**2)
+            return limit, signal.redrawn()
+        return IdentityAttention(*shared, wide(query), wide(key)), signal.redrawn()
 
     def needs_pairs(self, later: bool, masked: bool) -> bool:
         return True
 
-    def _placed(self, tile: Tile) -> Tile:
-        return self.embedding.kernel_map(tile, None, None) if self.embedding else tile
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        return general(channel).attended(self)
 
-    def own_map(self, own: SelfKernel) -> tuple[SelfKernel, Array | None]:
-        """The summary is the attention weights if `scaling` is "linear", and else the mask."""
-        summary = own.inputs.mask
-        if self.scaling == "linear":  # the logits converge to each input's own kernel
-            nngp, count = self._placed(own.tile).nngp, math.prod(own.tile.positions)
-            logits = self._gains(nngp.dtype)[0] * nngp.reshape(-1, 1, count, count)
-            summary = self._weights(logits, own.inputs.mask)[:, 0]
-        return own.after(self.kernel_map(own.tile, summary, summary), mean=0.0), summary
 
-    def kernel_map(self, tile: Tile, left: Array | None, right: Array | None) -> Tile:
-        """The kernels of infinitely many heads (Hron, Bahri, Sohl-Dickstein and Novak 2020).
-
-        With "linear" scaling the attention weights A are not random, and M = A K A′ᵀ. With "sqrt"
-        and no softmax, M is σq²σk² times `_cubic`. If Ṁ is the change of M when K changes by Θ,
-
-            K⁺ = σb² + σv²σo²·M
-            Θ⁺ = σb² + σv²σo²·(m·M + Ṁ)
-
-        where m counts the weight matrices that contribute to the NTK.
-        """
-        logit_gain, gain, offset = self._gains(tile.nngp.dtype)
-        if self.scaling == "linear":
-            assert left is not None and right is not None
-
-            def attend(kernel: Array, side: Side, weights: Array) -> Array:
-                return side.multiply(weights, kernel, tile.positions)
-
-            mixed = tile.transformed(attend, left, right)
-            nngp, ntk, matrices = mixed.nngp, mixed.ntk, 2
-        else:
-            placed, real = self._placed(tile), tile.weighted(left, right)
-            nngp, ntk = jax.jvp(self._cubic, (placed.nngp, real.nngp), (placed.ntk, real.ntk))
-            gain, matrices = gain * logit_gain, 4
-        return tile.with_kernels(
-            gain**2 * nngp + offset**2, gain**2 * (matrices * nngp + ntk) + offset**2
-        )
-
-    def _cubic(self, placed: Array, values: Array) -> Array:
-        """The queries' kernel times the sum, over attended pairs, of the keys' and the values'."""
-        count = math.isqrt(math.prod(placed.shape[2:]))
-        terms = (placed * values).reshape(*placed.shape[:2], count, count)
-        total = terms.cumsum(2).cumsum(3) if self.causal else terms.sum((2, 3), keepdims=True)
-        return (placed.reshape(terms.shape) * total).reshape(placed.shape)
+def rotated(x: Float[Array, "... positions channels"], frequencies: np.ndarray) -> Array:
+    """Channels 2i and 2i + 1 at position p, turned by the angle p·frequencies[i]."""
+    angles = np.outer(np.arange(x.shape[-2]), frequencies)
+    cos, sin = (jnp.asarray(wave(angles), x.dtype) for wave in (np.cos, np.sin))
+    even, odd = x[..., ::2], x[..., 1::2]
+    return jnp.stack([cos * even - sin * odd, sin * even + cos * odd], -1).reshape(x.shape)

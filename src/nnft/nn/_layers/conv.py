@@ -13,6 +13,7 @@ from nnft.nn._layer import Layer
 from nnft.nn._layers.affine import Affine
 from nnft.nn._layers.window import Padding, Window
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
+from nnft.nn._protocols.fluctuation import ChannelT, general
 from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._settings import Scalar, size
 
@@ -35,6 +36,8 @@ class Conv(Affine):
         parameterization: "ntk" or "standard", which changes the NTK only.
         weights: "gaussian", "orthogonal", "uniform" or "rademacher".
         bias: Whether there are biases. Those of σb = 0 still count in the standard NTK.
+        weight_rate: A factor on the weights' learning rate; 0 freezes them.
+        bias_rate: The same for the biases.
     """
 
     spec_type: ClassVar[str] = "conv"
@@ -55,10 +58,11 @@ class Conv(Affine):
         parameterization: str = "ntk",
         weights: str = "gaussian",
         bias: bool = True,
+        weight_rate: Scalar = 1.0,
+        bias_rate: Scalar = 1.0,
     ) -> None:
-        super().__init__(
-            size("channels", channels), sigma_w, sigma_b, parameterization, weights, bias
-        )
+        width, rates = size("channels", channels), (weight_rate, bias_rate)
+        super().__init__(width, sigma_w, sigma_b, parameterization, weights, bias, *rates)
         strides, dilation = (1 if value is None else value for value in (strides, dilation))
         self.window = Window.checked("kernel", kernel, strides, padding, dilation, self.transposed)
 
@@ -95,9 +99,13 @@ class Conv(Affine):
         z = self.apply(params, inputs.zeroed())
         return replaced(inputs, x=z, mask=self.window.mask(inputs.mask))
 
+    def seen(self, inputs: Inputs) -> Inputs:
+        patches = self.window.patches(inputs.zeroed())
+        return replaced(inputs, x=patches, mask=self.window.mask(inputs.mask))
+
     def sample(self, key: PRNGKeyArray, inputs: Inputs) -> Inputs:
-        z = self._sample_units(key, self.window.patches(inputs.zeroed()))
-        return replaced(inputs, x=z, mask=self.window.mask(inputs.mask))
+        seen = self.seen(inputs)
+        return seen.with_values(self._sample_units(key, seen.x))
 
     @property
     def preserves_offsets(self) -> bool:
@@ -108,13 +116,19 @@ class Conv(Affine):
         tile = self.kernel_map(own.tile, mask, mask)
         return own.after(tile, mean=0.0).with_mask(self.window.mask(mask)), mask
 
-    def kernel_map(self, tile: Tile, left: Mask | None, right: Mask | None) -> Tile:
-        """K⁺(p, p′) = σb² + σw²·(the mean over taps d of K(p + d, p′ + d)), and Θ likewise."""
+    def seen_kernel(self, tile: Tile, left_mask: Mask | None, right_mask: Mask | None) -> Tile:
+        """The mean over taps d of K(p + d, p′ + d), and of Θ likewise."""
 
         def mean_over_taps(kernel: Array) -> Array:
             return self.window.total(kernel, tile.axis_pairs, tile.offset) * (1 / self.window.area)
 
-        return self._affine_map(tile.weighted(left, right).map(mean_over_taps))
+        return tile.weighted(left_mask, right_mask).map(mean_over_taps)
+
+    def kernel_map(self, tile: Tile, left: Mask | None, right: Mask | None) -> Tile:
+        return self._affine_map(self.seen_kernel(tile, left, right))
+
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        return general(channel).convolved(self)
 
 
 class ConvTranspose(Conv):
@@ -133,8 +147,12 @@ class ConvLocal(Conv):
 
     __init__ = Conv.__init__
 
-    def _copies(self, shape: Shape) -> Shape:
+    def own_positions(self, shape: Shape) -> Shape:
         return self.window.positions(shape)
+
+    def seen_kernel(self, tile: Tile, left_mask: Mask | None, right_mask: Mask | None) -> Tile:
+        seen = super().seen_kernel(tile.diagonal(), left_mask, right_mask)
+        return seen.padded_out() if tile.full else seen
 
     def sample(self, key: PRNGKeyArray, inputs: Inputs) -> Inputs:
         return Layer.sample(self, key, inputs)

@@ -1,19 +1,21 @@
 """The dense layer."""
 
 import math
-from typing import ClassVar, TypeGuard
+from typing import ClassVar, Protocol, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
+from nnft._pytrees import replaced
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import Layer
 from nnft.nn._layers.affine import Affine
 from nnft.nn._limit.tile import SelfKernel, Shape, Tile
 from nnft.nn._protocols.fluctuation import ChannelT
 from nnft.nn._samplers.weights import EXCESS_KURTOSIS
+from nnft.nn._settings import Scalar
 
 
 class Dense(Affine):
@@ -27,6 +29,8 @@ class Dense(Affine):
             and σb·b. That changes the NTK only.
         weights: "gaussian", "orthogonal", "uniform" or "rademacher".
         bias: Whether there are biases. Those of σb = 0 still count in the standard NTK.
+        weight_rate: A factor on the weights' learning rate; 0 freezes them.
+        bias_rate: The same for the biases.
 
     Examples:
         >>> import nnft
@@ -78,12 +82,6 @@ class Dense(Affine):
     def channel_map(self, channel: ChannelT) -> ChannelT:
         return channel.dense(self)
 
-    def ntk_rates(self, fan_in: int) -> tuple[float, float]:
-        """a and b, where the layer's own parameters add a·h hᵀ/n + b to the NTK of its units."""
-        if self.parameterization == "standard":
-            return float(fan_in), 1.0 if self.bias else 0.0
-        return float(self.sigma_w) ** 2, float(self.sigma_b) ** 2
-
     @property
     def excess_kurtosis(self) -> float:
         """That of one weight, if the weights are independent, and otherwise zero."""
@@ -93,3 +91,24 @@ class Dense(Affine):
 def is_dense(layer: Layer) -> TypeGuard[Dense]:
     """Whether the layer computes what `Dense` does, so that its `covariance` holds."""
     return isinstance(layer, Dense) and not layer.overrides_pass
+
+
+class _Trained(Protocol):
+    @property
+    def parameterization(self) -> str: ...
+    @property
+    def weight_rate(self) -> Scalar: ...
+    @property
+    def bias_rate(self) -> Scalar: ...
+
+
+def projection(owner: _Trained, width: int, sigma_w: Scalar, sigma_b: Scalar | None) -> Dense:
+    """A Dense layer within a larger one, trained as that is. None for `sigma_b` means no bias."""
+    dense = Dense(width, parameterization=owner.parameterization, bias=sigma_b is not None)
+    return replaced(
+        dense,
+        sigma_w=sigma_w,
+        sigma_b=dense.sigma_b if sigma_b is None else sigma_b,
+        weight_rate=owner.weight_rate,
+        bias_rate=owner.bias_rate,
+    )

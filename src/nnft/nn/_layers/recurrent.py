@@ -1,7 +1,6 @@
 """Recurrent layers, which use the same weights at every step."""
 
 import abc
-import math
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
@@ -12,23 +11,40 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, PRNGKeyArray
 
 from nnft import activations
-from nnft._checks import scalar
+from nnft._checks import flag, scalar
 from nnft._pytrees import replaced
 from nnft.activations import Activation
 from nnft.activations._averages.for_layers import Summary
 from nnft.activations._lookup import ActivationLike, as_activation
 from nnft.nn._inputs import Inputs, Mask
 from nnft.nn._layer import ContextLayer, positions_of
+from nnft.nn._layers.dense import Dense, projection
+from nnft.nn._layers.parameters import (
+    NEW_PARAMETERIZATION,
+    NEW_RATE,
+    Storage,
+    check_bias,
+    checked_parameterization,
+    checked_rate,
+)
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
+from nnft.nn._protocols.fluctuation import ChannelT, general
 from nnft.nn._protocols.limit import Limit
 from nnft.nn._samplers.weights import gaussians
 from nnft.nn._settings import Scalar, size
 
 
+class CellProjections(NamedTuple):
+    """The two Dense layers whose sum is one gate."""
+
+    input: Dense
+    """It carries the bias."""
+    recurrent: Dense
+
+
 class _Cell(ContextLayer):
     """Each gate sums σw·W state/√width, σu·U x/√channels and σb·b. Padded steps are skipped."""
 
-    ntk_parameterization_only: ClassVar[bool] = True
     spatial: ClassVar[bool] = True
     gates: ClassVar[int] = 1
 
@@ -36,6 +52,10 @@ class _Cell(ContextLayer):
     sigma_w: Scalar
     sigma_u: Scalar
     sigma_b: Scalar
+    bias: bool = eqx.field(static=True, metadata={"unrecorded": True})
+    parameterization: str = eqx.field(static=True, metadata=NEW_PARAMETERIZATION)
+    weight_rate: Scalar = eqx.field(metadata=NEW_RATE)
+    bias_rate: Scalar = eqx.field(metadata=NEW_RATE)
 
     def __init__(
         self,
@@ -43,19 +63,28 @@ class _Cell(ContextLayer):
         sigma_w: Scalar = 1.0,
         sigma_u: Scalar = 1.0,
         sigma_b: Scalar = 0.0,
+        bias: bool = True,
+        parameterization: str = "ntk",
+        weight_rate: Scalar = 1.0,
+        bias_rate: Scalar = 1.0,
     ) -> None:
         self.width, self.sigma_w = size("width", width), scalar("sigma_w", sigma_w)
         self.sigma_u, self.sigma_b = scalar("sigma_u", sigma_u), scalar("sigma_b", sigma_b)
+        self.bias = flag("bias", bias)
+        check_bias(self.bias, self.sigma_b)
+        self.parameterization = checked_parameterization(parameterization)
+        self.weight_rate = checked_rate("weight_rate", weight_rate)
+        self.bias_rate = checked_rate("bias_rate", bias_rate)
 
     @abc.abstractmethod
-    def _step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
+    def step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
         """The output, next state and next cell, from each gate's two parts (gates first)."""
 
     def output_shape(self, shape: Shape) -> Shape:
         return (*positions_of(shape, 1), self.width)
 
     def parameter_count(self, shape: Shape) -> int:
-        return self.gates * self.width * (self.width + shape[-1] + 1)
+        return self.gates * self.width * (self.width + shape[-1] + (1 if self.bias else 0))
 
     def sample_size(self, points: int, shape: Shape) -> int:
         return max(self.parameter_count(shape), self.gates * points * shape[0] * self.width)
@@ -63,37 +92,54 @@ class _Cell(ContextLayer):
     def init(self, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = float) -> dict[str, Array]:
         units = self.gates, self.width
         shapes = {"recurrent": (*units, self.width), "input": (*units, shape[-1]), "bias": units}
-        return gaussians(key, shapes, dtype)
+        storage, draws = self._storage(shape[-1]), gaussians(key, shapes, dtype)
+        return {name: kept.stored(draws[name]) for name, kept in storage.items()}
+
+    def projections(self, channels: int) -> CellProjections:
+        """The Dense layers of one gate, for an input with this many channels."""
+        return CellProjections(
+            projection(self, self.width, self.sigma_u, self.sigma_b if self.bias else None),
+            projection(self, self.width, self.sigma_w, None),
+        )
+
+    def _storage(self, channels: int) -> dict[str, Storage]:
+        dense = self.projections(channels)
+        of_input, of_bias = dense.input.storage(channels)
+        weights = {"recurrent": dense.recurrent.storage(self.width)[0], "input": of_input}
+        return weights | {"bias": of_bias} if self.bias else weights
 
     def _sigmas(self, dtype: DTypeLike) -> list[Array]:
         return [jnp.asarray(sigma, dtype) for sigma in (self.sigma_w, self.sigma_u, self.sigma_b)]
 
     def forward(self, params: dict[str, Array], inputs: Inputs) -> Inputs:
         x = inputs.zeroed()
-        sigma_w, sigma_u, sigma_b = self._sigmas(x.dtype)
-        driven = jnp.einsum("ptc,gwc->tgpw", x, params["input"], precision="highest")
-        driven = sigma_u / math.sqrt(x.shape[-1]) * driven + sigma_b * params["bias"][:, None]
+        values = {name: s.values(params[name]) for name, s in self._storage(x.shape[-1]).items()}
+        driven = jnp.einsum("ptc,gwc->tgpw", x, values["input"], precision="highest")
+        driven = driven + values["bias"][:, None] if self.bias else driven
 
         def step(memory: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
             driven, real = now
-            fed = jnp.einsum("pn,gwn->gpw", memory[0], params["recurrent"], precision="highest")
-            output, *following = self._step(driven, sigma_w / math.sqrt(self.width) * fed, *memory)
+            fed = jnp.einsum("pn,gwn->gpw", memory[0], values["recurrent"], precision="highest")
+            output, *following = self.step(driven, fed, *memory)
             return jnp.where(real[:, None], jnp.stack(following), memory), output
 
         real = jnp.ones(x.shape[:2], bool) if inputs.mask is None else inputs.mask
         start = jnp.zeros((2, len(x), self.width), driven.dtype)
         return inputs.with_values(lax.scan(step, start, (driven, real.T))[1].swapaxes(0, 1))
 
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        return general(channel).recurred(self)
+
 
 class Lstm(_Cell):
-    """A long short-term memory, which gives its state at each step. Kernels can only be sampled."""
+    """A long short-term memory, which gives its state at each step. See `Recurrent`."""
 
     spec_type: ClassVar[str] = "lstm"
     gates: ClassVar[int] = 4
 
     __init__ = _Cell.__init__
 
-    def _step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
+    def step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
         z = driven + fed
         admit, keep, show = jax.nn.sigmoid(z[:3])
         cell = keep * cell + admit * jnp.tanh(z[3])
@@ -102,14 +148,14 @@ class Lstm(_Cell):
 
 
 class Gru(_Cell):
-    """A gated recurrent unit, which gives its state at each step. Kernels can only be sampled."""
+    """A gated recurrent unit, which gives its state at each step. See `Recurrent`."""
 
     spec_type: ClassVar[str] = "gru"
     gates: ClassVar[int] = 3
 
     __init__ = _Cell.__init__
 
-    def _step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
+    def step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
         reset, keep = jax.nn.sigmoid(driven[:2] + fed[:2])
         state = keep * state + (1 - keep) * jnp.tanh(driven[2] + reset * fed[2])
         return state, state, cell
@@ -144,11 +190,17 @@ class Recurrent(_Cell):
         sigma_w: The weights' standard deviation, times √fan_in.
         sigma_u: The input weights' standard deviation, times √channels.
         sigma_b: The biases' standard deviation.
+        bias: Whether there are biases. Those of σb = 0 still count in the standard NTK.
+        parameterization: "ntk" or "standard", which changes the NTK only.
+        weight_rate: A factor on the weights' learning rate; 0 freezes them.
+        bias_rate: The same for the biases.
     """
 
     spec_type: ClassVar[str] = "recurrent"
 
     activation: Activation
+    ntk_rates: tuple[Scalar, Scalar, Scalar] | None = eqx.field(metadata={"unrecorded": None})
+    """Those of W, U and b, kept at infinite width since standard ones grow with the fan-in."""
 
     def __init__(
         self,
@@ -157,16 +209,24 @@ class Recurrent(_Cell):
         sigma_w: Scalar = 1.0,
         sigma_u: Scalar = 1.0,
         sigma_b: Scalar = 0.0,
+        bias: bool = True,
+        parameterization: str = "ntk",
+        weight_rate: Scalar = 1.0,
+        bias_rate: Scalar = 1.0,
     ) -> None:
-        super().__init__(width, sigma_w, sigma_u, sigma_b)
-        self.activation = as_activation(activation)
+        rates = weight_rate, bias_rate
+        super().__init__(width, sigma_w, sigma_u, sigma_b, bias, parameterization, *rates)
+        self.activation, self.ntk_rates = as_activation(activation), None
 
-    def _step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
+    def step(self, driven: Array, fed: Array, state: Array, cell: Array) -> tuple[Array, ...]:
         z = driven[0] + fed[0]
         return z, self.activation(z), cell
 
     def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
-        return replaced(self, width=1), signal.redrawn()
+        channels = signal.shape[-1]
+        dense = self.projections(channels)
+        rates = dense.recurrent.ntk_rates(self.width)[0], *dense.input.ntk_rates(channels)
+        return replaced(self, width=1, ntk_rates=rates), signal.redrawn()
 
     def needs_pairs(self, later: bool, masked: bool) -> bool:
         return later or masked  # two inputs may have skipped different steps
@@ -191,15 +251,17 @@ class Recurrent(_Cell):
         """The kernels between steps t and t′, from those of the input, Kx and Θx.
 
             K(t,t′) = σb² + σu²·Kx(t,t′) + σw²⟨φφ⟩(t−1,t′−1)
-            Θ(t,t′) = K(t,t′) + σu²·Θx(t,t′) + σw²⟨φ′φ′⟩(t−1,t′−1)·Θ(t−1,t′−1)
+            Θ(t,t′) = b + u·Kx(t,t′) + σu²·Θx(t,t′) + [w⟨φφ⟩ + σw²⟨φ′φ′⟩·Θ](t−1,t′−1)
 
-        The σw terms are absent if either step is the first. The scan is over t, and t − 1 stands
-        for the last real step before t.
+        w, u and b are the `ntk_rates`: σw², σu² and σb² by default. The terms at t − 1, which is
+        the last real step before t, are absent if either step is the first. The scan is over t.
         """
         sigma_w, sigma_u, sigma_b = self._sigmas(tile.nngp.dtype)
+        assert self.ntk_rates is not None
+        w, u, b = (jnp.asarray(rate, tile.nngp.dtype) for rate in self.ntk_rates)
         driven = sigma_u**2 * tile.nngp + sigma_b**2
         rows, columns = tile.spread(left, right)
-        both_driven = jnp.stack([driven, driven + sigma_u**2 * tile.ntk])
+        both_driven = jnp.stack([driven, b + u * tile.nngp + sigma_u**2 * tile.ntk])
         steps = _LeftStep(
             both_driven, jnp.broadcast_to(tile.identical, driven.shape), rows, columns
         )
@@ -213,7 +275,7 @@ class Recurrent(_Cell):
             """`fed` stacks ⟨φφ⟩ and ⟨φ′φ′⟩·Θ of the steps before."""
             row, column = now.left, now.right or all_columns
             nngp = now.driven[0] + sigma_w**2 * fed[0]
-            ntk = now.driven[1] + sigma_w**2 * (fed[0] + fed[1])
+            ntk = now.driven[1] + w * fed[0] + sigma_w**2 * fed[1]
             value, slope = activations.pair_averages(
                 self.activation, nngp, row.activation, column.activation, now.identical
             )

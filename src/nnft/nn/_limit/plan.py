@@ -14,8 +14,17 @@ from jaxtyping import Float, Int
 from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Edges, Inputs
 from nnft.nn._layer import Layer
+from nnft.nn._layers.tokens.embedding import Embedding
 from nnft.nn._limit.separation import Separation
-from nnft.nn._limit.steps import FEW_CHANNELS, Diagonal, Fixed, KernelStep, Overlap, Sliced
+from nnft.nn._limit.steps import (
+    FEW_CHANNELS,
+    AsSequence,
+    Diagonal,
+    Fixed,
+    KernelStep,
+    Overlap,
+    Sliced,
+)
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
 from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._repeats import Run, Stacked, find_runs, fold, stack_by_layer
@@ -153,6 +162,9 @@ def plan(
         try:
             output = layer.output_shape(shape)
             layer.check_job(signal)
+            if isinstance(layer, Embedding) and len(shape) == 1:
+                add(AsSequence(), shape, full=False)
+                signal = signal._replace(shape=(shape := (*shape, 1)))
             if signal.fixed and layer.deterministic:
                 wide: Limit = Fixed(layer)
             else:

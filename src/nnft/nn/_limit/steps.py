@@ -37,6 +37,16 @@ class Fixed(KernelStep):
         return tile
 
 
+class AsSequence(KernelStep):
+    """Give plain rows of token ids their axis of one channel."""
+
+    def own_map(self, own: SelfKernel) -> tuple[SelfKernel, None]:
+        return own._replace(inputs=own.inputs.with_values(own.inputs.x[..., None])), None
+
+    def kernel_map(self, tile: Tile, left: None, right: None) -> Tile:
+        return tile
+
+
 class Overlap(KernelStep):
     """From values to kernels: K = x·x′/channels, and no NTK yet."""
 

@@ -1,0 +1,79 @@
+"""How a layer stores its parameters, which decides their share of the NTK and nothing else."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from nnft import _checks
+from nnft.errors import InputError
+from nnft.nn._settings import Scalar
+
+_UNIT_RATE = np.float64(1)
+
+NEW_RATE = {"unrecorded": _UNIT_RATE}
+"""The metadata of a rate that released layers lacked, so that their checkpoints stay valid."""
+NEW_PARAMETERIZATION = {"unrecorded": "ntk"}
+
+
+def checked_rate(name: str, value: object) -> Scalar:
+    """A factor on the learning rate."""
+    rate: Scalar = _checks.scalar(name, value)
+    return rate if _checks.is_traced(rate) or rate != 1 else _UNIT_RATE
+
+
+def checked_parameterization(name: object) -> str:
+    # The literals, since checkpoints recognise a default by its identity.
+    chosen = _checks.choice("parameterization", name, ("ntk", "standard"))
+    return "ntk" if chosen == "ntk" else "standard"
+
+
+def check_bias(bias: bool, sigma_b: Scalar) -> None:
+    if not bias and (_checks.is_traced(sigma_b) or sigma_b):
+        raise InputError("A layer with bias=False has no `sigma_b`. Leave that out.")
+
+
+class Storage(NamedTuple):
+    """How the values σ·ξ, with ξ of variance one, are kept as parameters θ.
+
+        "ntk":       θ = ξ/√rate
+        "standard":  θ = σ·ξ/√rate
+
+    A step of gradient descent then moves the values `rate` times as far. At rate zero, θ is as at
+    rate one, and has no gradient.
+    """
+
+    sigma: Scalar
+    parameterization: str
+    rate: Scalar
+
+    def stored(self, draw: Array) -> Array:
+        """θ, from ξ."""
+        if self.parameterization == "standard":
+            draw = jnp.asarray(self.sigma, draw.dtype) * draw
+        return draw / self._root(draw.dtype)
+
+    def factor(self, dtype: DTypeLike) -> Array:
+        """The values over θ."""
+        if self.parameterization == "standard":
+            return self._root(dtype)
+        return jnp.asarray(self.sigma, dtype) * self._root(dtype)
+
+    def trained(self, stored: Array) -> Array:
+        """θ, without a gradient if it is frozen."""
+        if not _checks.is_traced(self.rate) and self.rate > 0:
+            return stored
+        return jnp.where(self.rate > 0, stored, lax.stop_gradient(stored))
+
+    def values(self, stored: Array) -> Array:
+        return self.factor(stored.dtype) * self.trained(stored)
+
+    @property
+    def ntk_rate(self) -> Scalar:
+        """The square of a value's derivative with respect to its parameter."""
+        return self.rate if self.parameterization == "standard" else self.rate * self.sigma**2
+
+    def _root(self, dtype: DTypeLike) -> Array:
+        return jnp.sqrt(jnp.where(self.rate > 0, self.rate, 1)).astype(dtype)

@@ -1,0 +1,1 @@
+"""Layers with a few parameters for each channel, which never mix channels."""
