@@ -3,6 +3,7 @@
 from nnft.models._check import check
 from nnft.models._check_result import Check
 from nnft.models._factory import Factory
+from nnft.models._kernel.kernel import kernel
 from nnft.models._repair.recipe import Recipe
 from nnft.models._repair.result import Repair
 from nnft.models._repair.tune import tune
@@ -15,5 +16,6 @@ __all__ = [
     "Repair",
     "check",
     "check_width",
+    "kernel",
     "tune",
 ]

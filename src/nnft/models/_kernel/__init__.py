@@ -1,0 +1,1 @@
+"""The empirical NNGP and NTK of a user's model."""

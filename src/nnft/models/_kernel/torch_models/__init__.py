@@ -1,0 +1,1 @@
+"""Kernels of PyTorch models, from the graph that autograd records."""
