@@ -1,15 +1,21 @@
 """How a layer stores its parameters, which decides their share of the NTK and nothing else."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from nnft import _checks
+from nnft._pytrees import replaced
 from nnft.errors import InputError
+from nnft.nn._layer import Layer
 from nnft.nn._settings import Scalar
+
+LayerT = TypeVar("LayerT", bound=Layer)
 
 _UNIT_RATE = np.float64(1)
 
@@ -28,6 +34,20 @@ def checked_parameterization(name: object) -> str:
     # The literals, since checkpoints recognise a default by its identity.
     chosen = _checks.choice("parameterization", name, ("ntk", "standard"))
     return "ntk" if chosen == "ntk" else "standard"
+
+
+def reparameterised(layer: LayerT, name: str) -> LayerT:
+    """The layer, with this parameterisation wherever it or a layer within it offers the choice."""
+
+    def is_inner(part: object) -> bool:
+        return part is not layer and isinstance(part, Layer)
+
+    def converted(part: object) -> object:
+        return reparameterised(part, name) if isinstance(part, Layer) else part
+
+    layer = jax.tree.map(converted, layer, is_leaf=is_inner)
+    offers = any(field.name == "parameterization" for field in dataclasses.fields(layer))
+    return replaced(layer, parameterization=checked_parameterization(name)) if offers else layer
 
 
 def check_bias(bias: bool, sigma_b: Scalar) -> None:

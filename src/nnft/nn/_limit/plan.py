@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Edges, Inputs
 from nnft.nn._layer import Layer
+from nnft.nn._layers.per_channel.gained_activation import with_gained_activations
 from nnft.nn._layers.tokens.embedding import Embedding
 from nnft.nn._limit.separation import Separation
 from nnft.nn._limit.steps import (
@@ -157,7 +158,7 @@ def plan(
 
     if not (signal.fixed or needs[0]) and len(signal.shape) > 1:
         add(Diagonal(), signal.shape, full=False)
-    for index, layer in enumerate(layers):
+    for index, layer in enumerate(with_gained_activations(layers)):
         full_before, full_after, shape = needs[index], needs[index + 1], signal.shape
         try:
             output = layer.output_shape(shape)

@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nnft import _checks, _memory, nn
 from nnft._memory import DEFAULT_MEMORY, Memory
-from nnft._pytrees import replaced
 from nnft.errors import InputError
 from nnft.jobs.checkpoints.fingerprint import stored_as
 from nnft.jobs.hardware import hardware
 from nnft.nn._inputs import checked_inputs
-from nnft.nn._layers.affine import Affine
+from nnft.nn._layers.parameters import reparameterised
+from nnft.nn._layers.tokens.embedding import check_token_ids
 from nnft.nn._sequential import as_network
 from nnft.theory._training.descent import PROBES, RECORDED, Data, Trainer
 
@@ -141,21 +140,7 @@ def _reparameterised(net: nn.Sequential, parameterization: str | None) -> nn.Seq
     if parameterization is None:
         return net
     _checks.choice("parameterization", parameterization, _PARAMETERIZATIONS)
-    standard = parameterization == "standard"
-    for layer in net.walk():
-        if standard and layer.ntk_parameterization_only:
-            raise InputError(
-                f"{type(layer).__name__} has no standard parameterisation. Use 'ntk' or 'mup'."
-            )
-
-    def has_setting(part: object) -> bool:
-        return isinstance(part, Affine)
-
-    def converted(part: object) -> object:
-        name = "standard" if standard else "ntk"
-        return replaced(part, parameterization=name) if has_setting(part) else part
-
-    return jax.tree.map(converted, net, is_leaf=has_setting)
+    return reparameterised(net, "standard" if parameterization == "standard" else "ntk")
 
 
 def _data(
@@ -183,6 +168,7 @@ def _examples(
     """Inputs and targets that fit the network. `suffix` completes their names in messages."""
     inputs = checked_inputs(f"x{suffix}", x, dtype)
     net.check_shape(f"x{suffix}", inputs.shape)
+    check_token_ids(net, inputs)
     targets = _checks.array(f"y{suffix}", y)
     targets = targets[:, None] if targets.ndim == 1 else targets
     targets = _checks.inputs(f"y{suffix}", targets, dtype)

@@ -9,7 +9,7 @@ averages over z ~ N(0, K). With Cw = σw², Cb = σb² and φa = φ(za),
     Θ⁺ = b + ⟨Ω⟩                R = ∂⟨Ω⟩/∂K       Tab = Cw⟨φ′a φ′b⟩
     Ωab = Cw(r·φa φb + Θab φ′a φ′b)
 
-In the NTK parameterisation r = 1 and b = Cb; `Dense.ntk_rates` gives r·Cw and b in either. A
+By default r = 1 and b = Cb; `Dense.ntk_rates` gives r·Cw and b in any parameterisation. A
 product such as J V contracts one pair of indices, and a…d are never summed over.
 
 Everything is divided by the standard deviations at its indices, so that no depth overflows it.
@@ -199,7 +199,7 @@ def _over(size: float, log_std: np.ndarray) -> np.ndarray:
 
 def _ntk_rates(dense: nn.Dense, fan_in: int) -> tuple[float, float]:
     """r and b, where the layer's own parameters add r·(K − Cb) + b to the NTK."""
-    weight_rate, bias_rate = dense.ntk_rates(fan_in)
+    weight_rate, bias_rate = map(float, dense.ntk_rates(fan_in))
     return weight_rate / (float(dense.sigma_w) ** 2 or 1), bias_rate
 
 

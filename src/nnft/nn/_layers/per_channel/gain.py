@@ -58,6 +58,11 @@ class Gain(Layer):
         return gain | {"bias": Storage(0.0, "standard", self.bias_rate)} if self.bias else gain
 
     @property
+    def frozen(self) -> bool:
+        """Whether γ is known not to train."""
+        return not _checks.is_traced(self.weight_rate) and bool(self.weight_rate == 0)
+
+    @property
     def pointwise(self) -> bool:
         return True
 
@@ -77,9 +82,9 @@ class Gain(Layer):
         return values["gain"] * h + values["bias"] if self.bias else values["gain"] * h
 
     def infinite(self, signal: Signal) -> tuple[Limit, Signal]:
-        # γ gives each unit the NTK h·h′, which is correlated with the slope of an activation there.
-        frozen = not _checks.is_traced(self.weight_rate) and self.weight_rate == 0
-        return self, signal._replace(gaussian=signal.gaussian and bool(frozen))
+        # γ gives each unit the NTK h·h′, which is correlated with the slope of a later activation.
+        # `with_gained_activations` has the formula for one that follows at once.
+        return self, signal._replace(gaussian=signal.gaussian and self.frozen)
 
     @property
     def preserves_offsets(self) -> bool:

@@ -14,7 +14,7 @@ from nnft import _checks
 from nnft._pytrees import Numbers, replaced
 from nnft.errors import InputError
 from nnft.nn._inputs import Inputs
-from nnft.nn._layer import ContextLayer
+from nnft.nn._layer import ContextLayer, Layer
 from nnft.nn._layers.parameters import Storage, checked_parameterization, checked_rate
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
 from nnft.nn._protocols.fluctuation import ChannelT, general
@@ -105,7 +105,7 @@ class Embedding(ContextLayer):
         if (wrong := values[~self._names_token(values)]).size:
             raise InputError(
                 f"Token ids must be whole numbers from 0 to {self.vocabulary - 1}, but the input "
-                f"of {self!r} holds {float(wrong[0]):.9g}."
+                f"holds {float(wrong[0]):.9g}."
             )
 
     def _names_token(self, x: Numbers) -> Numbers:
@@ -161,3 +161,12 @@ class Embedding(ContextLayer):
 
     def channel_map(self, channel: ChannelT) -> ChannelT:
         return general(channel).looked_up(self)
+
+
+def check_token_ids(layer: Layer, inputs: Inputs) -> None:
+    """Refuse wrong ids for the embeddings that read these inputs, before compiled code runs."""
+    if isinstance(layer, Embedding):
+        layer.check_ids(inputs.x if inputs.mask is None else inputs.x[inputs.mask])
+    # All branches of a join read the inputs, but only the first layer of a stack does.
+    for part in layer.parts if isinstance(layer, ContextLayer) else layer.parts[:1]:
+        check_token_ids(part, inputs)
