@@ -14,6 +14,7 @@ from jaxtyping import Float, PRNGKeyArray
 from nnft import _checks
 from nnft.adapters.batch import Batch
 from nnft.adapters.objective import Targets
+from nnft.adapters.operations import Pass
 from nnft.adapters.tape import Tape, split_rows
 from nnft.adapters.types import Call, Loss, Model, Tensor
 from nnft.errors import InputError, InternalError, NnftError
@@ -162,6 +163,15 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def output(self) -> Tensor:
         """The model's first floating-point output, as the framework's own array."""
+
+    @abc.abstractmethod
+    def operations(self, replaced: Mapping[str, np.ndarray], fixed: Collection[str]) -> Pass:
+        """One forward pass to the first output, as a graph. Only the first array is an input.
+
+        Args:
+            replaced: Other values for some parameters, for this pass alone.
+            fixed: The parameters that count as constants.
+        """
 
     @abc.abstractmethod
     def batch_axis(self, number: int) -> int | None:

@@ -72,14 +72,18 @@ class Batch:
         return any((array != array[:1]).any() for array in arrays)
 
     @property
+    def first(self) -> Tensor:
+        """The first array: the inputs proper."""
+        return _arrays(self.data)[0]
+
+    @property
     def first_floats(self) -> Tensor | None:
         """The first array, if it holds floats: the inputs proper, and neither masks nor labels."""
-        first = _arrays(self.data)[0]
-        return first if "float" in str(first.dtype) else None
+        return self.first if "float" in str(self.first.dtype) else None
 
     def check_below(self, limit: float) -> None:
         """Refuse inputs that would overflow before the model has done anything."""
-        first = to_numpy(_arrays(self.data)[0])
+        first = to_numpy(self.first)
         if first.dtype.kind == "f" and (largest := float(np.abs(first).max())) > limit:
             raise InputError(
                 f"`batch` holds {largest:.3g}, but the model's dtype ends at {limit:.3g}. Scale it."

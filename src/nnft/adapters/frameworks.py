@@ -42,10 +42,14 @@ def adapter_type(model: Model) -> type[Adapter]:
         return import_module("nnft.adapters.jax_models.nnx").NnxAdapter
     if isinstance(module, eqx.Module):
         return import_module("nnft.adapters.jax_models.equinox").EquinoxAdapter
+    is_module = _is_module_of("torch.nn", module) or _is_module_of("flax.nnx", module)
+    if module is not model and callable(module) and not (is_module or isinstance(module, type)):
+        return import_module("nnft.adapters.jax_models.function").FunctionAdapter
     given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
     raise InputError(
         f"`model` must be a PyTorch, Flax or Equinox model, but got {given}. Pass a built model; "
-        "for Flax linen, (module, variables); for Equinox with state, (model, state)."
+        "for Flax linen, (module, variables); for Equinox with state, (model, state); "
+        "for a JAX function, (apply, params)."
     )
 
 

@@ -28,9 +28,11 @@ from nnft.adapters.adapter import (
 )
 from nnft.adapters.batch import Batch, arguments, is_array, to_numpy
 from nnft.adapters.frameworks import as_key
+from nnft.adapters.jax_models import reading
 from nnft.adapters.jax_models.recording import JaxRecording, objective_of
 from nnft.adapters.jax_models.taping import Unrolled
 from nnft.adapters.objective import Targets, first_output, loss_among
+from nnft.adapters.operations import Pass
 from nnft.adapters.tape import Tape, split_rows
 from nnft.adapters.types import Call, Data, Model, Tensor
 from nnft.errors import InputError
@@ -104,7 +106,7 @@ class JaxAdapter(Adapter):
 
         return batch.map(converted)
 
-    def _program(self, batch: Batch) -> Unrolled:
+    def _program(self, batch: Batch, kind: type[Unrolled] = Unrolled) -> Unrolled:
         arrays, rest = eqx.partition(self._data(batch), is_array)
 
         key = self.key  # made outside the trace, because it is kept
@@ -114,7 +116,7 @@ class JaxAdapter(Adapter):
             return _loss_first(result)
 
         with self.explaining_failure(), _without_tf32():
-            return Unrolled.of(function, self.parameters, arrays)
+            return kind.of(function, self.parameters, arrays)
 
     @cached_property
     def _taped(self) -> _Taped:
@@ -204,6 +206,15 @@ class JaxAdapter(Adapter):
                 self.parameters, self._data(self.batch), self.key, self.settings.call
             )
         return first_output(_loss_first(result))
+
+    def operations(self, replaced: Mapping[str, np.ndarray], fixed: Collection[str]) -> Pass:
+        program = self._program(self.batch, reading.WrittenOut)
+        arrays = jax.tree.leaves(eqx.filter(self._data(self.batch), is_array))
+        given = filter(is_array, jax.tree.leaves(self.batch.data))
+        first = next(n for n, array in enumerate(given) if array is self.batch.first)
+        arguments = [*jax.tree.leaves(self._replaced(replaced)), *arrays]
+        with as_internal_error("reading the model's operations"):
+            return reading.read(program, arguments, [*self._named], fixed, len(self._named) + first)
 
     def batch_axis(self, number: int) -> int | None:
         axes = self.axes_of_batch_size(number)

@@ -12,8 +12,8 @@ from jax.extend.core import DebugInfo
 from nnft.adapters.tape import Convolution, Kind, Op, Origin, Weight, opaque, sources_of
 from nnft.tracing.program import Program, Step, scan_parts
 
-_CASTS = {"convert_element_type", "copy", "name", "sharding_constraint"}
-_MOVES = _CASTS | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
+CASTS = {"convert_element_type", "copy", "name", "sharding_constraint"}
+_MOVES = CASTS | {"reshape", "transpose", "squeeze", "broadcast_in_dim"}
 
 
 class Unrolled(Program):
@@ -88,11 +88,11 @@ def _name(step: Step) -> str:
     if "name" in step.settings:
         return str(step.settings["name"])
     if step.name == "custom_jvp_call":
-        return str(_debug_info(step.settings).func_name).lstrip("_")
+        return str(debug_info(step.settings).func_name).lstrip("_")
     return step.name
 
 
-def _debug_info(settings: Mapping[str, Any]) -> DebugInfo:
+def debug_info(settings: Mapping[str, Any]) -> DebugInfo:
     body = settings["call_jaxpr"]
     return getattr(body, "jaxpr", body).debug_info
 
@@ -100,7 +100,7 @@ def _debug_info(settings: Mapping[str, Any]) -> DebugInfo:
 def _source(settings: Mapping[str, Any]) -> tuple[str, list[str]]:
     """The name, file and line of a function that has a custom derivative, and its steps."""
     steps = Program(settings["call_jaxpr"]).steps
-    return _debug_info(settings).func_src_info, [step.name for step in steps]
+    return debug_info(settings).func_src_info, [step.name for step in steps]
 
 
 @cache
@@ -126,7 +126,7 @@ def _stack(*rows: jax.Array) -> list[jax.Array]:
 def _derived(step: Step, used: list[Origin]) -> Origin:
     """The origin of a step's result, if the step reads parameters and nothing of the batch."""
     origin = max(used, key=lambda origin: len(origin.shape))._replace(sources=sources_of(used))
-    if origin.axes is None or step.name in _CASTS:
+    if origin.axes is None or step.name in CASTS:
         return origin
     if step.name == "transpose":
         return origin._replace(axes=tuple(origin.axes[a] for a in step.settings["permutation"]))

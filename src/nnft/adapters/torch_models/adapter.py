@@ -25,8 +25,12 @@ from nnft.adapters.adapter import (
 )
 from nnft.adapters.batch import Batch, arguments, to_numpy
 from nnft.adapters.objective import Targets, first_output, loss_among, random_direction
+from nnft.adapters.operations import Operation, Pass, constant
 from nnft.adapters.tape import Tape
+from nnft.adapters.torch_models.cells import CellReader
 from nnft.adapters.torch_models.global_state import on_copies, seeded, without_recomputation
+from nnft.adapters.torch_models.reading import Reader
+from nnft.adapters.torch_models.storages import value_of
 from nnft.adapters.torch_models.taping import Reached, Watcher, tensors
 from nnft.adapters.types import Call, Data, Tensor
 from nnft.errors import InputError
@@ -136,6 +140,41 @@ class TorchAdapter(Adapter):
     def output(self) -> torch.Tensor:
         with self._running(), self.explaining_failure():
             return first_output(_floats(self._called(self.batch.map(self._tensor))))
+
+    def operations(self, replaced: Mapping[str, np.ndarray], fixed: Collection[str]) -> Pass:
+        model = _uncompiled(self.with_parameters(replaced))
+        for parameter in filter(torch.is_floating_point, model.parameters()):
+            parameter.requires_grad_()
+        own = type(self)(
+            model.float() if self._like.itemsize < 4 else model, self.batch, self.settings
+        )
+        return own._read(fixed)
+
+    def _read(self, fixed: Collection[str]) -> Pass:
+        reader, first = Reader(), self.batch.first
+
+        def entered(array: Tensor) -> torch.Tensor:
+            tensor = self._tensor(array)
+            if array is first:
+                reader.storages.fill(
+                    tensor, Operation("input", "input", (), value_of(tensor)), False
+                )
+            return tensor
+
+        with self._running(copies=False), as_internal_error("reading the model's operations"):
+            for name, tensor in self._parameters.items():
+                value = to_numpy(tensor)
+                op = (
+                    constant(value, name)
+                    if name in fixed
+                    else Operation("parameter", name, (), value)
+                )
+                reader.storages.fill(tensor, op, name not in fixed)
+            data = self.batch.map(entered)
+            with without_recomputation(), reader.following(self._module), CellReader(reader):
+                result = self._called(data)
+            output = reader.read(first_output(_floats(result)))
+        return Pass(reader.branching or output, reader.resolution)
 
     def batch_axis(self, number: int) -> int | None:
         axes = self.axes_of_batch_size(number)
