@@ -10,6 +10,7 @@ from nnft.kernels._prediction.predictor import Predictor
 from nnft.kernels._prediction.pure import gradient_descent, log_marginal_likelihood, posterior
 from nnft.kernels._sampled.average import estimate
 from nnft.kernels._sampled.draws import sample
+from nnft.kernels._sampled.limit import limit
 
 if TYPE_CHECKING:
     from nnft.kernels._prediction.estimators import KernelClassifier, KernelRegressor
@@ -25,6 +26,7 @@ __all__ = [
     "estimate",
     "gradient_descent",
     "kernel",
+    "limit",
     "linearize",
     "log_marginal_likelihood",
     "max_learning_rate",

@@ -4,6 +4,7 @@ import abc
 import inspect
 from typing import Any, ClassVar, NamedTuple, TypeGuard
 
+import numpy as np
 from jax import Array
 
 from nnft.errors import InputError, NoTheoryError
@@ -128,6 +129,11 @@ class Layer(Finite, Limit, Fluctuation):
         """Raise `InputError` if the layer does not fit the job's inputs as a whole."""
         for part in self.parts:
             part.check_job(signal)
+
+    def check_data(self, x: np.ndarray) -> None:
+        """Raise `InputError` if the layer comes first, and cannot read these values."""
+        for part in self.parts:
+            part.check_data(x)
 
     def needs_pairs(self, later: bool, masked: bool) -> bool:
         """Whether it reads the kernel at unequal positions, given whether later layers do."""

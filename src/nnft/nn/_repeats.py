@@ -32,7 +32,7 @@ def find_runs(layers: Sequence[LayerT], shapes: Sequence[Hashable]) -> list[Run[
     """Cover the layers with runs. `shapes[i]` describes what enters layer i."""
     codes: dict[Hashable, int] = {}
     kinds = [
-        codes.setdefault((_structure(layer), *shapes[i : i + 2]), len(codes))
+        codes.setdefault((structure(layer), *shapes[i : i + 2]), len(codes))
         for i, layer in enumerate(layers)
     ]
     runs = []
@@ -58,7 +58,7 @@ def periods(items: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
         start += best_period * best_repeats
 
 
-def _structure(layer: eqx.Module) -> Hashable:
+def structure(layer: eqx.Module) -> Hashable:
     leaves, tree = jax.tree.flatten(layer)
     return tree, tuple((leaf.shape, leaf.dtype) if eqx.is_array(leaf) else leaf for leaf in leaves)
 

@@ -22,7 +22,7 @@ from nnft.jobs.edits import notice_edits
 from nnft.nn._inputs import Inputs, as_inputs, check_rows, checked_inputs, matched
 from nnft.nn._layer import Kernel, Layer
 from nnft.nn._layers.dense import Dense, is_dense
-from nnft.nn._layers.pointwise import Pointwise
+from nnft.nn._layers.pointwise import Dropout, Pointwise
 from nnft.nn._limit.missing_derivatives import with_missing_derivatives
 from nnft.nn._limit.plan import InfiniteSequential, pair_needs, plan, signal_of
 from nnft.nn._limit.repeated_rows import RepeatedRows
@@ -178,6 +178,22 @@ class Sequential(Layer, Ensemble):
             check_rows(name, shape)
         self.shapes(shape[1:])
 
+    def checked(self, inputs: Inputs) -> Inputs:
+        """The inputs, once their shape and values are known to fit."""
+        self.check_shape("x", inputs.shape)
+        self.check_data(inputs.x)
+        self.check_job(signal_of(inputs, len(inputs)))
+        return inputs
+
+    def check_data(self, x: np.ndarray) -> None:
+        self.layers[0].check_data(x)
+
+    @property
+    def keeps_rows_apart(self) -> bool:
+        """Whether an input's outputs have the same distribution in any batch."""
+        leaves = (layer for layer in self.walk() if not layer.parts)
+        return all(layer.pointwise or isinstance(layer, Dropout) for layer in leaves)
+
     @property
     def pointwise(self) -> bool:
         return self.context is None and all(layer.pointwise for layer in self.layers)
@@ -193,6 +209,7 @@ class Sequential(Layer, Ensemble):
     ) -> tuple["Sequential", np.ndarray]:
         inputs = checked_inputs("x", x, dtype)
         self.check_shape("x", inputs.shape)
+        self.check_data(inputs.x)
         bare = inputs.mask is None and inputs.graph is None
         return replaced(self, context=None if bare else inputs.with_values(None)), inputs.x
 

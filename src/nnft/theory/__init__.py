@@ -1,6 +1,7 @@
 """Fixed points, finite-width corrections, flows and training, and measurements beside them."""
 
 from nnft.activations._critical import critical_init, critical_line, critical_points
+from nnft.theory._channels.shares import width_shares
 from nnft.theory._criticality.fixed_point import correlation_map, fixed_point
 from nnft.theory._criticality.flow import flow
 from nnft.theory._criticality.jacobian import partial_jacobians
@@ -59,4 +60,5 @@ __all__ = [
     "train",
     "universality",
     "vertex",
+    "width_shares",
 ]

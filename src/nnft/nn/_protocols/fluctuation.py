@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nnft.nn._layers.attention import Attention
     from nnft.nn._layers.conv import Conv
     from nnft.nn._layers.dense import Dense
-    from nnft.nn._layers.embeddings import Embedding
+    from nnft.nn._layers.tokens.embedding import Embedding
     from nnft.nn._layers.pooling import MaxPool
     from nnft.nn._layers.recurrent import _Cell
 

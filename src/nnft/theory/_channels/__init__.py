@@ -1,0 +1,1 @@
+"""The theory of any architecture, from sampled channels: corrections, shares and flows."""
