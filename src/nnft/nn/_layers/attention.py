@@ -13,6 +13,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from nnft import _checks
 from nnft._checks import flag, scalar
+from nnft._pytrees import Numbers
 from nnft.errors import InputError, NoTheoryError
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import SAMPLE_INSTEAD, ContextLayer, positions_of
@@ -216,7 +217,8 @@ class Attention(ContextLayer):
 
     def _layout(self, channels: int) -> dict[str, tuple[Shape, Storage]]:
         """The shape and storage of each array of parameters, in the order of their draws."""
-        dense, layout = self.projections(channels), {}
+        dense = self.projections(channels)
+        layout: dict[str, tuple[Shape, Storage]] = {}
         for name, layer, per_head in (
             ("key", dense.key, self.key_dim),
             ("query", dense.query, self.key_dim),
@@ -301,9 +303,10 @@ class Attention(ContextLayer):
         return general(channel).attended(self)
 
 
-def rotated(x: Float[Array, "... positions channels"], frequencies: np.ndarray) -> Array:
+def rotated(x: Float[Array, "... positions channels"], frequencies: Numbers) -> Array:
     """Channels 2i and 2i + 1 at position p, turned by the angle p·frequencies[i]."""
-    angles = np.outer(np.arange(x.shape[-2]), frequencies)
-    cos, sin = (jnp.asarray(wave(angles), x.dtype) for wave in (np.cos, np.sin))
+    xp = jnp if isinstance(frequencies, Array) else np  # NumPy keeps long sequences' angles exact
+    angles = np.arange(x.shape[-2])[:, None] * frequencies
+    cos, sin = (jnp.asarray(wave(angles), x.dtype) for wave in (xp.cos, xp.sin))
     even, odd = x[..., ::2], x[..., 1::2]
     return jnp.stack([cos * even - sin * odd, sin * even + cos * odd], -1).reshape(x.shape)

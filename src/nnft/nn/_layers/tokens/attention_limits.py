@@ -50,7 +50,7 @@ class AveragedAttention(_AttentionLimit):
         logits = scale * (gain * nngp.reshape(-1, 1, count, count) + offset)
         if self.frequencies is not None:
             steps = jnp.arange(count)
-            by_distance = jnp.cos(jnp.outer(steps, self.frequencies)).mean(1).astype(nngp.dtype)
+            by_distance = jnp.cos(steps[:, None] * self.frequencies).mean(1).astype(nngp.dtype)
             logits *= by_distance[abs(steps - steps[:, None])]
         weights = self.weighting.weights(logits, own.inputs.mask)[:, 0]
         return own.after(self.kernel_map(own.tile, weights, weights), mean=0.0), weights
