@@ -9,12 +9,15 @@ from nnft import _checks, _memory, nn, sampling, theory
 from nnft._checks import Entries
 from nnft._memory import DEFAULT_MEMORY, Memory
 from nnft.activations._kinds.builtin import PiecewiseLinear
-from nnft.api._two_point import two_point
+from nnft.api._two_point import UnderflowError, sampled_two_point, two_point
 from nnft.errors import NnftWarning, NoTheoryError
+from nnft.nn._channels.replicas import Effort
 from nnft.nn._inputs import check_rows, checked_inputs
 from nnft.nn._mlp import HiddenLayer
 from nnft.nn._sequential import as_network
 from nnft.sampling import Ensemble
+from nnft.theory._channels.tensors import SampledTensors
+from nnft.theory._width.corrections import Tensor, by_either_method
 from nnft.theory._width.mlp import checked_mlp, gaussian_mlp
 from nnft.theory._width.validity import (
     ERROR_PER_COUPLING,
@@ -32,30 +35,37 @@ _CHECKING_DRAWS = 2**17
 
 def correlator(
     ensemble: Ensemble,
-    x: ArrayLike,
+    x: ArrayLike | nn.Inputs,
     order: int = 2,
     *,
     at: Entries | None = None,
     exact: bool = False,
     normalize: bool = False,
+    rtol: float | None = None,
+    seed: int = 0,
     memory: Memory = DEFAULT_MEMORY,
-) -> np.ndarray:
+) -> Tensor:
     """Calculate the connected correlator of one output, to leading order in 1/width.
 
     Orders 2 and 4 work at any inputs, and 6 and 8 at one input. Odd orders vanish. Where the
     leading order would be off by more than 2% at order 2, or 15% at higher ones, the next order or
     an exact formula is used. Without one, `NoTheoryError` points to `nnft.measure`.
 
+    The result is an array where formulas or recursions apply. For other networks it is an
+    `Estimate`, from sampled channels.
+
     Args:
-        ensemble: A field theory, or a network. Order 2 needs one with a kernel, order 4 one that
-            `theory.corrections` covers, and other orders or `exact` a Gaussian MLP.
-        x: The P inputs, of shape (P, features).
+        ensemble: A field theory, or a network. Order 4 needs one that ends in a Dense layer, and
+            higher orders or `exact` a Gaussian MLP.
+        x: The P inputs, as an array or as `nn.Inputs`.
         order: The result has shape (P,)*order.
         at: Chosen entries, as tuples of row numbers. The result then has shape (len(at),).
         exact: Give all orders in 1/width, or raise `NoTheoryError`. They are known up to order 64
             at one input for relu, leaky_relu, abs and linear, and at orders 2 and 4 for one hidden
             layer.
         normalize: Divide by the standard deviation at each index, as `measure` does.
+        rtol: The error wanted of an `Estimate`, as in `theory.corrections`.
+        seed: Equal seeds give equal draws.
         memory: The budget for working memory.
 
     Examples:
@@ -73,14 +83,17 @@ def correlator(
     inputs, order = checked_inputs("x", x), _checks.integer("order", order, 1, 64)
     x = inputs.x
     entries = None if at is None else _checks.entries(at, order, len(x))
+    effort, mlp = Effort.checked(rtol, None, seed, memory), gaussian_mlp(net)
     if not exact and order == 2:
-        return two_point(net, inputs, entries, normalize, memory)
-    mlp = gaussian_mlp(net)
+        try:
+            return two_point(net, inputs, entries, normalize, memory)
+        except NoTheoryError as error:
+            has_positions = len(net.output_shape(x.shape[1:])) > 1
+            if mlp is not None or has_positions or isinstance(error, UnderflowError):
+                raise
+        return sampled_two_point(net, inputs, entries, normalize, effort)
     if not exact and order == 4 and mlp is None:
-        used = range(len(x)) if entries is None else np.unique(entries)
-        u = theory.vertex(net, x, at=[(i,) * 4 for i in used], normalize=True, memory=memory)
-        check_four_point(net, u.max())
-        return theory.four_point(net, x, at=at, normalize=normalize, memory=memory)
+        return _four_point(net, inputs, entries, normalize, effort)
     hidden = (mlp or checked_mlp(net)).hidden
     check_rows("x", x.shape)
     if order % 2 or (not hidden and order > 2):
@@ -97,6 +110,23 @@ def correlator(
     if order == 4:
         return theory.four_point(net, x, at=at, normalize=normalize, memory=memory)
     return two_point(net, inputs, entries, normalize, memory)
+
+
+def _four_point(
+    net: nn.Sequential, x: nn.Inputs, entries: np.ndarray | None, normalize: bool, effort: Effort
+) -> Tensor:
+    """κ₄ of any network but a Gaussian MLP, if its coupling is small enough for the leading order."""
+    used = range(len(x)) if entries is None else np.unique(entries)
+    diagonal, _ = by_either_method(net, x, [(i,) * 4 for i in used], True, "auto", effort)
+    at = None if entries is None else entries.tolist()
+    if diagonal is not None:
+        check_four_point(net, diagonal.V.max())
+        return theory.four_point(net, x, at=at, normalize=normalize, memory=effort.memory)
+    sampled = SampledTensors(net, x, at, normalize, effort)
+    found = sampled.read("four_point")
+    if not sampled.is_exact:
+        refuse_if_poor(ERROR_PER_COUPLING[4] * sampled.largest_u)
+    return found
 
 
 def _needs_exact_formula(

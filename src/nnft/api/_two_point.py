@@ -4,8 +4,11 @@ import numpy as np
 
 from nnft import kernels, nn, sampling, theory
 from nnft._memory import Memory
-from nnft.errors import NoTheoryError
+from nnft.errors import NoTheoryError, TooLargeError
+from nnft.nn._channels.replicas import Effort
 from nnft.nn._mlp import Mlp
+from nnft.theory._channels.readout import Output
+from nnft.theory._channels.tensors import SampledTensors
 from nnft.theory._width.mlp import gaussian_mlp
 from nnft.theory._width.recursion import output_correlation
 from nnft.theory._width.validity import disproved_entry, extreme_rows, too_narrow
@@ -18,6 +21,10 @@ _LARGEST_LOG_VARIANCE = 300
 _CHECK_WORK, _FEWEST_DRAWS, _MOST_DRAWS = 10**9, 64, 4096
 
 
+class UnderflowError(NoTheoryError):
+    """The kernel is too small for float64, whatever the method."""
+
+
 def two_point(
     net: nn.Sequential, x: nn.Inputs, entries: np.ndarray | None, normalize: bool, memory: Memory
 ) -> np.ndarray:
@@ -27,7 +34,7 @@ def two_point(
         return two_point(net, x[used], None, normalize, memory)[*places.reshape(-1, 2).T]
     mlp = gaussian_mlp(net) if x.x.ndim == 2 else None
     std, correlation = _infinite_width(net, mlp, x, normalize, memory)
-    correlation = correlation + _shift(net, mlp, x, correlation, memory)
+    correlation = correlation + _shift(net, mlp, x, memory)
     if normalize:
         variance = np.diagonal(correlation)
         std = np.where(variance > 0, variance, 1) ** -0.5
@@ -49,7 +56,7 @@ def _infinite_width(
     if (faint := variance < _SMALLEST_KERNEL).any():
         for kernel in kernels.by_layer(net, _probes(x[np.flatnonzero(faint)])).values():
             if ((np.diagonal(kernel) > 0) & (np.diagonal(kernel) < _SMALLEST_KERNEL)).any():
-                raise NoTheoryError(
+                raise UnderflowError(
                     "The kernel shrinks below the range of float64 on its way through the "
                     "layers. Move sigma_w towards criticality, or use fewer layers."
                 )
@@ -66,9 +73,7 @@ def _probes(x: nn.Inputs) -> nn.Inputs:
     return x[_probe_rows(x)]
 
 
-def _shift(
-    net: nn.Sequential, mlp: Mlp | None, x: nn.Inputs, correlation: np.ndarray, memory: Memory
-) -> np.ndarray:
+def _shift(net: nn.Sequential, mlp: Mlp | None, x: nn.Inputs, memory: Memory) -> np.ndarray:
     """S/√(Kaa·Kbb), or zero where that is negligible."""
     rows, nothing = _probe_rows(x), np.zeros(())
     if mlp is not None:
@@ -81,17 +86,49 @@ def _shift(
     try:
         shift, coupling = _first_order(net, x.x[rows], memory)
     except NoTheoryError:
-        _check_kernel_by_draws(net, x[rows], correlation[np.ix_(rows, rows)])
+        _check_kernel_by_draws(net, x[rows], None)
         return nothing
     if np.abs(shift).max() <= NEGLIGIBLE_SHIFT:
         return nothing
     if len(rows) < len(x):
         shift, coupling = _first_order(net, x.x, memory)
-    # The next order has the square of the shift, and the shift times u = V/K².
-    size = np.abs(shift).max()
-    if size * (size + min(coupling, 1) / 4) > WORST_ERROR:
-        raise too_narrow(f"its first correction is already {size:.0%} of the kernel")
+    _check_next_order(np.abs(shift).max(), coupling)
     return shift
+
+
+def _check_next_order(shift: float, coupling: float) -> None:
+    """It has the square of the relative shift, and the shift times u = V/K²."""
+    if shift * (shift + min(coupling, 1) / 4) > WORST_ERROR:
+        raise too_narrow(f"its first correction is already {shift:.0%} of the kernel")
+
+
+def sampled_two_point(
+    net: nn.Sequential, x: nn.Inputs, entries: np.ndarray | None, normalize: bool, effort: Effort
+) -> sampling.Estimate:
+    """K + S from sampled channels. Without a theory of S, drawn networks must confirm K alone."""
+    x = net.checked(x)
+    if entries is not None:
+        (_, x), entries = Output(net, x).only(entries)
+    tensors = SampledTensors(net, x, None, False, effort)
+    total = kernel = tensors.read("kernel")
+    variance = np.diagonal(kernel.value)
+    unit = np.sqrt(np.outer(*[np.where(variance > 0, variance, 1)] * 2))
+    try:
+        shift = tensors.read("kernel_shift")
+    except (NoTheoryError, TooLargeError):
+        rows = _probe_rows(x) if net.keeps_rows_apart else np.arange(len(x))
+        _check_kernel_by_draws(net, x[rows], kernel[np.ix_(rows, rows)])
+    else:
+        _check_next_order(np.abs(shift.value / unit).max(), tensors.rough_u)
+        total = kernel + shift
+
+    def arranged(total: np.ndarray) -> np.ndarray:
+        if normalize:
+            std = np.sqrt(np.where(variance > 0, np.diagonal(total), 1))
+            total = total / np.outer(std, std)
+        return total if entries is None else total[*entries.T]
+
+    return sampling.derive(arranged, total)
 
 
 def _first_order(net: nn.Sequential, x: np.ndarray, memory: Memory) -> tuple[np.ndarray, float]:
@@ -100,21 +137,26 @@ def _first_order(net: nn.Sequential, x: np.ndarray, memory: Memory) -> tuple[np.
         raise NoTheoryError("Inputs with positions have no finite-width theory.")
     a, b = np.triu_indices(len(x))
     at = np.column_stack([a, b, a, b]).tolist()
-    found = theory.corrections(net, x, at=at, ntk=False, normalize=True, memory=memory)
+    found = theory.corrections(
+        net, x, at=at, ntk=False, normalize=True, method="recursion", memory=memory
+    )
     shift = np.zeros((len(x), len(x)))
     shift[a, b] = shift[b, a] = found.kernel_shift
     return shift, float(found.V[a == b].max())
 
 
-def _check_kernel_by_draws(net: nn.Sequential, x: nn.Inputs, correlation: np.ndarray) -> None:
+def _check_kernel_by_draws(
+    net: nn.Sequential, x: nn.Inputs, sampled: sampling.Estimate | None
+) -> None:
     """Without a theory of the shift, finite networks say whether the kernel describes them."""
     draws = min(_CHECK_WORK // net.cost(x.shape).total, _MOST_DRAWS)
     if draws < _FEWEST_DRAWS:  # so large a network is wide
         return
-    variance = kernels.diagonal(net, x).nngp
+    kernel = kernels.kernel(net, x, kind="nngp").nngp if sampled is None else sampled
+    variance = np.diagonal(kernel if sampled is None else sampled.value)
     std = np.sqrt(np.where(variance > 0, variance, 1))
     kernel_draws = kernels.sample(net, x, draws, ntk=False).nngp
-    gap = sampling.mean(kernel_draws / np.outer(std, std)) - correlation
+    gap = sampling.mean(kernel_draws / np.outer(std, std)) - kernel / np.outer(std, std)
     if (worst := disproved_entry(gap, WORST_ERROR)) is not None:
         off = np.abs(gap.value).flat[worst]
         raise too_narrow(f"{draws:,} drawn networks differ from its kernel by {off:.0%}")

@@ -4,7 +4,6 @@ import abc
 import inspect
 from typing import Any, ClassVar, NamedTuple, TypeGuard
 
-import numpy as np
 from jax import Array
 
 from nnft.errors import InputError, NoTheoryError
@@ -16,7 +15,7 @@ from nnft.nn._protocols.limit import InputSummary, Limit
 from nnft.nn._settings import as_call
 
 SAMPLE_INSTEAD = (
-    "kernels.estimate samples its kernels with error bars, and nnft.measure its correlators."
+    "kernels.limit samples its kernels with error bars, and nnft.measure its correlators."
 )
 
 _ABOUT_THE_PASS = {
@@ -64,9 +63,6 @@ class Layer(Finite, Limit, Fluctuation):
     """The "type" that names this class in a spec, where its arguments are the other keys."""
     spatial: ClassVar[bool] = False
     """Whether it makes use of position axes."""
-
-    ntk_parameterization_only: ClassVar[bool] = False
-    """Whether it has parameters that are always standard normal, with the sigmas outside."""
 
     overrides_pass: ClassVar[bool] = False
     """Whether it replaces the finite pass of another layer class, from which it derives."""
@@ -130,10 +126,10 @@ class Layer(Finite, Limit, Fluctuation):
         for part in self.parts:
             part.check_job(signal)
 
-    def check_data(self, x: np.ndarray) -> None:
+    def check_data(self, inputs: Inputs) -> None:
         """Raise `InputError` if the layer comes first, and cannot read these values."""
         for part in self.parts:
-            part.check_data(x)
+            part.check_data(inputs)
 
     def needs_pairs(self, later: bool, masked: bool) -> bool:
         """Whether it reads the kernel at unequal positions, given whether later layers do."""

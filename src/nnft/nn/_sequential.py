@@ -181,12 +181,12 @@ class Sequential(Layer, Ensemble):
     def checked(self, inputs: Inputs) -> Inputs:
         """The inputs, once their shape and values are known to fit."""
         self.check_shape("x", inputs.shape)
-        self.check_data(inputs.x)
+        self.check_data(inputs)
         self.check_job(signal_of(inputs, len(inputs)))
         return inputs
 
-    def check_data(self, x: np.ndarray) -> None:
-        self.layers[0].check_data(x)
+    def check_data(self, inputs: Inputs) -> None:
+        self.layers[0].check_data(inputs)
 
     @property
     def keeps_rows_apart(self) -> bool:
@@ -209,7 +209,7 @@ class Sequential(Layer, Ensemble):
     ) -> tuple["Sequential", np.ndarray]:
         inputs = checked_inputs("x", x, dtype)
         self.check_shape("x", inputs.shape)
-        self.check_data(inputs.x)
+        self.check_data(inputs)
         bare = inputs.mask is None and inputs.graph is None
         return replaced(self, context=None if bare else inputs.with_values(None)), inputs.x
 

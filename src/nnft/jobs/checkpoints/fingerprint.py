@@ -128,7 +128,9 @@ class Digester:
             yield {
                 field.metadata.get("stored_as", field.name): getattr(value, field.name, None)
                 for field in dataclasses.fields(value)
-                if getattr(value, field.name, None) is not field.metadata.get("unrecorded", field)
+                if not _equals(
+                    getattr(value, field.name, None), field.metadata.get("unrecorded", field)
+                )
                 and not field.metadata.get("derived")
             }
         elif hasattr(value, "__wrapped__"):  # jit, custom derivatives and caches
@@ -187,3 +189,7 @@ def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
 def global_names(code: types.CodeType) -> frozenset[str]:
     steps = (step for inner in with_inner(code) for step in dis.get_instructions(inner))
     return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+
+
+def _equals(value: object, unrecorded: object) -> bool:
+    return value is unrecorded or (isinstance(value, float | str) and value == unrecorded)

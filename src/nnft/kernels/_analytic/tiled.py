@@ -199,6 +199,8 @@ def _job(
     net.check_shape("x1", rows.shape)
     x2 = _checks.same_columns("x2", x2, x1)
     rows, columns = matched(rows, rows if x2 is None else checked_inputs("x2", x2, dtype))
+    net.check_data(rows)
+    net.check_data(columns)
     signal = signal_of(rows, len(rows) if x2 is None else len(rows) + len(columns))
     signal = signal._replace(separating=net.needs_separation(rows, columns))
     device = hardware()

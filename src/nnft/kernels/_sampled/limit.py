@@ -41,7 +41,9 @@ class _Kernels(Probe):
         if self.readout is None:
             return kernels
         weight_rate, bias_rate = self.readout.ntk_rates(signals.width)
-        own = jnp.stack([0 * kernels[0] + self.readout.sigma_b**2, weight_rate * kernels[0] + bias_rate])
+        own = jnp.stack(
+            [0 * kernels[0] + self.readout.sigma_b**2, weight_rate * kernels[0] + bias_rate]
+        )
         return self.readout.sigma_w**2 * kernels + own[: len(kernels)]
 
 

@@ -36,7 +36,9 @@ def attend(context: Context, signals: Signals, placed: Signals | None, layer: At
     per_head = 1 / layer.value_dim - (0 if shares_a_head else 1 / _VALUES_PER_HEAD)
     values = context.new_group("attention", projections.value.width, size * per_head / key_heads)
     if layer.mechanism in ("abs", "relu"):
-        context.ledger.obstacles["ntk"] = f"its attention weights, by {layer.mechanism}, have a kink"
+        context.ledger.obstacles["ntk"] = (
+            f"its attention weights, by {layer.mechanism}, have a kink"
+        )
 
     plain = root_of(context, signals.stack, signals.weights(context))
     embedded = plain if placed is None else root_of(context, placed.stack, placed.weights(context))
@@ -68,7 +70,12 @@ def _stacked(function: Callable[..., Array], *stacks: Array) -> Array:
 
 
 def _alike_heads(
-    context: Context, layer: Attention, fan_in: int, project: Project, mask: Array | None, group: int
+    context: Context,
+    layer: Attention,
+    fan_in: int,
+    project: Project,
+    mask: Array | None,
+    group: int,
 ) -> tuple[Array, Array]:
     """The attended values, and the weights of their columns, for logits L = mean of k·k′."""
     size, (_, key, value, _) = context.mode.size, layer.projections(fan_in)
@@ -105,7 +112,12 @@ def _alike_heads(
 
 
 def _random_heads(
-    context: Context, layer: Attention, fan_in: int, project: Project, mask: Array | None, group: int
+    context: Context,
+    layer: Attention,
+    fan_in: int,
+    project: Project,
+    mask: Array | None,
+    group: int,
 ) -> tuple[Array, Array]:
     """The same for L = q·k/√key_dim. A sampled head is a key head with all its query heads."""
     size, (query, key, value, _) = context.mode.size, layer.projections(fan_in)

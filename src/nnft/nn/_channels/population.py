@@ -20,10 +20,10 @@ from nnft.nn._inputs import Inputs, sharing_masks
 from nnft.nn._layer import Layer
 from nnft.nn._layers.affine import Affine
 from nnft.nn._layers.attention import Attention
-from nnft.nn._layers.tokens.embedding import Embedding
 from nnft.nn._layers.norms import LayerNorm, RmsNorm
 from nnft.nn._layers.pooling import MaxPool
 from nnft.nn._layers.recurrent import _Cell
+from nnft.nn._layers.tokens.embedding import Embedding
 from nnft.nn._protocols.finite import Params
 from nnft.nn._protocols.fluctuation import ChannelMean
 

@@ -88,12 +88,16 @@ def _root_for(context: Context, signals: Signals, layer: Affine) -> Root:
     mask = None if inputs.mask is None else jnp.concatenate([inputs.mask] * len(stack))
     taps = layer.fan_in(signals.real_shape) // signals.width
     explicit = needs_no_root(context, count * math.prod(positions), taps * len(weights))
-    if (signals.is_data or explicit or not layer.spatial) and not layer.own_positions(stack.shape[2:]):
+    if (signals.is_data or explicit or not layer.spatial) and not layer.own_positions(
+        stack.shape[2:]
+    ):
         seen = layer.seen(Inputs(stack.reshape(count, *stack.shape[2:]), mask)).x
         context.spend(seen.size, seen.size)
         seen = seen.reshape(len(stack), -1, seen.shape[-1])
         # Gaussian weights need not be drawn, where the rows are fewer than the features.
-        fewer_rows = layer.weights not in EXCESS_KURTOSIS and seen.shape[-1] > seen.size // seen.shape[-1]
+        fewer_rows = (
+            layer.weights not in EXCESS_KURTOSIS and seen.shape[-1] > seen.size // seen.shape[-1]
+        )
         weights = jnp.tile(weights, taps) / taps
         return root_of(context, seen, weights, of_data=signals.is_data and not fewer_rows)
     gram = gram_matrix(context, stack, weights).reshape(count, *positions, count, *positions)
@@ -177,4 +181,6 @@ def embedding(context: Context, signals: Signals, layer: Embedding) -> Signals:
     else:
         tangents = jnp.sqrt(layer.ntk_rate) * vectors[1:]
     stack = jnp.concatenate([layer.sigma * vectors[:1], tangents]) * real.reshape(-1, 1)
-    return Signals.unstacked(stack.reshape(-1, *ids.shape, size), inputs, [Part(group, layer.width)])
+    return Signals.unstacked(
+        stack.reshape(-1, *ids.shape, size), inputs, [Part(group, layer.width)]
+    )

@@ -36,9 +36,6 @@ from nnft.nn._protocols.limit import Limit
 from nnft.nn._samplers.weights import gaussians
 from nnft.nn._settings import Scalar, size
 
-_ALL = 1.0
-"""The default `rotary_fraction`, which checkpoints recognise by its identity."""
-
 
 class Projections(NamedTuple):
     """The Dense layers of an attention layer, with the heads side by side in their units."""
@@ -101,7 +98,7 @@ class Attention(ContextLayer):
     sigma_b: Scalar
     embedding: PositionalEmbedding | None
     rotary: float | None = eqx.field(static=True, metadata={"unrecorded": None})
-    rotary_fraction: float = eqx.field(static=True, metadata={"unrecorded": _ALL})
+    rotary_fraction: float = eqx.field(static=True, metadata={"unrecorded": 1.0})
     kv_heads: int | None = eqx.field(static=True, metadata={"unrecorded": None})
     bias: bool = eqx.field(static=True, metadata={"unrecorded": True})
     sigma_qkv_b: Scalar | None = eqx.field(metadata={"unrecorded": None})
@@ -152,7 +149,7 @@ class Attention(ContextLayer):
         self.kv_heads = None if kv_heads is None else size("kv_heads", kv_heads)
         self.rotary = None if rotary is None else _checks.real("rotary", rotary, 1)
         fraction = _checks.real("rotary_fraction", rotary_fraction, 0, 1)
-        self.rotary_fraction = _ALL if fraction == 1 else fraction
+        self.rotary_fraction = fraction
         self.logit_scale = checked_rate("logit_scale", logit_scale)
         self.parameterization = checked_parameterization(parameterization)
         self.weight_rate = checked_rate("weight_rate", weight_rate)

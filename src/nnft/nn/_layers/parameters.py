@@ -5,7 +5,6 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -17,23 +16,18 @@ from nnft.nn._settings import Scalar
 
 LayerT = TypeVar("LayerT", bound=Layer)
 
-_UNIT_RATE = np.float64(1)
-
-NEW_RATE = {"unrecorded": _UNIT_RATE}
+NEW_RATE = {"unrecorded": 1.0}
 """The metadata of a rate that released layers lacked, so that their checkpoints stay valid."""
 NEW_PARAMETERIZATION = {"unrecorded": "ntk"}
 
 
 def checked_rate(name: str, value: object) -> Scalar:
     """A factor on the learning rate."""
-    rate: Scalar = _checks.scalar(name, value)
-    return rate if _checks.is_traced(rate) or rate != 1 else _UNIT_RATE
+    return _checks.scalar(name, value)
 
 
 def checked_parameterization(name: object) -> str:
-    # The literals, since checkpoints recognise a default by its identity.
-    chosen = _checks.choice("parameterization", name, ("ntk", "standard"))
-    return "ntk" if chosen == "ntk" else "standard"
+    return _checks.choice("parameterization", name, ("ntk", "standard"))
 
 
 def reparameterised(layer: LayerT, name: str) -> LayerT:

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from nnft.nn._layers.attention import Attention
     from nnft.nn._layers.conv import Conv
     from nnft.nn._layers.dense import Dense
-    from nnft.nn._layers.tokens.embedding import Embedding
     from nnft.nn._layers.pooling import MaxPool
     from nnft.nn._layers.recurrent import _Cell
+    from nnft.nn._layers.tokens.embedding import Embedding
 
 ChannelMean = Callable[[Array], Array]
 """The mean over the last axis, which it keeps with length one."""

@@ -35,7 +35,9 @@ class OutputCovariance(Probe):
         if layer.weights == "orthogonal" and context.mode.purpose != "limit":
             root = root_of_gram(context, gram).rows.reshape(gram.shape)
             family = signals.parts[0].group
-            seen += root @ orthogonal_change(context, len(gram), layer, signals.width, family) @ root.T
+            seen += (
+                root @ orthogonal_change(context, len(gram), layer, signals.width, family) @ root.T
+            )
         copies, points = stack.shape[:2]
         weight_rate, bias_rate = layer.ntk_rates(signals.width)
         is_value = np.arange(copies) == 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnft import _checks, _memory, nn, sampling
 from nnft._checks import Entries
-from nnft.errors import NoTheoryError
+from nnft.errors import NoTheoryError, NumericalError
 from nnft.nn._channels.groups import Mode
 from nnft.nn._channels.plan import Plan
 from nnft.nn._channels.readings import Covariance, Limit, Shift
@@ -35,7 +35,7 @@ _MATRICES = {"kernel": 0, "kernel_shift": 0, "ntk": 1, "ntk_shift": 1}
 _KERNEL_RTOL, _SHIFT_RTOL = 0.003, 0.02
 _SHIFT_BIAS = 0.01
 """The u of a population, which is about the relative bias of a shift."""
-_BYTES_PER_ENTRY = 4096
+_BYTES_PER_ENTRY, _SMALLEST_VARIANCE = 4096, 1e-140
 
 
 class SampledTensors:
@@ -86,9 +86,14 @@ class SampledTensors:
 
     def _units(self, flat: np.ndarray, side: int, entries: np.ndarray) -> np.ndarray:
         """What each entry is divided by, from a reading that starts with a matrix of this side."""
+        variance = flat[: side**2 : side + 1][entries]
+        if ((variance > 0) & (variance < _SMALLEST_VARIANCE)).any():
+            raise NumericalError(
+                "The signal shrinks so much with depth that its square is outside the range of "
+                "float64. Move sigma_w towards criticality, or use fewer layers."
+            )
         if not self.normalize:
             return np.ones(len(entries))
-        variance = flat[: side**2 : side + 1][entries]
         return np.sqrt(np.where(variance > 0, variance, np.inf)).prod(1)
 
     def read(self, name: str) -> Estimate:
@@ -124,6 +129,10 @@ class SampledTensors:
             question = Question(plan, Limit, lambda flat: result(flat)[None], 256, _KERNEL_RTOL)
         found = answer(question, self.effort)
         return sampling.derive(lambda flat: result(flat).reshape(shape), found)
+
+    @property
+    def rough_u(self) -> float:
+        return self._coupling[0]
 
     @cached_property
     def _coupling(self) -> tuple[float, float]:

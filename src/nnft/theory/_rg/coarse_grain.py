@@ -17,7 +17,7 @@ from nnft.sampling._draws import collect
 from nnft.sampling._statistics import tails
 from nnft.sampling._statistics.estimate import with_deviations
 from nnft.theory._rg import modes as _modes
-from nnft.theory._width.corrections import Corrections, vertex_only
+from nnft.theory._width.calculated import CalculatedTensors, vertex_only
 from nnft.theory._width.gram_noise import reciprocal
 from nnft.theory._width.validity import check_four_point
 
@@ -146,7 +146,7 @@ def coarse_grain(
     return CoarseGraining(basis, last + 1, scales[chosen[last]], coupling[last], vectors)
 
 
-def _check_leading_order(net: nn.Sequential, found: Corrections) -> None:
+def _check_leading_order(net: nn.Sequential, found: CalculatedTensors) -> None:
     variance = np.diagonal(found.kernel)
     u = np.einsum("aaaa->a", found.V) * reciprocal(variance) ** 2
     with suggesting("Pass `samples` to measure this flow."):
@@ -200,7 +200,7 @@ def _nested_sums(matrix: np.ndarray) -> np.ndarray:
     return np.diagonal(matrix.cumsum(0).cumsum(1))
 
 
-def _resolved(found: Corrections, finer: Corrections, modes: np.ndarray) -> np.ndarray:
+def _resolved(found: CalculatedTensors, finer: CalculatedTensors, modes: np.ndarray) -> np.ndarray:
     """g(k), as far as it can be trusted.
 
     Whitening a mode of variance λ multiplies the errors of κ₄ by up to 1/λ². So κ₄ is calculated

@@ -17,7 +17,7 @@ from nnft.theory._criticality.flow import flow_from
 from nnft.theory._probes import WIDEST_MEASURED, affordable, build_mlp, first_three
 from nnft.theory._studies.arguments import checked_effort, whole_numbers
 from nnft.theory._studies.diagnosis import Diagnosis, checked_diagnosis
-from nnft.theory._width.corrections import vertex_only
+from nnft.theory._width.calculated import vertex_only
 
 ORDERS = (4, 6, 8)
 _BIN_EDGES = np.linspace(-4.5, 4.5, 26)

@@ -15,7 +15,6 @@ from nnft.jobs.checkpoints.fingerprint import stored_as
 from nnft.jobs.hardware import hardware
 from nnft.nn._inputs import checked_inputs
 from nnft.nn._layers.parameters import reparameterised
-from nnft.nn._layers.tokens.embedding import check_token_ids
 from nnft.nn._sequential import as_network
 from nnft.theory._training.descent import PROBES, RECORDED, Data, Trainer
 
@@ -168,7 +167,7 @@ def _examples(
     """Inputs and targets that fit the network. `suffix` completes their names in messages."""
     inputs = checked_inputs(f"x{suffix}", x, dtype)
     net.check_shape(f"x{suffix}", inputs.shape)
-    check_token_ids(net, inputs)
+    net.check_data(inputs)
     targets = _checks.array(f"y{suffix}", y)
     targets = targets[:, None] if targets.ndim == 1 else targets
     targets = _checks.inputs(f"y{suffix}", targets, dtype)

@@ -1,5 +1,6 @@
 """The output's effective action, and the Bayesian posterior mean that follows from it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +14,11 @@ from nnft.errors import ExpansionWarning, InputError, NoTheoryError, NumericalEr
 from nnft.jobs.scope import Executor
 from nnft.sampling import Estimate
 from nnft.theory._probes import readout_kernels
-from nnft.theory._width.corrections import Corrections, corrections
+from nnft.theory._width.calculated import CalculatedTensors, calculate
+from nnft.theory._width.corrections import Tensor, corrections
 
 _LARGEST_CONDITION = 1e10
-_FEWEST_EFFECTIVE = 200
+_FEWEST_EFFECTIVE, _TOLERANCE = 200, 1e-6
 _CHANGE_THAT_WARNS, _LARGEST_CHANGE = 0.35, 0.5
 """Of the kernel by the data, relative to its size. That is about the error of the correction."""
 
@@ -25,48 +27,83 @@ _CHANGE_THAT_WARNS, _LARGEST_CHANGE = 0.35, 0.5
 class Action(Brief):
     """−ln p(f) = ½ Γᵃᵇ fa fb + λᵃᵇᶜᵈ fa fb fc fd/24 + constant, to order 1/width.
 
-    The quartic coupling is usually negative, so expand in it, and never sample from it.
+    The quartic coupling is usually negative, so expand in it, and never sample from it. Both
+    couplings are arrays where recursions give them, and otherwise `Estimate`s.
     """
 
-    quadratic: np.ndarray
+    quadratic: Tensor
     """Γ, which is K⁻¹ at infinite width."""
-    quartic: np.ndarray
+    quartic: Tensor
     """λ, which is −3V/K⁴ at one input."""
 
-    def __call__(self, f: ArrayLike) -> np.ndarray:
+    def __call__(self, f: ArrayLike) -> Tensor:
         """The action of function values of shape (…, P)."""
         f = _checks.array("f", f)
         if f.shape[-1:] != (len(self.quadratic),):
             raise InputError(f"`f` must have shape (…, {len(self.quadratic)}), but has {f.shape}.")
         squares = (f[..., None] * f[..., None, :]).reshape(*f.shape[:-1], -1)
-        coupled = squares @ self.quartic.reshape(self.quadratic.size, -1)
-        return (squares * (self.quadratic.ravel() / 2 + coupled / 24)).sum(-1)
+
+        def action(quadratic: np.ndarray, quartic: np.ndarray) -> np.ndarray:
+            coupled = squares @ quartic.reshape(quadratic.size, -1)
+            return (squares * (quadratic.ravel() / 2 + coupled / 24)).sum(-1)
+
+        return _of_tensors(action, self.quadratic, self.quartic)
+
+
+def _of_tensors(function: Callable[..., np.ndarray], *tensors: Tensor) -> Tensor:
+    sampled = any(isinstance(tensor, Estimate) for tensor in tensors)
+    return sampling.derive(function, *tensors) if sampled else function(*tensors)
+
+
+def _value(tensor: Tensor) -> np.ndarray:
+    return tensor.value if isinstance(tensor, Estimate) else tensor
 
 
 def effective_action(
-    net: nn.Sequential, x: ArrayLike, *, memory: Memory = DEFAULT_MEMORY
+    net: nn.Sequential,
+    x: ArrayLike | nn.Inputs,
+    *,
+    rtol: float | None = None,
+    samples: int | None = None,
+    seed: int = 0,
+    memory: Memory = DEFAULT_MEMORY,
 ) -> Action:
     """The quadratic and quartic couplings of the output's distribution, to order 1/width.
 
     Args:
-        net: A network, as from `nn.mlp`.
+        net: Any network that ends in a Dense layer.
         x: The P inputs, none of them repeated, proportional or zero.
+        rtol: Where channels are sampled, the error wanted of K, S and κ₄, as in `corrections`.
+        samples: How many channels to draw for each, in place of `rtol`.
+        seed: Equal seeds give equal draws.
         memory: The budget for working memory.
     """
-    found = corrections(net, x, ntk=False, tolerance=1e-9, memory=memory)
-    _check_invertible(found.kernel, "Remove repeated, proportional or zero inputs")
+    found = corrections(
+        net, x, ntk=False, tolerance=1e-9, rtol=rtol, samples=samples, seed=seed, memory=memory
+    )
+    kernel = found.kernel
+    _check_invertible(_value(kernel), "Remove repeated, proportional or zero inputs")
+
     # With indices raised by K⁻¹, λ = −κ₄ and Γ = K⁻¹ − K⁻¹ S K⁻¹ + ½ κ₄ᵃᵇᶜᵈ Kcd (Yaida 2020).
-    inverse, raised = np.linalg.inv(found.kernel), found.four_point
-    for _ in range(4):
-        raised = np.tensordot(raised, inverse, (0, 0))
-    shifted = inverse - inverse @ found.kernel_shift @ inverse
-    quadratic = shifted + np.tensordot(raised, found.kernel) / 2
-    if (change := np.abs(np.linalg.eigvals(found.kernel @ quadratic) - 1).max()) > 1:
+    def quartic(kernel: np.ndarray, four_point: np.ndarray) -> np.ndarray:
+        inverse, raised = np.linalg.inv(kernel), four_point
+        for _ in range(4):
+            raised = np.tensordot(raised, inverse, (0, 0))
+        return -raised
+
+    def quadratic(kernel: np.ndarray, shift: np.ndarray, quartic: np.ndarray) -> np.ndarray:
+        inverse = np.linalg.inv(kernel)
+        return inverse - inverse @ shift @ inverse - np.tensordot(quartic, kernel) / 2
+
+    coupling = _of_tensors(quartic, kernel, found.four_point)
+    action = Action(_of_tensors(quadratic, kernel, found.kernel_shift, coupling), coupling)
+    change = np.abs(np.linalg.eigvals(_value(kernel) @ _value(action.quadratic)) - 1).max()
+    if change > 1:
         raise NoTheoryError(
             f"The first order in 1/width changes the quadratic coupling by {change:.2g} times its "
             "own size, so the expansion fails. Use wider layers, or fewer inputs."
         )
-    return Action(quadratic, -raised)
+    return action
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,7 +155,8 @@ def posterior_mean(
     parts: list[list[np.ndarray]] = []
     # The cost is the fourth power of the inputs, so test points are best taken a third at a time.
     for chunk in np.array_split(x_test, -(-len(x_test) // max(len(x) // 3, 4))):
-        found = corrections(net, np.vstack([x, chunk]), ntk=False, memory=memory)
+        both = np.vstack([x, chunk])
+        found = calculate(net, both, None, False, _TOLERANCE, memory, shift=True, ntk=False)
         noisy = found.kernel[train, train] + noise * np.eye(len(x))
         _check_invertible(noisy, "Raise `noise`")
         precision = np.linalg.inv(noisy)
@@ -134,7 +172,9 @@ def posterior_mean(
     return PosteriorMean(*np.concatenate(parts, axis=1))
 
 
-def _check_first_order(found: Corrections, precision: np.ndarray, weights: np.ndarray) -> None:
+def _check_first_order(
+    found: CalculatedTensors, precision: np.ndarray, weights: np.ndarray
+) -> None:
     """The expansion is in Π·δG, with Π = (K + noise)⁻¹. That can be large at any depth/width."""
     train = slice(len(weights))
     vertex, root = found.V[train, train, train, train], np.linalg.cholesky(precision)

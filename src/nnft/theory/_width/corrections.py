@@ -1,6 +1,7 @@
-"""The leading corrections in 1/width to a network's kernel and NTK."""
+"""The leading corrections in 1/width to a network's kernel and NTK, by whichever method applies."""
 
-from functools import cached_property, reduce
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,21 +9,18 @@ from numpy.typing import ArrayLike
 from nnft import _checks, nn
 from nnft._checks import Entries
 from nnft._memory import DEFAULT_MEMORY, Memory
-from nnft.activations._averages.quartets import WORST_ACCEPTED_ERROR
-from nnft.algebra.combinatorics.partitions import pairings
-from nnft.errors import NoTheoryError, NumericalError
-from nnft.jobs.devices import one_blas_thread
-from nnft.nn._mlp import as_mlp
+from nnft.errors import NoTheoryError
+from nnft.nn._channels.replicas import Effort
+from nnft.nn._inputs import checked_inputs
 from nnft.nn._sequential import as_network
-from nnft.theory._criticality.flow import flow, in_range
-from nnft.theory._width.layout import PairLayout, arrange
-from nnft.theory._width.recursion import NTK_TENSORS, Tensors, mlp_tensors
-from nnft.theory._width.residual_blocks import block_tensors, count_noises
+from nnft.theory._channels.tensors import SampledTensors
+from nnft.theory._width.calculated import CalculatedTensors, calculate
+from nnft.theory._width.recursion import NTK_TENSORS
 
-_PAIRINGS = np.array(pairings(4)).reshape(-1, 4)
-_LARGEST_FIRST_KURTOSIS = 0.1
-_TENSORS, _TENSORS_WITH_NTK, _TENSORS_PER_NOISE = 7, 20, 0.3
-"""The working memory, counted in whole tensors of P⁴ numbers."""
+Tensor = Any
+"""An array where a recursion gives it, and otherwise an `Estimate`."""
+
+_VERTEX_TOLERANCE = 1e-7
 
 
 class Corrections:
@@ -30,124 +28,123 @@ class Corrections:
 
     G is the empirical kernel, and Θᵢⱼ the empirical NTK between output units i and j. With `at`,
     each attribute has one number for each entry, and a matrix is read at the entry's first pair.
-    A tensor that has no theory for this network raises `NoTheoryError` when it is asked for.
+
+    A tensor is an array where a recursion gives it. Otherwise it is an `Estimate`, for which
+    channels are sampled when it is first asked for. One that has no theory raises `NoTheoryError`.
     """
 
     def __init__(
-        self, net: nn.Sequential, x: np.ndarray, layout: PairLayout, found: Tensors, normalize: bool
+        self, calculated: CalculatedTensors | None, sampled: SampledTensors | None, ntk: bool
     ) -> None:
-        self._net, self._x, self._layout, self._found = net, x, layout, found
-        self._normalize = normalize
-        self._std = None if normalize else in_range(found.log_std, 4)
-        self.error = found.error
-        """An estimate of the worst integral's relative error; zero for closed forms."""
+        self._calculated, self._sampled, self._with_ntk = calculated, sampled, ntk
+        self.error = 0.0 if calculated is None else calculated.error
+        """An estimate of the recursions' worst relative error in an integral; zero for formulas."""
 
     def __repr__(self) -> str:
-        known = (name for name in self._found.values if name != "kurtosis")
-        return f"Corrections({', '.join(known)} at {len(self._x)} inputs)"
+        if self._calculated is None:
+            return "Corrections(sampled on demand)"
+        return (
+            f"Corrections({', '.join(self._calculated.names)} at {self._calculated.points} inputs)"
+        )
 
-    def _read(self, name: str) -> np.ndarray:
-        if name not in self._found.values:
-            cause = self._found.missing.get(name)
-            raise NoTheoryError(
-                f"`{name}` has no theory here, because {cause}. Sample it with nnft.measure or "
-                "kernels.sample."
-                if cause
-                else f"`{name}` was not calculated. Leave out ntk=False."
-            )
-        return self._layout.read(self._found.values[name], self._std)
+    def _read(self, name: str) -> Tensor:
+        if not self._with_ntk and name in (*NTK_TENSORS, "ntk_covariance"):
+            raise NoTheoryError(f"`{name}` was not calculated. Leave out ntk=False.")
+        if self._sampled is None or (self._calculated is not None and self._calculated.has(name)):
+            return getattr(self._calculated, name)
+        return self._sampled.read(name)
 
     @cached_property
-    def kernel(self) -> np.ndarray:
+    def kernel(self) -> Tensor:
         """K, the NNGP kernel."""
         return self._read("kernel")
 
     @cached_property
-    def ntk(self) -> np.ndarray:
+    def ntk(self) -> Tensor:
         """Θ, the NTK at infinite width."""
         return self._read("ntk")
 
     @cached_property
-    def kernel_shift(self) -> np.ndarray:
+    def kernel_shift(self) -> Tensor:
         """S = E G − K."""
         return self._read("kernel_shift")
 
     @cached_property
-    def ntk_shift(self) -> np.ndarray:
+    def ntk_shift(self) -> Tensor:
         """Δ = E Θ₁₁ − Θ."""
         return self._read("ntk_shift")
 
     @cached_property
-    def V(self) -> np.ndarray:
+    def V(self) -> Tensor:
         """Cov(z₁a z₁b, z₂c z₂d), which is Cov(Gab, Gcd) unless the read-out is orthogonal."""
         return self._read("V")
 
     @cached_property
-    def A(self) -> np.ndarray:
+    def A(self) -> Tensor:
         """Cov(Θ₁₁(a,b), Θ₂₂(c,d))."""
         return self._read("A")
 
     @cached_property
-    def B(self) -> np.ndarray:
+    def B(self) -> Tensor:
         """E[Θ₁₂(a,b) Θ₁₂(c,d)]."""
         return self._read("B")
 
     @cached_property
-    def D(self) -> np.ndarray:
+    def D(self) -> Tensor:
         """Cov(z₁a z₁b, Θ₂₂(c,d))."""
         return self._read("D")
 
     @cached_property
-    def F(self) -> np.ndarray:
+    def F(self) -> Tensor:
         """E[z₁a z₂b Θ₁₂(c,d)]."""
         return self._read("F")
 
     @cached_property
+    def four_point(self) -> Tensor:
+        """κ₄ = V[ab,cd] + V[ac,bd] + V[ad,bc], plus the kurtosis of the read-out's weights."""
+        return self._read("four_point")
+
+    @cached_property
+    def ntk_covariance(self) -> Tensor:
+        """Cov(Θ₁₁(a,b), Θ₁₁(c,d)) = A[ab,cd] + B[ab,cd] + B[ab,dc], for a Gaussian read-out."""
+        return self._read("ntk_covariance")
+
+    @cached_property
     def U(self) -> np.ndarray:
         """The third cumulant of Gaa, for each input or each entry's first. κ₆ = 15·U."""
-        entries = self._layout.entries
-        x = self._x if entries is None else self._x[entries[:, 0]]
-        return flow(self._net, x).output_cumulant(6, normalize=self._normalize) / 15
-
-    @cached_property
-    def four_point(self) -> np.ndarray:
-        """κ₄ = V[ab,cd] + V[ac,bd] + V[ad,bc], plus the kurtosis of the read-out's weights."""
-        vertex = self._found.values["V"]
-        if (kurtosis := self._found.values.get("kurtosis")) is not None:
-            vertex = vertex + kurtosis / 3
-        return self._summed_over(vertex, _PAIRINGS)
-
-    @cached_property
-    def ntk_covariance(self) -> np.ndarray:
-        """Cov(Θ₁₁(a,b), Θ₁₁(c,d)) = A[ab,cd] + B[ab,cd] + B[ab,dc], for a Gaussian read-out."""
-        return (
-            self.A + self.B + self._summed_over(self._found.values["B"], np.array([(0, 1, 3, 2)]))
-        )
-
-    def _summed_over(self, tensor: np.ndarray, orders: np.ndarray) -> np.ndarray:
-        """The sum of the tensor over these orders of its four indices."""
-        return reduce(np.add, (self._layout.read(tensor, self._std, order) for order in orders))
+        if self._calculated is None:
+            raise NoTheoryError("`U` is known for MLPs only. Sample it with nnft.measure.")
+        return self._calculated.U
 
 
 def corrections(
     net: nn.Sequential,
-    x: ArrayLike,
+    x: ArrayLike | nn.Inputs,
     *,
     at: Entries | None = None,
     ntk: bool = True,
     normalize: bool = False,
     tolerance: float = 1e-6,
+    method: str = "auto",
+    rtol: float | None = None,
+    samples: int | None = None,
+    seed: int = 0,
     memory: Memory = DEFAULT_MEMORY,
 ) -> Corrections:
     """Calculate the leading corrections in 1/width at the output. See `Corrections`.
 
     Args:
-        net: Dense layers, activations, scales, norms and sums of them, ending in a Dense layer.
-        x: The P inputs, of shape (P, features).
+        net: Any network that ends in a Dense layer. An output with positions is read at the first.
+        x: The P inputs, as an array or as `nn.Inputs`.
         at: Chosen entries (a, b, c, d), in place of the whole tensors.
-        ntk: Whether to calculate the NTK's tensors too, which takes a few times longer.
+        ntk: Whether the recursions calculate the NTK's tensors too, which takes a few times longer.
         normalize: Divide by the standard deviation √Kaa at each index.
-        tolerance: The relative error to aim for in each Gaussian integral.
+        tolerance: The relative error to aim for in each Gaussian integral of the recursions.
+        method: "recursion" or "channels" for that method alone. "auto" prefers the first.
+        rtol: The error wanted of a sampled tensor, relative to its largest entry. By default 1%, or
+            2% for a shift, or what some seconds of work give.
+        samples: How many channels to draw for each tensor, in place of `rtol`.
+        seed: Equal seeds give equal draws.
         memory: The budget for working memory.
 
     Examples:
@@ -159,27 +156,26 @@ def corrections(
         (0.05, 0.15)
     """
     tolerance, ntk = _checks.real("tolerance", tolerance, 1e-10, 1e-2), _checks.flag("ntk", ntk)
-    return _calculate(net, x, at, normalize, tolerance, memory, shift=True, ntk=ntk)
+    effort = Effort.checked(rtol, samples, seed, memory)
+    both = by_either_method(net, x, at, normalize, method, effort, tolerance, shift=True, ntk=ntk)
+    return Corrections(*both, ntk)
 
 
 def vertex(
     net: nn.Sequential,
-    x: ArrayLike,
+    x: ArrayLike | nn.Inputs,
     *,
     at: Entries | None = None,
     normalize: bool = False,
+    method: str = "auto",
+    rtol: float | None = None,
+    samples: int | None = None,
+    seed: int = 0,
     memory: Memory = DEFAULT_MEMORY,
-) -> np.ndarray:
+) -> Tensor:
     """V[ab,cd] = Cov(Gab, Gcd) to leading order: `corrections(…).V` alone, and faster.
 
-    With one hidden layer it is exact.
-
-    Args:
-        net: A network, as from `nn.mlp`.
-        x: The P inputs, of shape (P, features).
-        at: Chosen entries (a, b, c, d), in place of the whole tensor.
-        normalize: Divide by the standard deviation at each index.
-        memory: The budget for working memory.
+    With one hidden layer it is exact. The arguments are those of `corrections`.
 
     Examples:
         Each critical ReLU layer of width n adds 5/n to V/K²:
@@ -189,25 +185,25 @@ def vertex(
         >>> round(theory.vertex(net, [[1.0]], normalize=True).item(), 6)
         0.15
     """
-    return vertex_only(net, x, at, normalize, memory).V
+    effort = Effort.checked(rtol, samples, seed, memory)
+    return Corrections(*by_either_method(net, x, at, normalize, method, effort), False).V
 
 
 def four_point(
     net: nn.Sequential,
-    x: ArrayLike,
+    x: ArrayLike | nn.Inputs,
     *,
     at: Entries | None = None,
     normalize: bool = False,
+    method: str = "auto",
+    rtol: float | None = None,
+    samples: int | None = None,
+    seed: int = 0,
     memory: Memory = DEFAULT_MEMORY,
-) -> np.ndarray:
+) -> Tensor:
     """The connected four-point function: `corrections(…).four_point` alone, and faster.
 
-    Args:
-        net: A network, as from `nn.mlp`.
-        x: The P inputs, of shape (P, features).
-        at: Chosen entries (a, b, c, d), in place of the whole tensor.
-        normalize: Divide by the standard deviation at each index.
-        memory: The budget for working memory.
+    The arguments are those of `corrections`.
 
     Examples:
         One hidden ReLU layer of width n has κ₄ = 15K²/n:
@@ -217,66 +213,38 @@ def four_point(
         >>> round(theory.four_point(net, [[1.0]]).item(), 6)
         0.6
     """
-    return vertex_only(net, x, at, normalize, memory).four_point
+    effort = Effort.checked(rtol, samples, seed, memory)
+    return Corrections(*by_either_method(net, x, at, normalize, method, effort), False).four_point
 
 
-def vertex_only(
+def by_either_method(
     net: nn.Sequential,
-    x: ArrayLike,
-    at: Entries | None,
-    normalize: bool = False,
-    memory: Memory = DEFAULT_MEMORY,
-    tolerance: float = 1e-7,
-) -> Corrections:
-    """K, V and κ₄, without the second derivatives that the shifts need."""
-    return _calculate(net, x, at, normalize, tolerance, memory, shift=False, ntk=False)
-
-
-def _calculate(
-    net: nn.Sequential,
-    x: ArrayLike,
+    x: ArrayLike | nn.Inputs,
     at: Entries | None,
     normalize: bool,
-    tolerance: float,
-    memory: Memory,
+    method: str,
+    effort: Effort,
+    tolerance: float = _VERTEX_TOLERANCE,
     *,
-    shift: bool,
-    ntk: bool,
-) -> Corrections:
+    shift: bool = False,
+    ntk: bool = False,
+) -> tuple[CalculatedTensors | None, SampledTensors | None]:
+    """What the recursions give, if they apply, and the sampler for all else, if it is allowed."""
     net, normalize = as_network(net), _checks.flag("normalize", normalize)
+    method = _checks.choice("method", method, ("auto", "recursion", "channels"))
     _checks.concrete("net", net)
-    # The matrices are small and layers already run in parallel, so BLAS threads would only wait.
-    with np.errstate(over="ignore", invalid="ignore"), one_blas_thread():
-        if mlp := as_mlp(net.layers):
-            x, layout = arrange(x, at, _TENSORS_WITH_NTK if ntk else _TENSORS, memory)
-            found = mlp_tensors(mlp, x, layout, tolerance, shift=shift, ntk=ntk)
-        else:
-            tensors = _TENSORS + _TENSORS_PER_NOISE * count_noises(net).total
-            x, layout = arrange(x, at, tensors, memory)
-            net.check_shape("x", x.shape)
-            found = block_tensors(net, x, layout, tolerance, shift=shift)
-            found.missing |= dict.fromkeys(NTK_TENSORS, "the network has norms or skips")
-    for name, values in found.values.items():
-        if not np.isfinite(values).all():
-            raise NumericalError(
-                f"{name} is outside the range of float64, because the signal or its gradients grow "
-                "so much with depth. Move sigma_w towards criticality, or use fewer layers."
+    inputs, calculated = net.checked(checked_inputs("x", x)), None
+    if method == "recursion" or (method == "auto" and inputs.x.ndim == 2):
+        try:
+            calculated = calculate(
+                net, inputs.x, at, normalize, tolerance, effort.memory, shift=shift, ntk=ntk
             )
-    _check_accuracy(found, tolerance)
-    return Corrections(net, x, layout, found, normalize)
-
-
-def _check_accuracy(found: Tensors, tolerance: float) -> None:
-    if found.error > max(WORST_ACCEPTED_ERROR, 10 * tolerance):
-        raise NumericalError(
-            f"The activation is so sharp at these inputs that some integrals would be off by "
-            f"{found.error:.1g} of the largest. Take up to 16 inputs at a time, or choose entries "
-            "with `at`: those are integrated more accurately."
-        )
-    if found.first_kurtosis > _LARGEST_FIRST_KURTOSIS:
-        raise NoTheoryError(
-            f"With so few input features, the first layer's weights give its units an excess "
-            f"kurtosis of up to {found.first_kurtosis:.2g} in size, which no width removes, and "
-            "the theory is only first order in it. Give the first layer Gaussian weights, or use "
-            "nnft.measure."
-        )
+        except NoTheoryError:
+            if method == "recursion":
+                raise
+    if method == "recursion":
+        return calculated, None
+    sampled = SampledTensors(net, inputs.with_values(inputs.x.copy()), at, normalize, effort)
+    if calculated is None:
+        sampled.check()
+    return calculated, sampled

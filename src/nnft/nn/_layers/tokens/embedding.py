@@ -14,7 +14,7 @@ from nnft import _checks
 from nnft._pytrees import Numbers, replaced
 from nnft.errors import InputError
 from nnft.nn._inputs import Inputs
-from nnft.nn._layer import ContextLayer, Layer
+from nnft.nn._layer import ContextLayer
 from nnft.nn._layers.parameters import Storage, checked_parameterization, checked_rate
 from nnft.nn._limit.tile import SelfKernel, Shape, Signal, Tile
 from nnft.nn._protocols.fluctuation import ChannelT, general
@@ -108,6 +108,9 @@ class Embedding(ContextLayer):
                 f"holds {float(wrong[0]):.9g}."
             )
 
+    def check_data(self, inputs: Inputs) -> None:
+        self.check_ids(inputs.x if inputs.mask is None else inputs.x[inputs.mask])
+
     def _names_token(self, x: Numbers) -> Numbers:
         return (x == x.round()) & (x >= 0) & (x < self.vocabulary)
 
@@ -161,12 +164,3 @@ class Embedding(ContextLayer):
 
     def channel_map(self, channel: ChannelT) -> ChannelT:
         return general(channel).looked_up(self)
-
-
-def check_token_ids(layer: Layer, inputs: Inputs) -> None:
-    """Refuse wrong ids for the embeddings that read these inputs, before compiled code runs."""
-    if isinstance(layer, Embedding):
-        layer.check_ids(inputs.x if inputs.mask is None else inputs.x[inputs.mask])
-    # All branches of a join read the inputs, but only the first layer of a stack does.
-    for part in layer.parts if isinstance(layer, ContextLayer) else layer.parts[:1]:
-        check_token_ids(part, inputs)
