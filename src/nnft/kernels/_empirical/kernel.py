@@ -40,7 +40,14 @@ from nnft.kernels._empirical.batches import (
     row_count,
     take_rows,
 )
-from nnft.kernels._empirical.gradients import Factors, Features, gram, numbers_in_flight
+from nnft.kernels._empirical.gradients import (
+    Factors,
+    Features,
+    Lookups,
+    gram,
+    numbers_in_flight,
+    numbers_per_pair,
+)
 from nnft.kernels._empirical.model import Apply, Model, is_real_array, with_array_leaves
 from nnft.kernels._empirical.recompiling import Current
 
@@ -64,6 +71,8 @@ class _Sizes(NamedTuple):
     """In its outputs and factored gradients."""
     in_flight: int
     """In its forward and backward passes."""
+    per_pair: int = 0
+    """In the products of its lookups with those of another input, for one pair of outputs."""
 
 
 @sampling.long_job(pure=_PURE_CALLS)
@@ -205,7 +214,7 @@ def _plan(
     def working(size: int) -> int:
         """Both sides' features and their copies, the passes under way, and the block's products."""
         passes = min(at_once, size) * (sizes.in_flight + sizes.kept)
-        return 4 * size * sizes.kept + passes + 8 * size**2 * entry
+        return 4 * size * sizes.kept + passes + (8 + sizes.per_pair) * size**2 * entry
 
     size = min(points, max(at_once, _SMALLEST_BLOCK), _LARGEST_BLOCK)
     while size > 1 and (working(_rounded_up(size)) > budget or size**2 * entry > _NUMBERS_AT_ONCE):
@@ -224,8 +233,10 @@ def _sizes(model: Model, x: Batch, coupled: bool) -> _Sizes:
     if coupled:
         count = sum(leaf.size for leaf in parameters)
         return _Sizes(outputs, outputs * count, count)
-    kept = sum(leaf.size for leaf in jax.tree.leaves(model.features(x)))
-    return _Sizes(outputs, kept, numbers_in_flight(model.program(x), len(parameters)))
+    found = model.features(x)
+    kept = sum(leaf.size for leaf in jax.tree.leaves(found))
+    in_flight = numbers_in_flight(model.program(x), len(parameters))
+    return _Sizes(outputs, kept, in_flight, numbers_per_pair(found.gradients))
 
 
 @eqx.filter_jit  # likewise
@@ -248,7 +259,7 @@ def _features(
 def _kernels(
     left: Features, right: Features, kinds: tuple[str, ...], blocks: bool
 ) -> Float[Array, "kinds P1 P2 ..."]:
-    def factors(side: Features, kind: str) -> list[Factors]:
+    def factors(side: Features, kind: str) -> list[Factors | Lookups]:
         if kind == "ntk":
             return side.gradients
         # The NNGP is the NTK of one more parameter, which multiplies all the outputs.
