@@ -26,6 +26,7 @@ class _Rewriting(TorchFunctionMode):
         super().__init__()
         self.readout, self.units = readout, units
         self.last_weight: Tensor | None = None
+        self.largest = 0
 
     def __torch_function__(
         self,
@@ -40,8 +41,11 @@ class _Rewriting(TorchFunctionMode):
             self.last_weight = args[1]
             if args[1] is self.readout:
                 rows = self.units % len(args[1])
-                return func(args[0], *(w if w is None else w[rows] for w in args[1:]))
-        return func(*args, **(kwargs or {}))
+                args = args[0], *(w if w is None else w[rows] for w in args[1:])
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result._base is None:
+            self.largest = max(self.largest, result.numel())
+        return result
 
 
 class Forward(TorchAdapter):
@@ -51,6 +55,8 @@ class Forward(TorchAdapter):
         readout: The weights of a last linear layer, of which only the chosen units are calculated.
         last_weight: Those of the last linear layer in the latest pass.
         drew: Whether any pass has drawn random numbers.
+        largest: The most numbers in any new tensor of the latest pass.
+        whole_batches_only: Whether the model has failed on a part of a batch.
     """
 
     def __init__(self, model: torch.nn.Module, request: Request) -> None:
@@ -66,7 +72,8 @@ class Forward(TorchAdapter):
         self.device = self._like.device
         self.readout: Tensor | None = None
         self.last_weight: Tensor | None = None
-        self.drew = False
+        self.drew = self.whole_batches_only = False
+        self.largest = 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -104,12 +111,13 @@ class Forward(TorchAdapter):
         selection = self.request.selection
         units = selection.units and torch.tensor(selection.units, device=self.device)
         rewriting = _Rewriting(self.readout, units)
+        self.batch = batch  # for the message, should the model fail
         with seeded(self.settings.seed, self.device), self.explaining_failure():
             before = self._random_state()
             with rewriting:
                 result = self._called(batch.map(self._tensor))
             self.drew |= not torch.equal(before, self._random_state())
-        self.last_weight = rewriting.last_weight
+        self.last_weight, self.largest = rewriting.last_weight, rewriting.largest
         output = first_output([t for t in tensors([result]) if t.is_floating_point()])
         if len(output) != batch.size or not output.numel():
             raise InputError(

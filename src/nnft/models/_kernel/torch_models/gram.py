@@ -31,6 +31,8 @@ _STRIPS = 8
 """With so many strips, the upper triangle of a symmetric block takes 9/16 of the work."""
 _LEAST_STRIP = 128
 """In places. Thinner matrices multiply slowly."""
+_LEAST_FOR_ONEDNN = 2**24
+"""Multiplications that repay its setting up for a new shape."""
 
 
 class Block(NamedTuple):
@@ -116,7 +118,7 @@ def _add_multiplied(
             rows = span if common is None else common[span]
             mine = multiplied_out(one, rows).reshape(flat.shape[0], -1)
             theirs = mine if block.symmetric else multiplied_out(other, rows)
-            flat.addmm_(mine, theirs.reshape(flat.shape[1], -1).T)
+            flat += _row_products(mine, theirs.reshape(flat.shape[1], -1))
 
 
 def _output_slices(block: Block) -> list[slice]:
@@ -158,4 +160,14 @@ def _overlaps(one: Tensor, other: Tensor) -> Tensor:
         return one[..., other]
     if one.ndim == 3:
         return other[..., one].permute(3, 4, 5, 0, 1, 2)
-    return (one.flatten(0, 2) @ other.flatten(0, 2).T).view(*one.shape[:3], *other.shape[:3])
+    found = _row_products(one.flatten(0, 2), other.flatten(0, 2))
+    return found.view(*one.shape[:3], *other.shape[:3])
+
+
+def _row_products(one: Tensor, other: Tensor) -> Tensor:
+    """one·otherᵀ. On AMD's processors oneDNN takes it over twice as fast as the usual MKL."""
+    large = one.numel() * len(other) >= _LEAST_FOR_ONEDNN
+    if large and one.is_cpu and one.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        operands = one.contiguous(), other.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], "")
+    return one @ other.T

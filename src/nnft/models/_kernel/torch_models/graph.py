@@ -19,6 +19,11 @@ _KEEPING_ORDER = {
     for name in ("Alias", "Clone", "ReshapeAlias", "ToCopy", "UnsafeView", "Unsqueeze", "View")
 } | {f"SqueezeBackward{n}" for n in range(3)}
 
+_TAKING_PARTS = {
+    f"{name}Backward0"
+    for name in ("Permute", "Select", "Slice", "Split", "SplitWithSizes", "Transpose", "Unbind")
+}
+
 
 class Source(NamedTuple):
     """The parameter that a value is, up to its type and its shape."""
@@ -79,6 +84,14 @@ class Graph:
                 found |= new
                 pending += new
         return list(found)
+
+    def parts_of_parameters(self) -> set[Node]:
+        """The `plain` nodes, and the slices and permutations of those."""
+        found = set(self.plain)
+        for node, operands in self._operands.items():
+            if (node.name() in _TAKING_PARTS or _rearranges(node)) and operands[0][1] in found:
+                found.add(node)
+        return found
 
     def crossings(self, shared: Collection[Node]) -> list[tuple[Node, int]]:
         """Each (node, slot) where a node that is not `shared` has an operand that is."""

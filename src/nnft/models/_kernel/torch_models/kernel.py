@@ -23,7 +23,12 @@ from nnft.models._kernel.torch_models.forward import Forward
 from nnft.models._kernel.torch_models.gram import Block, add_products
 from nnft.models._kernel.torch_models.plan import Plan, plan_for
 from nnft.models._kernel.torch_models.terms import widened
-from nnft.models._kernel.torch_models.trial import TRIAL_INPUTS, couples_rows, narrow_readout
+from nnft.models._kernel.torch_models.trial import (
+    TRIAL_INPUTS,
+    couples_rows,
+    narrow_readout,
+    trial_batch,
+)
 
 
 def torch_kernel(model: torch.nn.Module, request: Request) -> nn.Kernel:
@@ -31,39 +36,43 @@ def torch_kernel(model: torch.nn.Module, request: Request) -> nn.Kernel:
     # PyTorch's modes and generators belong to this thread, whatever job or devices JAX has.
     here = Scope(nested=current().nested or len(devices()) > 1)
     with forward.running(), torch.set_grad_enabled("ntk" in kinds), entered(here):
-        output = _first_outputs(forward, request)
-        count = output.shape[1]
-        if "ntk" in kinds:
-            check_output_count(count)
-            if not output.requires_grad:
-                raise InputError(
-                    "The outputs depend on no parameter that requires a gradient. Unfreeze one, "
-                    "or pass kind='nngp'."
-                )
-        coupled = any(couples_rows(forward, batch) for batch in request.batches)
-        if forward.drew and request.own_mode:
-            raise InputError(
-                "The model draws random numbers, as dropout does in training mode. Pass "
-                "mode='eval' to switch that off, or mode='train' for the kernel of one draw."
-            )
-        if not coupled:
-            narrow_readout(forward, request.rows[:1])
-        features = Features(forward, coupled, count)
-        plan = plan_for(features, request, widened(output).element_size())
-        return as_kernel(kinds, _assembled(features, plan, request, widened(output.detach())))
+        like = widened(_first_outputs(forward, request))
+        features = Features(forward, _is_coupled(forward, request), like.shape[1])
+        if not features.coupled:
+            narrow_readout(forward, request.rows[:TRIAL_INPUTS])
+        plan = plan_for(features, request, like.element_size())
+        if not features.coupled and plan.chunk > TRIAL_INPUTS:
+            with torch.no_grad():  # a coupling may show only in a larger batch
+                coupled = any(couples_rows(forward, x[: plan.chunk]) for x in request.batches)
+            if coupled:
+                features = Features(forward, True, like.shape[1])
+                plan = plan_for(features, request, like.element_size())
+        return as_kernel(kinds, _assembled(features, plan, request, like))
 
 
 def _first_outputs(forward: Forward, request: Request) -> Tensor:
-    found = []
-    for batch in request.batches:
-        try:
-            found.append(forward.outputs(batch[:TRIAL_INPUTS]))
-        except InputError:
-            if batch.size <= TRIAL_INPUTS:
-                raise
-            found.append(forward.outputs(batch))
+    """The outputs at a few inputs, which are refused if they have no kernel."""
+    found = [forward.outputs(trial_batch(forward, batch)) for batch in request.batches]
     check_same_outputs([output.shape[1] for output in found])
-    return found[0]
+    if torch.is_grad_enabled():
+        check_output_count(found[0].shape[1])
+        if not found[0].requires_grad:
+            raise InputError(
+                "The outputs depend on no parameter that requires a gradient. Unfreeze one, or "
+                "pass kind='nngp'."
+            )
+    if forward.drew and request.own_mode:
+        raise InputError(
+            "The model draws random numbers, as dropout does in training mode. Pass mode='eval' "
+            "to switch that off, or mode='train' for the kernel of one draw."
+        )
+    return found[0].detach()
+
+
+def _is_coupled(forward: Forward, request: Request) -> bool:
+    if forward.uses_batch_statistics or forward.drew or forward.whole_batches_only:
+        return True
+    return any(couples_rows(forward, batch[:TRIAL_INPUTS]) for batch in request.batches)
 
 
 def _assembled(features: Features, plan: Plan, request: Request, like: Tensor) -> np.ndarray:

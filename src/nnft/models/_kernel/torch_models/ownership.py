@@ -18,7 +18,7 @@ _EXPONENT_TOLERANCE = 1e-5
 
 def most_inputs(dtype: torch.dtype) -> int:
     """How many inputs `owners` can tell apart: each takes a power of two of the type's range."""
-    return {torch.float64: 256, torch.float32: 64, torch.bfloat16: 64}.get(dtype, 1)
+    return 1 if dtype == torch.float16 else 64
 
 
 def random_cotangent(output: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def shared_nodes(graph: Graph) -> list[Node]:
     )
     both = zip(edges, even, odd, strict=True)
     found = [edge.node for edge, a, b in both if a is not None and b is not None and (a & b).any()]
-    return graph.beneath([*found, *graph.plain])
+    return graph.beneath([*found, *graph.parts_of_parameters()])
 
 
 def owners(graph: Graph, uses: Sequence[Use]) -> list[Tensor] | None:

@@ -16,13 +16,14 @@ from nnft.models._kernel.torch_models.graph import Graph
 from nnft.models._kernel.torch_models.ownership import most_inputs
 from nnft.models._kernel.torch_models.rules import result_shape
 from nnft.models._kernel.torch_models.terms import Gradients, joined, size_in_bytes
-from nnft.models._kernel.torch_models.trial import TRIAL_INPUTS
+from nnft.models._kernel.torch_models.trial import trial_batch
 
 _LARGEST_TILE = 1024
 _NUMBERS_AT_ONCE = {"cpu": 2**21}
 _NUMBERS_AT_ONCE_ON_ACCELERATORS = 2**26
 _OPERATIONS_PER_NODE = 1e6
 """As many as take the time that autograd spends on a node, however small."""
+_UNCOUPLE = "The rows are coupled, so a batch goes through whole. Pass mode='eval' or fewer inputs"
 
 
 class Plan(NamedTuple):
@@ -63,7 +64,7 @@ def plan_for(features: Features, request: Request, itemsize: int) -> Plan:
     at_once = _NUMBERS_AT_ONCE.get(device.type, _NUMBERS_AT_ONCE_ON_ACCELERATORS)
     at_once = max(1, min(at_once, budget // (64 * itemsize)))
     points = max(batch.size for batch in request.batches)
-    chunk = max(1, min(sizes.chunk, points, int(budget / 4 / sizes.in_flight)))
+    chunk = max(1, min(sizes.chunk, points, int(0.4 * budget / sizes.in_flight)))
     entry = 6 * itemsize * (count**2 if request.blocks else 1)
 
     def tile(inputs: int, outputs: int) -> float:
@@ -78,7 +79,7 @@ def plan_for(features: Features, request: Request, itemsize: int) -> Plan:
 
     remedy = CHOOSE_FEWER if request.blocks else "Use shorter or smaller inputs"
     if features.coupled:
-        remedy = "Its rows are coupled, so a batch goes through whole. Pass mode='eval'"
+        remedy = _UNCOUPLE
     _memory.within_budget("One input's gradients", working(1, 1), request.memory, remedy)
     inputs = min(points, _LARGEST_TILE)
     while inputs > 1 and working(inputs, 1) > budget:
@@ -103,44 +104,47 @@ def _budget(request: Request, device: torch.device) -> int:
 
 
 def _measured(features: Features, batch: Batch, itemsize: int) -> _Sizes:
-    few, count = _longest(batch, features), features.outputs
-    with torch.enable_grad():
-        graph = features.forward.graph(few)
-    share = 1 if features.coupled else few.size
-    held = (graph.numbers_held() + count * few.size) * itemsize
-    if not torch.is_grad_enabled():
-        return _Sizes(count * itemsize, 0, held / share, 0, _LARGEST_TILE, {})
-    chunk, operations = most_inputs(graph.output.dtype), _operations(graph) / share
+    forward, count = features.forward, features.outputs
+    few = trial_batch(forward, batch)
+    graph = forward.graph(few)
+    # Frozen layers keep no values, but hold a few while they run.
+    in_flight = (2 * graph.numbers_held() + 4 * forward.largest) * itemsize / few.size
+    chunk, operations = most_inputs(graph.output.dtype), _operations(graph, few.size)
+    if features.coupled:
+        few, in_flight, operations = (
+            batch,
+            batch.size * in_flight,
+            _operations(graph, few.size / batch.size),
+        )
+        _memory.within_budget(
+            "A pass through the batch", in_flight, forward.request.memory, _UNCOUPLE
+        )
     del graph
+    if not torch.is_grad_enabled():
+        return _Sizes(
+            count * itemsize, 0, in_flight, 0, 1 if features.coupled else _LARGEST_TILE, {}
+        )
     rows = range(1 if features.coupled else few.size)
     chunks = features.chunks(few, rows, range(min(2, count)), few.size)
     gradients = joined([c.gradients for c in chunks], [len(c.outputs) for c in chunks])
     parts = [part for terms in gradients.values() for term in terms for part in term]
     each_output = sum(part[0].nbytes for part in parts if len(part) > 1 or count == 1) / len(rows)
     fixed = size_in_bytes(gradients) / len(rows) - min(2, count) * each_output + count * itemsize
-    in_flight = 2 * held / share + fixed + each_output
+    in_flight += fixed + each_output
     chunk = chunk if features.batched else 1
     return _Sizes(fixed, each_output, in_flight, operations, chunk, gradients)
 
 
-def _longest(batch: Batch, features: Features) -> Batch:
-    """A few inputs, among them the one with the least padding, which takes no memory."""
-    if features.coupled:
-        return batch
-    longest = 0 if batch.mask is None else int(batch.mask.sum(1).argmax())
-    return batch[max(0, min(longest, batch.size - TRIAL_INPUTS)) :][:TRIAL_INPUTS]
-
-
-def _operations(graph: Graph) -> float:
-    """Of one backward pass, counting the products with weights alone."""
-    total = _OPERATIONS_PER_NODE * len(graph.nodes)
+def _operations(graph: Graph, inputs: float) -> float:
+    """Of a backward pass, for one of so many inputs. Only the products with weights are counted."""
+    total = 0
     for node, slot in graph.crossings(graph.plain):
         weight, result = result_shape(*node.next_functions[slot]), math.prod(result_shape(node))
         if node.name() == "ConvolutionBackward0":
             total += 2 * result * math.prod(weight[1:])
         elif node.name() in ("MmBackward0", "AddmmBackward0") and len(weight) == 2:
             total += 2 * result * weight[0]
-    return total
+    return (total + _OPERATIONS_PER_NODE * len(graph.nodes)) / inputs
 
 
 def _check_operations(features: Features, request: Request, sizes: _Sizes, plan: Plan) -> None:

@@ -235,6 +235,10 @@ _RULES: dict[tuple[str, int], Callable[[Node, int], Rule | None]] = {
     ("SubBackward0", 1): lambda node, slot: _broadcast(node, slot, lambda: -node._saved_alpha),
     ("MulBackward0", 0): lambda node, slot: _broadcast(node, slot, partial(_saved, node, "other")),
     ("MulBackward0", 1): lambda node, slot: _broadcast(node, slot, partial(_saved, node, "self")),
+    ("WhereBackward0", 0): lambda node, slot: _broadcast(node, slot, lambda: node._saved_condition),
+    ("WhereBackward0", 1): lambda node, slot: _broadcast(
+        node, slot, lambda: ~node._saved_condition
+    ),
     ("ExpandBackward0", 0): _broadcast,
     ("RepeatBackward0", 0): _broadcast,
 }

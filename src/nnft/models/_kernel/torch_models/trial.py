@@ -1,6 +1,7 @@
 """What a few passes show about a model, before its kernel is planned."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from nnft.adapters.batch import Batch
 from nnft.errors import InputError
 from nnft.models._kernel.torch_models.forward import Forward
 from nnft.models._kernel.torch_models.ownership import random_cotangent
-from nnft.models._kernel.torch_models.terms import widened
+from nnft.models._kernel.torch_models.terms import matrix_shape, widened
 
 TRIAL_INPUTS = 3
 _LARGE_READOUT = 2**16
@@ -20,35 +21,63 @@ _GRADIENT_SLACK = 30
 
 
 class _Response(NamedTuple):
-    """The outputs at one input, and the gradients of a random sum of them."""
+    """The outputs at one input, and a sketch of the gradient of a random sum of them."""
 
     outputs: Tensor
-    gradients: list[Tensor]
+    scale: float
+    """The largest norm of any input's outputs, which sets the size of rounding errors."""
+    sketch: dict[str, Tensor]
 
     def matches(self, other: "_Response") -> bool:
         tolerance = math.sqrt(torch.finfo(self.outputs.dtype).eps)
-        return _close([self.outputs], [other.outputs], tolerance) and _close(
-            self.gradients, other.gradients, min(_GRADIENT_SLACK * tolerance, 0.25)
-        )
+        if self.outputs.shape != other.outputs.shape:
+            return False
+        if _norm([self.outputs - other.outputs]) > tolerance * max(self.scale, other.scale):
+            return False
+        # A parameter is missing where no input of the batch reaches it, as an expert may be.
+        gaps = (self.sketch.get(n, 0) - other.sketch.get(n, 0) for n in self.sketch | other.sketch)
+        allowed = min(_GRADIENT_SLACK * tolerance, 0.25) * _norm(self.sketch.values())
+        return not _norm(gaps) > allowed
 
 
-def _close(one: list[Tensor], other: list[Tensor], tolerance: float) -> bool:
-    if [part.shape for part in one] != [part.shape for part in other]:
-        return False
-    gap = math.hypot(*(float(widened(a - b).norm()) for a, b in zip(one, other, strict=True)))
-    return not gap > tolerance * math.hypot(*(float(widened(part).norm()) for part in one))
+def _norm(parts: Iterable[Tensor]) -> float:
+    return math.hypot(*(float(widened(part).norm()) for part in parts))
 
 
-def _response(forward: Forward, batch: Batch) -> _Response:
-    """That of the last input."""
+def _responses(forward: Forward, batch: Batch, rows: Iterable[int] = (0,)) -> list[_Response]:
     graph = forward.graph(batch)
-    cotangent = torch.zeros_like(graph.output)
-    cotangent[-1] = random_cotangent(graph.output[-1])
-    leaves = sorted(graph.leaves, key=graph.leaves.__getitem__)
-    found = graph.pull(cotangent, [GradientEdge(leaf, 0) for leaf in leaves])
-    # Parameters that only the other inputs reach, such as experts, are left out.
-    gradients = [g.to_dense() for g in found if g is not None and g.to_dense().any()]
-    return _Response(graph.output[-1].detach(), gradients)
+    outputs, edges = graph.output.detach(), [GradientEdge(leaf, 0) for leaf in graph.leaves]
+    scale = float(widened(outputs).norm(dim=1).max())
+
+    def response(row: int) -> _Response:
+        cotangent = torch.zeros_like(outputs)
+        cotangent[row] = random_cotangent(outputs[row])
+        pulled = zip(graph.leaves.values(), graph.pull(cotangent, edges), strict=True)
+        sketch = {name: _sketch(g) for name, g in pulled if g is not None}
+        return _Response(outputs[row], scale, sketch)
+
+    return list(map(response, rows))
+
+
+def _sketch(gradient: Tensor) -> Tensor:
+    """A random sum of its columns, so that only one whole gradient is held at a time."""
+    matrix = widened(gradient.to_dense()).reshape(matrix_shape(gradient.shape))
+    return matrix @ (random_cotangent(matrix[0]) - 1.5)
+
+
+def trial_batch(forward: Forward, batch: Batch) -> Batch:
+    """A few inputs, with the one that has the least padding, or all if the model takes no fewer."""
+    if batch.size <= TRIAL_INPUTS or forward.whole_batches_only:
+        return batch
+    longest = 0 if batch.mask is None else int(batch.mask.sum(1).argmax())
+    few = batch[min(longest, batch.size - TRIAL_INPUTS) :][:TRIAL_INPUTS]
+    try:
+        with torch.no_grad():
+            forward.outputs(few)
+    except InputError:
+        forward.whole_batches_only = True
+        return batch
+    return few
 
 
 def narrow_readout(forward: Forward, batch: Batch) -> None:
@@ -56,9 +85,9 @@ def narrow_readout(forward: Forward, batch: Batch) -> None:
     weight = forward.last_weight
     if forward.request.selection.units is None or weight is None or weight.numel() < _LARGE_READOUT:
         return
-    whole, forward.readout = _response(forward, batch), weight
+    (whole,), forward.readout = _responses(forward, batch), weight
     try:
-        if _response(forward, batch).matches(whole):
+        if _responses(forward, batch)[0].matches(whole):
             return
     except InputError:  # what follows the layer needs all its units
         pass
@@ -66,11 +95,14 @@ def narrow_readout(forward: Forward, batch: Batch) -> None:
 
 
 def couples_rows(forward: Forward, batch: Batch) -> bool:
-    """Whether an input's outputs or gradients differ when it comes alone."""
-    if forward.uses_batch_statistics or forward.drew:
-        return True
-    few = batch[:TRIAL_INPUTS]
+    """Whether the first or the last input has other outputs or gradients when it comes alone."""
+    if batch.size == 1:
+        return False
+    rows = 0, batch.size - 1
     try:
-        return few.size > 1 and not _response(forward, few[-1:]).matches(_response(forward, few))
+        return not all(
+            among_others.matches(_responses(forward, batch[row : row + 1])[0])
+            for row, among_others in zip(rows, _responses(forward, batch, rows), strict=True)
+        )
     except InputError:  # it takes whole batches only
         return True
