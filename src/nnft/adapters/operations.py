@@ -14,12 +14,13 @@ The `Tape` sorts a model's steps for statistics. This graph says exactly what ea
 | convolution | (P, channels, positions…) with (out, in, taps…) | `geometry`, `groups` |
 | pool | the "sum" or "max" over windows along the last axes | `function`, `geometry` |
 | lookup | the rows of a table (rows, width) at ids | `padding` |
-| recurrent | the states (P, T, width) of a cell, from its input and weights as in PyTorch | `cell` |
+| recurrent | a cell's states (P, T, width), from its input and weights as in PyTorch | `cell` |
 | unknown | anything else | `cause` |
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -74,6 +75,8 @@ class Operation:
     settings: dict[str, Any] = field(default_factory=dict)
     frozen: str | None = None
     """For a constant, the frozen parameter that it comes from."""
+    serial: int = field(default_factory=count().__next__)
+    """It grows in the order in which steps ran."""
 
     @property
     def is_fixed(self) -> bool:

@@ -54,7 +54,7 @@ def read(
     fixed: Collection[str],
     first: int,
 ) -> Pass:
-    """The arguments are the parameters, with these `names`, then the batch, whose input is `first`."""
+    """The arguments are the parameters, with these `names`, then the batch, with input `first`."""
     output = next(slot for slot in program.results if program.types[slot].ndim)
     steps = program.needed([output])
     slots = [slot for step in steps for slot in step.outputs]
@@ -113,6 +113,9 @@ def _described(step: Step, inputs: list[Operation], value: np.ndarray, number: i
         return moved(name, inputs[:data], lambda *xs: _move(step, [*xs, *where], number), value)
     if name in ("reduce_sum", "reduce_max"):
         return plain("reduce", inputs, function=name[-3:], axes=tuple(sorted(settings["axes"])))
+    if name == "psum" and all(isinstance(axis, int) for axis in settings["axes"]):  # under vmap
+        axes = tuple(sorted(settings["axes"]))
+        return plain("reduce", [inputs[number]], function="sum", axes=axes)
     if name == "dot_general":
         return _product(inputs, settings["dimension_numbers"], value)
     if name == "conv_general_dilated":
@@ -145,6 +148,8 @@ def _move(step: Step, arrays: list[np.ndarray], number: int) -> np.ndarray:
 
 def _wraps_negative_ids(test: Operation, ids: Operation, wrapped: Operation) -> bool:
     """Whether it is where(ids < 0, ids + rows, ids), with which JAX starts to index."""
+    if test.is_fixed:
+        return False
     below_zero = test.name == "lt" and test.inputs[0] is ids and not test.inputs[1].value.any()
     return ids.value.dtype.kind in "iu" and below_zero and wrapped.name == "add"
 
@@ -153,7 +158,7 @@ def _takes_rows(inputs: list[Operation], settings: Mapping[str, Any], value: np.
     table, layout = inputs[0].value, settings["dimension_numbers"]
     whole_rows = table.ndim == 2 and tuple(settings["slice_sizes"]) == (1, table.shape[1])
     last = layout.offset_dims[-1:] == (value.ndim - 1,)
-    return whole_rows and last and tuple(layout.start_index_map) == (0,)
+    return whole_rows and last and layout.start_index_map[0] == 0
 
 
 def _product(inputs: list[Operation], axes: Any, value: np.ndarray) -> Operation:

@@ -151,7 +151,8 @@ class Reader(TorchDispatchMode):
             inputs = [operands[id(args[0])], mask]
             return self.step("elementwise", "dropout", inputs, values[0], function="mul")
         if name == "bernoulli":
-            chance = kwargs.get("p", args[-1])
+            own = args[0] if result is not args[0] and len(args) == 1 else 0.5
+            chance = kwargs.get("p", args[1] if len(args) > 1 else own)
             odds = operands[id(chance)] if isinstance(chance, Tensor) else constant(chance)
             if odds.kind == "constant" and np.ptp(odds.value) == 0:
                 return random(values[0], Draw(values[0] != 0, float(odds.value.flat[0])))

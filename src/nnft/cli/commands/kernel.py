@@ -6,17 +6,22 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from nnft import _files
+from nnft.cli.loading.network import load_network
 from nnft.cli.options import positions, scale
 from nnft.cli.options.data import Data, Drop, FileOptions, Header, Key, Standardize
 from nnft.cli.options.network import (
     Activation,
     Depth,
+    MlpOptions,
+    Mode,
+    ModelOptions,
     Net,
     SigmaB,
     SigmaW,
     Slope,
+    Tokens,
     Width,
-    chosen_network,
+    spec_file,
 )
 from nnft.cli.options.numbers import Seed
 from nnft.cli.options.output import Json, Out, check_output, deliver
@@ -34,6 +39,8 @@ def kernel(
     sigma_w: SigmaW = None,
     sigma_b: SigmaB = None,
     net: Net = None,
+    tokens: Tokens = None,
+    mode: Mode = None,
     data: Data = None,
     against: Annotated[
         Path | None,
@@ -70,12 +77,13 @@ def kernel(
 ) -> None:
     """Calculate the infinite-width NTK or NNGP of a network on your data.
 
-    With --kind both, the saved array's first axis is (NNGP, NTK).
+    With --kind both, the saved array's first axis is (NNGP, NTK). A kernel that has no formula
+    comes with errors, which are saved as NAME.error.npy. A --net FILE.py:NAME RUNS that file.
     """
-    given = data, against, net, mask, graph
+    given = data, against, spec_file(net), mask, graph
     files = [save] if save else []
     if save and samples:
-        files.append(save.with_suffix(".error.npy"))
+        files.append(_error_file(save))
     for path in files:
         check_output(path, *given, option="--save", suffixes=(".npy",))
     if out:
@@ -83,13 +91,16 @@ def kernel(
     scale.check(scheduler, workers, checkpoint, out, *files, *given)
     if against and (mask or graph or not data):
         raise InputError("--against needs --data, and takes no --mask or --graph.")
-    network = chosen_network(net, activation, slope, depth, width, sigma_w, sigma_b)
+    mlp = MlpOptions(activation, slope, depth, width, sigma_w, sigma_b)
+    model = ModelOptions(tokens, mode, seed)
     reading = FileOptions(drop=drop or [], header=header, key=key)
-    read, x1 = positions.load_for(network, data, input_shape, mask, graph, **reading)
+    network, read, x1, read_other = load_network(
+        net, mlp, model, data, input_shape, mask, graph, **reading
+    )
     x2, notes = None, read.notes
     if against:
         reading["columns"] = read.columns  # so that the two files are matched by their headers
-        other, x2 = positions.load_for(network, against, input_shape, **reading)
+        other, x2 = read_other(against, **reading)
         notes = list(dict.fromkeys(notes + other.notes))
 
     from nnft import kernels
@@ -110,11 +121,29 @@ def kernel(
         else:
             try:
                 found = kernels.kernel(network, x1, x2, out=save, **settings, **where)
-            except NoTheoryError as error:
-                raise NoTheoryError(f"{error} Here, add --samples 256.") from None
-    if save and samples:
+            except NoTheoryError:
+                if save:
+                    files.append(_error_file(save))
+                    check_output(files[-1], *given, option="--save", suffixes=(".npy",))
+                found = _limit(network, x1, x2, kind=kind, seed=seed, memory=memory, **where)
+    if len(files) > 1:
         _save_estimates(found, files, dtype)
     deliver(KernelReport(found, read.name, list(map(str, files)), notes), out, as_json)
+
+
+def _error_file(save: Path) -> Path:
+    return save.with_suffix(".error.npy")
+
+
+def _limit(
+    network: "nn.Sequential", x1: "nn.Inputs", x2: "nn.Inputs | None", **settings: Any
+) -> "nn.Kernel":
+    from nnft import kernels
+
+    try:
+        return kernels.limit(network, x1, x2, **settings)
+    except NoTheoryError as error:
+        raise NoTheoryError(f"{error} Here, add --samples 256.") from None
 
 
 def _save_estimates(found: "nn.Kernel", files: list[Path], dtype: str) -> None:

@@ -4,17 +4,22 @@ from typing import Annotated
 
 import typer
 
+from nnft.cli.loading.network import load_network
 from nnft.cli.options import learning, positions, scale
 from nnft.cli.options.data import Data, Drop, FileOptions, Header, Key, Standardize, Target
 from nnft.cli.options.network import (
     Activation,
     Depth,
+    MlpOptions,
+    Mode,
+    ModelOptions,
     Net,
     SigmaB,
     SigmaW,
     Slope,
+    Tokens,
     Width,
-    chosen_network,
+    spec_file,
 )
 from nnft.cli.options.numbers import Seed
 from nnft.cli.options.output import Json, Out, check_output, deliver
@@ -28,6 +33,8 @@ def report(
     sigma_w: SigmaW = None,
     sigma_b: SigmaB = None,
     net: Net = None,
+    tokens: Tokens = None,
+    mode: Mode = None,
     data: Data = None,
     drop: Drop = None,
     header: Header = None,
@@ -69,8 +76,8 @@ def report(
     a survey of its layers instead.
     """
     if out:
-        check_output(out, data, net, mask, graph)
-    scale.check(scheduler, workers, checkpoint, out, data, net, mask, graph)
+        check_output(out, data, spec_file(net), mask, graph)
+    scale.check(scheduler, workers, checkpoint, out, data, spec_file(net), mask, graph)
     settings = {
         "learning_rate": learning_rate,
         "steps": steps,
@@ -81,11 +88,12 @@ def report(
         learning.refuse_unused(
             "--train", classify=classify, train_rows=train_rows, optimizer=optimizer, **settings
         )
-    network = chosen_network(net, activation, slope, depth, width, sigma_w, sigma_b)
+    mlp = MlpOptions(activation, slope, depth, width, sigma_w, sigma_b)
+    model = ModelOptions(tokens, mode, seed)
     reading = FileOptions(
         drop=drop or [], header=header, key=key, standardize=standardize, target=target
     )
-    inputs, x = positions.load_for(network, data, input_shape, mask, graph, **reading)
+    network, inputs, x, _ = load_network(net, mlp, model, data, input_shape, mask, graph, **reading)
 
     from nnft import nn, sampling
     from nnft.cli.loading.task import Task, make_task

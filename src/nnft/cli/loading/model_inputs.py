@@ -1,4 +1,4 @@
-"""The batch of `nnft check`: rows of a file, or random inputs."""
+"""The batch of a user's model: rows of a file, or random inputs."""
 
 import math
 
@@ -24,10 +24,16 @@ def token_batch(rows: Dataset | None, count: int, length: int, limit: int, seed:
     if rows is None:
         _check_size(count, (length,))
         return Dataset(generator.integers(limit, size=(count, length)), "random tokens", [_RANDOM])
-    x = _chosen(rows, count, generator)[:, :length]
+    x = checked_tokens(rows._replace(x=_chosen(rows, count, generator)), length, limit)
+    return Dataset(x, rows.name, rows.notes)
+
+
+def checked_tokens(rows: Dataset, length: int, limit: int) -> np.ndarray:
+    """The start of each row, as token numbers."""
+    x = rows.x[:, :length]
     if (bad := x[(x % 1 != 0) | (x < 0) | (x >= limit)]).size:
         raise InputError(f"{rows.name} holds {bad[0]:g}, but tokens go from 0 to {limit - 1}.")
-    return Dataset(x.astype(np.int64), rows.name, rows.notes)
+    return x.astype(np.int64)
 
 
 def _chosen(rows: Dataset, count: int, generator: np.random.Generator) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The model of `nnft check`: a name in a Python file, or a Hugging Face model."""
+"""A user's model: a name in a Python file, or a Hugging Face model."""
 
 import inspect
 from typing import Any, NamedTuple
@@ -56,12 +56,14 @@ def _is_model(candidate: object) -> bool:
         return False
 
 
-def usual_input(model: Model, rows: Dataset | None) -> tuple[tuple[int, ...], int | None]:
+def usual_input(
+    model: Model, rows: Dataset | None, tokens: int = _USUAL_TOKENS
+) -> tuple[tuple[int, ...], int | None]:
     """The shape of one input of a Hugging Face model, or its number of tokens."""
     config = model.config
     if model.main_input_name == "input_ids":
-        most = getattr(config, "max_position_embeddings", None) or _USUAL_TOKENS
-        return (), rows.x.shape[1] if rows else min(_USUAL_TOKENS, most)
+        most = getattr(config, "max_position_embeddings", None) or tokens
+        return (), rows.x.shape[1] if rows else min(tokens, most)
     if rows:
         return (), None
     if model.main_input_name == "pixel_values":

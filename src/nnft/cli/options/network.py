@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import typer
 
@@ -60,29 +60,67 @@ SigmaB = Annotated[
     ),
 ]
 Net = Annotated[
-    Path | None,
-    typer.Option(exists=True, dir_okay=False, help="A JSON spec, in place of the options above."),
+    str | None,
+    typer.Option(
+        metavar="NET",
+        help="In place of the options above: a JSON spec; FILE.py:NAME, a model or a function that "
+        "builds one, whose file is RUN; or hf:NAME, a Hugging Face architecture.",
+    ),
+]
+Tokens = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=10**6,
+        metavar="LENGTH",
+        help="A --net model takes this many token numbers: random, or the start of each row of "
+        "--data.  [default for hf: 16]",
+    ),
+]
+Mode = Annotated[
+    Literal["train", "eval"] | None,
+    typer.Option(help="That of a --net model.  [default: train, where that converts]"),
 ]
 
 
-def chosen_network(
-    spec: Path | None,
-    activation: str | None,
-    slope: float | None,
-    depth: int | None,
-    width: int | None,
-    sigma_w: float | None,
-    sigma_b: float | None,
-) -> "nn.Sequential":
+class ModelOptions(NamedTuple):
+    """How to build and convert a --net that is a model."""
+
+    tokens: int | None
+    mode: str | None
+    seed: int
+
+
+class MlpOptions(NamedTuple):
+    activation: str | None
+    slope: float | None
+    depth: int | None
+    width: int | None
+    sigma_w: float | None
+    sigma_b: float | None
+
+
+def names_model(net: str | None) -> bool:
+    """Whether --net is hf:NAME or a Python file, and no spec."""
+    if net is None or (Path(net).is_file() and not net.endswith(".py")):
+        return False
+    return net.startswith("hf:") or net.endswith(".py") or ".py:" in net
+
+
+def spec_file(net: str | None) -> Path | None:
+    if net is None or names_model(net):
+        return None
+    if not Path(net).is_file():
+        raise InputError(f"--net {net} is no file. It takes SPEC.json, FILE.py:NAME or hf:NAME.")
+    return Path(net)
+
+
+def chosen_network(spec: Path | None, mlp: MlpOptions) -> "nn.Sequential":
     """The network of the spec file if there is one, or else the MLP of the other options."""
     from nnft import nn
 
+    activation, slope, depth, width, sigma_w, sigma_b = mlp
     if spec is not None:
-        if any(value is not None for value in (activation, slope, depth, width, sigma_w, sigma_b)):
-            raise InputError(
-                "--net describes the whole network. Leave out --activation, --slope, --depth, "
-                "--width, --sigma-w and --sigma-b."
-            )
         layers = _read_spec(spec)
         try:
             return nn.from_spec(layers)

@@ -21,7 +21,8 @@ InputShape = Annotated[
     str | None,
     typer.Option(
         metavar="N,N,…",
-        help="The shape of one input, channels last, such as 8,8,1.  [default: as in the file]",
+        help="The shape of one input, channels last, such as 8,8,1. For a --net model, "
+        "as that model takes it.  [default: as in the file]",
     ),
 ]
 Mask = Annotated[

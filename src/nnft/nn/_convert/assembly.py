@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import equinox as eqx
@@ -10,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnft.nn._convert.attention import Heads, Logits
-from nnft.nn._convert.formulas import Softmaxed
+from nnft.nn._convert.matching.attention import Heads, Logits
+from nnft.nn._convert.matching.formulas import Softmaxed
 from nnft.nn._convert.nodes import Built, Join, LayerNode, Plain
 from nnft.nn._convert.parameters import Supply
 from nnft.nn._convert.values import Node, Unconvertible, meeting
@@ -100,9 +101,7 @@ class Assembly:
         return Built(layer, [[built.params for built in branch] or [None] for branch in branches])
 
     def _branch(self, start: Node, ends: Sequence[Node]) -> list[Built]:
-        fork = ends[0]
-        for end in ends:
-            fork = meeting(fork, end)
+        fork = reduce(meeting, ends)
         shared = [stage.built for stage in self.stack(start, fork)]
         return shared if len(ends) == 1 else [*shared, self._join(Sum, fork, ends)]
 
@@ -136,7 +135,7 @@ def prove(stages: Sequence[Stage], inputs: Inputs, resolution: float) -> None:
             is_leaf=lambda part: isinstance(part, Dropout),
         )
         before = np.asarray(inputs.x)
-        params = jax.tree.map(lambda array: np.asarray(array, before.dtype), params)
+        params = jax.tree.map(partial(np.asarray, dtype=before.dtype), params)
         inputs = _forward(replaying, params, inputs)
         if node.op is None or node.seen is None or not node.seen.scale:
             continue
@@ -148,8 +147,8 @@ def prove(stages: Sequence[Stage], inputs: Inputs, resolution: float) -> None:
         change = _norm(wanted - layer.skip * before, real) if isinstance(layer, Residual) else size
         if np.isfinite(size) and not error <= tolerance * change + floor * size + 1e-30:
             cause = (
-                f"with the model's weights, {layer!r:.60} misses its value by {error / size:.2g} of "
-                "that value's size"
+                f"with the model's weights, {layer!r:.60} misses its value by "
+                f"{error / max(size, 1e-30):.2g} of that value's size"
             )
             raise Unconvertible(cause, node.op)
         inputs = inputs.with_values(jnp.asarray(wanted))

@@ -13,27 +13,30 @@ import numpy as np
 from nnft import _checks, _memory
 from nnft.adapters.adapter import Adapter, Settings
 from nnft.adapters.batch import to_numpy
-from nnft.adapters.operations import Operation, in_order
+from nnft.adapters.operations import Operation
 from nnft.adapters.types import Call, Data, Model
 from nnft.errors import InputError, NnftWarning, NoTheoryError
 from nnft.nn._convert import probe
 from nnft.nn._convert.assembly import Assembly, prove
-from nnft.nn._convert.matcher import Matcher, with_gains_last
+from nnft.nn._convert.matching.matcher import Matcher
+from nnft.nn._convert.matching.rewrites import rewritten
 from nnft.nn._convert.nodes import Linear, LookedUp, after, unscaled
 from nnft.nn._convert.parameters import Parameters, Supply
 from nnft.nn._convert.values import Node, Term, Unconvertible
 from nnft.nn._inputs import Inputs
 from nnft.nn._layer import Layer
 from nnft.nn._layers.attention import Attention
-from nnft.nn._layers.norms import BatchNorm, LayerNorm
+from nnft.nn._layers.dense import Dense
 from nnft.nn._layers.parameters import checked_parameterization
 from nnft.nn._layers.per_channel.gain import Gain
+from nnft.nn._layers.pointwise import Scale
 from nnft.nn._layers.position_maps import Flatten
 from nnft.nn._layers.tokens.positions import FlattenPositions
 from nnft.nn._sequential import Sequential
 
 _BYTES_PER_PARAMETER = 28  # copies of its value, and its number as it is moved
 _MOST_PARAMETERS = 2**31 - 1
+_UNIT_TOLERANCE = 6e-4
 
 
 class Conversion(NamedTuple):
@@ -52,7 +55,7 @@ class Conversion(NamedTuple):
 class _Options(NamedTuple):
     parameterization: str
     trained: bool
-    gains: bool | None
+    gains: bool
 
 
 def from_model(
@@ -63,7 +66,7 @@ def from_model(
     parameterization: str = "standard",
     call: Call | None = None,
     trained: bool = False,
-    gains: bool | None = None,
+    gains: bool = False,
 ) -> Sequential:
     """The network that a model's operations spell, with the sigmas of the model's own weights.
 
@@ -81,8 +84,8 @@ def from_model(
         parameterization: That of the new layers. With "standard", their NTK is the model's.
         call: `call(model, x)` runs the model, if `model(x)` does not.
         trained: Accept weights that are no centred draws, and keep only their size.
-        gains: Whether the norms of a plain stack keep their trained gains, which leave its kernels
-            without a formula. By default only models with branches or attention keep them.
+        gains: Whether a plain stack keeps the trained gains of its norms, which the recursions of
+            `nnft.theory` do not take. Models with branches or attention always keep them.
 
     Examples:
         >>> import equinox as eqx
@@ -106,13 +109,13 @@ def convert(
     parameterization: str = "standard",
     call: Call | None = None,
     trained: bool = False,
-    gains: bool | None = None,
+    gains: bool = False,
 ) -> Conversion:
     """`from_model`, with its warnings as notes."""
     options = _Options(
         checked_parameterization(parameterization),
         _checks.flag("trained", trained),
-        None if gains is None else _checks.flag("gains", gains),
+        _checks.flag("gains", gains),
     )
     adapter = probe.running(model, example, Settings.of("train" if mode is None else mode, call, 0))
     _check_size(adapter.parameter_count)
@@ -121,8 +124,7 @@ def convert(
     notes: list[str] = []
     while True:
         whole_pass = adapter.operations(probe.varied(adapter, fixed), fixed)
-        with_gains_last(in_order(whole_pass.output))
-        ops = in_order(whole_pass.output)
+        ops = rewritten(whole_pass.output)
         try:
             found = _converted(adapter, ops, whole_pass.resolution, options)
             return found._replace(notes=notes + found.notes)
@@ -192,9 +194,11 @@ def _converted(
         supply = Supply(parameters, options.parameterization, options.trained)
         stages = Assembly(node, supply).stack(None, node)
     layers = [stage.built.layer for stage in stages]
+    if isinstance(layers[-1], Flatten) and node.parents[0].shape[-1] == node.shape[-1]:
+        layers = _flattened_early(layers)
     is_stack = not any(layer.parts or isinstance(layer, Attention) for layer in layers)
     if is_stack and not options.gains:
-        layers = _without_gains(layers)
+        layers = [layer for layer in layers if not _is_unit_factor(layer)] or layers
     return Conversion(Sequential(*layers), arrangement[0], notes)
 
 
@@ -222,23 +226,31 @@ def _without_tied_head(output: Term, parameters: Parameters) -> tuple[Node, list
     head = first = output.source
     while first.depth > 1:
         first = first.dominator  # type: ignore[assignment]
-    if isinstance(head, Linear) and isinstance(first, LookedUp):
-        if (name := parameters.name(head.matrix)) == parameters.name(first.table):
-            return head.parents[0], [
-                f"The output head is tied to `{name}`, so it is not independent of the embedding. "
-                "The network ends before it, at the last hidden state."
-            ]
-    return head, []
-
-
-def _without_gains(layers: Sequence[Layer]) -> list[Layer]:
-    """A norm's gain adds to the NTK what does not grow with the width, as the weights' share does."""
-    return [
-        layer
-        for before, layer in zip([None, *layers], layers, strict=False)
-        if not (
-            isinstance(before, LayerNorm | BatchNorm)
-            and isinstance(layer, Gain)
-            and layer.gain == 1
-        )
+    if not (isinstance(head, Linear) and isinstance(first, LookedUp)):
+        return head, []
+    if (name := parameters.name(head.matrix)) != parameters.name(first.table):
+        return head, []
+    return head.parents[0], [
+        f"The output head is tied to `{name}`, so it is not independent of the embedding. The "
+        "network ends before it, at the last hidden state."
     ]
+
+
+def _flattened_early(layers: list[Layer]) -> list[Layer]:
+    """A single position is flattened before the dense layers, so that a readout comes last."""
+    place = last = len(layers) - 1
+    for index in reversed(range(last)):
+        if any(part.spatial for part in Sequential(layers[index]).walk()):
+            break
+        place = index if isinstance(layers[index], Dense) else place
+    return [*layers[:place], layers[last], *layers[place:last]]
+
+
+def _is_unit_factor(layer: Layer) -> bool:
+    """Whether it starts as the identity, up to the eps of a batch norm in eval mode.
+
+    The share of such a gain in the NTK does not grow with the width, as that of weights does.
+    """
+    if isinstance(layer, Scale) and layer.shift is None:
+        return bool(abs(layer.factor - 1) < _UNIT_TOLERANCE)
+    return isinstance(layer, Gain) and bool(abs(layer.gain - 1) < _UNIT_TOLERANCE)

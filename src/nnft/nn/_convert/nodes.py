@@ -108,6 +108,8 @@ class Linear(Biased):
             "bias": self.bias is not None or supply.parameterization == "ntk",
             "bias_rate": rate,
         }
+        if self.depthwise and weights.is_uniform:  # a few taps do not sum to a Gaussian
+            options["weights"] = "uniform"
         return Built(self._layer(**options), params)
 
     def _layer(self, **options: object) -> Layer:

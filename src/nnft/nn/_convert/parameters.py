@@ -10,7 +10,7 @@ from nnft.adapters.operations import Operation
 from nnft.nn._convert.values import WEIGHTS, Term, Unconvertible
 
 _NEGLIGIBLE_OFFSET = 0.005  # of sigma_w, which moves a kernel by about 1%
-_TELLING_ENTRIES = 16
+_TELLING_ENTRIES, _ENOUGH_FOR_TAILS = 16, 144
 _COPIED = (
     "it is a copy of `{}`, and layers here are drawn independently. Initialise each layer on its "
     "own, which torch.nn.TransformerEncoder does not"
@@ -35,6 +35,11 @@ class Entries(NamedTuple):
     @property
     def is_constant(self) -> bool:
         return not np.ptp(self.actual)
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether none is beyond 2σ, as 5% of Gaussian draws are. Uniform ones end at √3·σ."""
+        return self.actual.size >= _ENOUGH_FOR_TAILS and abs(self.actual).max() < 2 * self.size
 
     @property
     def has_mean(self) -> bool:

@@ -36,8 +36,8 @@ def running(model: Model, example: Data, settings: Settings) -> Adapter:
             except InputError:
                 continue
         raise InputError(
-            "Give an `example`: a batch, of token ids if the model takes those, or the shape of one "
-            "input such as (3, 32, 32)."
+            "Give an `example`: a batch, of token ids if the model takes those, or the shape of "
+            "one input such as (3, 32, 32)."
         )
     if isinstance(example, tuple) and all(isinstance(n, int) for n in example):
         return on(_random(example))

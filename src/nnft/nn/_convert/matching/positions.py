@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
 from nnft.adapters.operations import Geometry
-from nnft.nn._convert.formulas import named
+from nnft.nn._convert.matching.formulas import named
 from nnft.nn._convert.nodes import Join, Linear, Plain, Prepended, after, unscaled
 from nnft.nn._convert.values import HOLE, WEIGHTS, Mix, Term, Unconvertible, constant_along
 from nnft.nn._layers.branches import Concat
@@ -139,7 +140,7 @@ def without_padding_count(term: Term) -> Term | None:
     node = term.source
     if not (isinstance(node, Plain) and isinstance(pool := node.layer, AvgPool)):
         return None
-    shares = np.asarray(pool.apply(None, np.ones((1, *node.parents[0].positions, 1))))  # type: ignore[arg-type]
+    shares = np.asarray(pool.apply(None, jnp.ones((1, *node.parents[0].positions, 1))))  # type: ignore[arg-type]
     factors = term.factor * np.broadcast_to(shares, node.shape).ravel()[term.index]
     if np.ptp(factors) > 1e-5 * factors.max():
         return None
@@ -148,7 +149,7 @@ def without_padding_count(term: Term) -> Term | None:
 
 
 def _signal_axes(term: Term) -> list[int | None]:
-    """For a transposed signal, the axis of it that each axis of the value is, unless of length 1."""
+    """The axis of a transposed signal that each axis of the value is, unless of length one."""
     numbers, index = term.source.numbers(), term.index
     steps = {math.prod(numbers.shape[a + 1 :]): a for a, n in enumerate(numbers.shape) if n > 1}
     axes = [

@@ -3,11 +3,11 @@
 import numpy as np
 
 from nnft.adapters.operations import Geometry
-from nnft.nn._convert.attention import Heads, projected
-from nnft.nn._convert.formulas import named
+from nnft.nn._convert.matching.attention import Heads, projected
+from nnft.nn._convert.matching.formulas import named
+from nnft.nn._convert.matching.positions import OTHER_AXES, whole
 from nnft.nn._convert.nodes import Biased, Gained, Linear, LookedUp, Placed, after, unscaled
 from nnft.nn._convert.parameters import Parameters
-from nnft.nn._convert.positions import OTHER_AXES, whole
 from nnft.nn._convert.values import HOLE, WEIGHTS, Mix, Node, Term, Unconvertible, constant_along
 from nnft.nn._layers.position_maps import Flatten
 
@@ -20,8 +20,7 @@ def dense(h: Term, weights: Term) -> Term:
         factor = factor * h.factor
     else:
         h = unscaled(h)
-        has_lost_positions = h.source.positions and h.index.size == fan_in * h.source.shape[0]
-        if has_lost_positions:
+        if fan_in != h.source.shape[-1] and fan_in * h.source.shape[0] == h.source.size:
             h = h.on(after(h.source, Flatten()))
     source = h.source
     rows, channels = np.divmod(h.index, source.shape[-1])
@@ -116,9 +115,9 @@ def shifted(h: Term, added: Term, parameters: Parameters, trained: bool) -> Term
         raise Unconvertible("it is added to a part of the signal", parameter=name)
     if (vector := _by_unit(h, added, channels)) is not None:
         bias, is_shift = Term(WEIGHTS, vector, factor), not parameters.entries(vector).actual.any()
-        if isinstance(node, Biased) and node.bias is None:
-            if is_shift or trained or not (isinstance(node, Gained) and node.positions):
-                return h.on(node.with_bias(bias))
+        is_token_type = isinstance(node, Gained) and node.positions and not (is_shift or trained)
+        if isinstance(node, Biased) and node.bias is None and not is_token_type:
+            return h.on(node.with_bias(bias))
         if is_shift or not node.positions:
             return h.on(Gained((node,), node.shape, bias, None))
     vectors = _by_unit(h, added, node.size // node.shape[0])

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnft.nn._convert.matching.positions import ACROSS_INPUTS, OTHER_AXES
+from nnft.nn._convert.matching.rewrites import RESET_BIAS
 from nnft.nn._convert.nodes import Built, LayerNode, after, unscaled
 from nnft.nn._convert.parameters import Supply
-from nnft.nn._convert.positions import ACROSS_INPUTS, OTHER_AXES
 from nnft.nn._convert.values import Node, Term, Unconvertible, constant_along
 from nnft.nn._layers.pointwise import Pointwise
 from nnft.nn._layers.recurrent import Gru, Lstm, Recurrent
@@ -28,9 +29,8 @@ class Recurred(LayerNode):
         sigma_u, sigma_w = (w.size * math.sqrt(w.probe.shape[2]) for w in (of_input, of_state))
         params = {"input": of_input.probe, "recurrent": of_state.probe}
         biases = [supply.bias(index, sigma_w) for index in self.weights[2:]]
-        if biases and self.cell == "gru":
-            cause = "the reset gate multiplies a part of it, and nn.Gru has no such bias"
-            raise Unconvertible(cause, parameter=biases[-1].name)
+        if len(biases) > 1 and self.cell == "gru":
+            raise Unconvertible(RESET_BIAS, self.op)
         if biases:  # their sum is one bias, which learns at the sum of their rates
             params["bias"] = sum(bias.probe for bias in biases) / math.sqrt(len(biases))  # type: ignore[assignment]
         sigma_b = math.hypot(*(bias.size for bias in biases))

@@ -1,17 +1,16 @@
 """Follows a model's operations, and says of each value which signal of which layers it is."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
 from nnft.adapters.operations import Operation
-from nnft.nn._convert import attention, formulas, positions, weighted
-from nnft.nn._convert.formulas import NO_LAYER, Formula, named, root_of
+from nnft.nn._convert.matching import attention, formulas, positions, weighted
+from nnft.nn._convert.matching.formulas import NO_LAYER, Formula, named, root_of
+from nnft.nn._convert.matching.recurrent import recurred
 from nnft.nn._convert.nodes import Join, Plain, unscaled
 from nnft.nn._convert.parameters import Parameters
-from nnft.nn._convert.recurrent import recurred
 from nnft.nn._convert.values import (
     HOLE,
     WEIGHTS,
@@ -116,7 +115,7 @@ class Matcher:
 
     def _unknown(self, op: Operation) -> Term:
         mixes = [self.values[each] for each in op.inputs if not each.is_fixed]
-        if all(mix.is_weights for mix in mixes):
+        if "cause" not in op.settings and all(mix.is_weights for mix in mixes):
             raise self._reparametrised(mixes[0])
         raise Unconvertible(op.settings.get("cause", NO_LAYER))
 
@@ -320,19 +319,3 @@ def _joined(kind: type[Sum] | type[Product], terms: Sequence[Term]) -> Term:
 
 def _swapped(term: Term, flipped: bool) -> Term:
     return term._replace(index=term.index.mT) if flipped else term
-
-
-def with_gains_last(ops: Sequence[Operation]) -> None:
-    """Turn x·(r·gain) into (x·r)·gain, since Flax puts a norm's gain into its divisor r."""
-    signals: set[Operation] = set()
-    for op in ops:
-        if op.kind == "input" or signals.intersection(op.inputs):
-            signals.add(op)
-        if op.settings.get("function") != "mul" or not signals.issuperset(op.inputs):
-            continue
-        x, inner = op.inputs
-        if inner.settings.get("function") == "mul" and inner.value.size <= op.value.size:
-            r, gain = inner.inputs
-            if not (gain in signals or gain.is_fixed) and r.value.size < x.value.size:
-                first = replace(op, inputs=(x, r), value=x.value * r.value)
-                op.inputs = first, gain

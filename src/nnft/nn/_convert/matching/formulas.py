@@ -218,7 +218,9 @@ def _explained(start: Node, end: Formula, h: Term) -> Term | None:
         return _pooled(first.function, axes, h.on(h.source, h.scale * first.operands[0][1]), start)
     z = np.random.default_rng(0).normal(0.5, 1, [min(n, 5) for n in start.shape])
     node = unscaled(h).source
-    if len(axes) == 1 and np.allclose(expression.on(z), scipy.special.softmax(z, axes), 1e-6):
+    # A sum is a mean times the signal's own count, which `z` may not share.
+    softmax = scipy.special.softmax(z, axes) * z.shape[axes[0]] / start.shape[axes[0]]
+    if len(axes) == 1 and np.allclose(expression.on(z), softmax, 1e-6):
         return h.on(softmaxed(node, axes[0] - len(start.shape)), 1.0)
     if norm := _norm(expression, z, axes):
         return h.on(after(node, norm[0]), norm[1])

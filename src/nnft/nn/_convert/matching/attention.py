@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnft.nn._convert.formulas import Softmaxed
+from nnft.nn._convert.matching.formulas import Softmaxed
+from nnft.nn._convert.matching.positions import ACROSS_INPUTS
 from nnft.nn._convert.nodes import Biased, Built, Linear
 from nnft.nn._convert.parameters import Entries, Supply
-from nnft.nn._convert.positions import ACROSS_INPUTS
 from nnft.nn._convert.values import HOLE, Mix, Node, Term, Unconvertible, constant_along, rounded
 from nnft.nn._layers.attention import Attention
 
@@ -72,7 +72,7 @@ def logits(left: Mix, right: Mix, padding: np.ndarray | None) -> Term:
     a, b = _vectors(left), _vectors(transposed(right))
     if a.layer.parents != b.layer.parents:
         raise Unconvertible("its queries and keys come from different signals")
-    if not (np.array_equal(a.order, b.order) and np.array_equal(a.frequencies, b.frequencies)):
+    if not (np.array_equal(a.order, b.order) and _equal(a.frequencies, b.frequencies)):
         raise Unconvertible(_NOT_ROTARY)
     source = a.layer.parents[0]
     points, count = source.shape[0], math.prod(source.positions)
@@ -95,6 +95,10 @@ def logits(left: Mix, right: Mix, padding: np.ndarray | None) -> Term:
     )
     index = np.ravel_multi_index((point, head.reshape(pairs.shape), place, other_place), shape)
     return Term(node, index.astype(np.int32), np.asarray(a.scale * b.scale))
+
+
+def _equal(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and np.allclose(a, b, 1e-5, 0)
 
 
 def transposed(mix: Mix) -> Mix:
@@ -147,7 +151,7 @@ def _vectors(mix: Mix) -> _Vectors:
 
 
 def _pairs(angles: np.ndarray, own: np.ndarray, partners: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The order of a head's entries that puts pairs first, the fastest leading, and their angles."""
+    """The order of a head's entries with pairs first, the fastest leading, and their angles."""
     firsts = np.argsort(angles)[: np.count_nonzero(angles < 0)]
     seconds = np.argmax(own == partners[firsts, None], 1)
     paired = np.column_stack([firsts, seconds]).ravel()
@@ -186,7 +190,7 @@ def attended(weights: Term, values: Mix) -> Term:
         raise Unconvertible(_NOT_PROJECTED)
     if layer.parents != node.parents:
         raise Unconvertible("its values come from another signal than its queries and keys")
-    points, heads, count, _ = node.shape
+    _, heads, count, _ = node.shape
     point, head, *places = (weights.coordinate(axis) for axis in range(4))
     query, key, visible = node.left, node.right, node.visible
     if softmax.axis == 2:

@@ -1,0 +1,1 @@
+"""From operations to layers: each file knows one family of steps."""
