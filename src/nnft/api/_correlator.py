@@ -115,7 +115,7 @@ def correlator(
 def _four_point(
     net: nn.Sequential, x: nn.Inputs, entries: np.ndarray | None, normalize: bool, effort: Effort
 ) -> Tensor:
-    """κ₄ of any network but a Gaussian MLP, if its coupling is small enough for the leading order."""
+    """κ₄ of any network but a Gaussian MLP, if u is small enough for the leading order."""
     used = range(len(x)) if entries is None else np.unique(entries)
     diagonal, _ = by_either_method(net, x, [(i,) * 4 for i in used], True, "auto", effort)
     at = None if entries is None else entries.tolist()
@@ -125,7 +125,7 @@ def _four_point(
     sampled = SampledTensors(net, x, at, normalize, effort)
     found = sampled.read("four_point")
     if not sampled.is_exact:
-        refuse_if_poor(ERROR_PER_COUPLING[4] * sampled.largest_u)
+        refuse_if_poor(ERROR_PER_COUPLING[4] * sampled.largest_u + 2 * sampled.shift_by_heads())
     return found
 
 

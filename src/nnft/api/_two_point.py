@@ -153,7 +153,7 @@ def _check_kernel_by_draws(
     if draws < _FEWEST_DRAWS:  # so large a network is wide
         return
     kernel = kernels.kernel(net, x, kind="nngp").nngp if sampled is None else sampled
-    variance = np.diagonal(kernel if sampled is None else sampled.value)
+    variance = np.diagonal(kernel.value if isinstance(kernel, sampling.Estimate) else kernel)
     std = np.sqrt(np.where(variance > 0, variance, 1))
     kernel_draws = kernels.sample(net, x, draws, ntk=False).nngp
     gap = sampling.mean(kernel_draws / np.outer(std, std)) - kernel / np.outer(std, std)

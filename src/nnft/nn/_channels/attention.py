@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -96,7 +97,7 @@ def _alike_heads(
 
     def attend(k: Array, v: Array) -> Array:
         if frequencies is not None:
-            k = rotated(k, frequencies[(jnp.arange(size) // heads) % len(frequencies)])
+            k = rotated(k, frequencies[(np.arange(size) // heads) % len(frequencies)])
         logits = ((k * weights) @ k.mT)[:, None]
         if apart is not None:
             left, right = (x.reshape(*x.shape[:2], -1, heads, unit) for x in (k * apart, k))

@@ -48,7 +48,7 @@ class Group(NamedTuple):
 class ParameterBlock(NamedTuple):
     """So many parameters, a number that is proportional to the widths of these groups."""
 
-    count: float
+    number: float
     groups: tuple[int, ...]
 
 
@@ -73,7 +73,7 @@ class Ledger:
     obstacles: dict[str, str] = field(default_factory=dict)
     """Why "shift" or "ntk" has no theory."""
     untested: list[tuple[Layer, Shape]] = field(default_factory=list)
-    """Users' layers and functions that claim to treat each channel alone, and their inputs' shape."""
+    """Users' layers and functions that claim to treat each channel alone, and the shape read."""
 
 
 class Tilt(NamedTuple):

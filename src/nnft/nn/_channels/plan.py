@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -161,7 +161,7 @@ def _passage(step: Step, before: Signals, mode: Mode) -> _Passage:
 
 
 def plan(
-    net: Sequential, inputs: Inputs, mode: Mode, probes: dict[int, Probe], stop: int | None = None
+    net: Sequential, inputs: Inputs, mode: Mode, probes: Mapping[int, Probe], stop: int | None = None
 ) -> Plan:
     """Follow the layers before `stop`, with `probes[i]` read after the first i of them."""
     steps: list[tuple[int, Step]] = []
@@ -171,7 +171,8 @@ def plan(
             steps.append((index, probes[index + 1]))
     if 0 in probes:
         steps.insert(0, (0, probes[0]))
-    passages, obstacles = [], {}
+    passages: list[_Passage] = []
+    obstacles: dict[str, str] = {}
     with full_precision():
         signals = jax.eval_shape(lambda: _of_data(inputs, mode, jax.random.key(0)))
         forms = [_form(signals)]
@@ -222,7 +223,8 @@ class _GroupTable:
                 group = parents[group]
             return group
 
-        numbered, entering = [], []
+        numbered: list[list[int]] = []
+        entering: list[int] = []
         for layer, passage in zip(layers, passages, strict=True):
             own = list(entering)
             for group in filter(None, passage.ledger.groups):

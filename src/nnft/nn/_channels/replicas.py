@@ -1,4 +1,10 @@
-"""Independent populations, drawn until their mean is precise and their size leaves no bias."""
+"""Independent populations, drawn until their mean is precise and their size leaves no bias.
+
+A population of N channels is itself a network of width N, so what it gives is off by order 1/N.
+Each of its halves is off by twice that, so the halves less the whole measure that bias, and taking
+it away leaves order 1/N² (Quenouille 1956). It is usually far less noisy than the reading itself,
+so only some of the populations are halved.
+"""
 
 import math
 from collections.abc import Callable
@@ -22,15 +28,16 @@ from nnft.sampling import Estimate
 from nnft.sampling._measure import MIN_SAMPLES
 from nnft.sampling._precision import Precision, needed_growth, warn_gave_up
 from nnft.sampling._statistics.estimate import with_deviations
+from nnft.sampling._statistics.jackknife import of_means
 
 USUAL_RTOL, USUAL_SIZE = 0.01, 512
 _USUAL_WORK, _MOST_WORK = 2e11, 1e14
 """In multiplications: some seconds, and about an hour, on one core."""
 _WORK_PER_CALL, _WORK_PER_PASS = 5e8, 1e6
 _LARGEST_SIZE, _MOST_REPLICAS, _MOST_KEPT = 2**16, 2**18, 2**24
-_CHANNELS_PER_ROW = 8
+_CHANNELS_PER_ROW = 16
 """Derivatives by the channels' weights are biased by about rows/size."""
-_LARGEST_BIAS = 0.25
+_FEWEST_HALVED, _LARGEST_BIAS = 16, 0.25
 _BYTES_PER_NUMBER = 24
 
 
@@ -69,19 +76,19 @@ class Question(NamedTuple):
 
 
 class _Replicas(eqx.Module):
-    """A job whose item is the seeds of some populations."""
+    """A job whose item is the seeds of some populations, and which half of them to read."""
 
     course: Course
     reading: Reading
 
-    def __call__(self, seeds: np.ndarray) -> np.ndarray:
-        return np.asarray(_read(self.course, self.reading, seeds))
+    def __call__(self, item: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        return np.asarray(_read(self.course, self.reading, *item))
 
 
 @jit_with_cpu_options(xla_backend_optimization_level=1)
-def _read(course: Course, reading: Reading, seeds: Array) -> Array:
+def _read(course: Course, reading: Reading, seeds: Array, half: Array) -> Array:
     def read(words: Array) -> Array:
-        return reading(course, jax.random.wrap_key_data(words, impl="threefry2x32"))
+        return reading(course, jax.random.wrap_key_data(words, impl="threefry2x32"), half)
 
     return lax.map(read, jnp.asarray(seeds))
 
@@ -100,7 +107,8 @@ class _Trial:
         self.bytes = _BYTES_PER_NUMBER * (self.plan.numbers + self.reading.numbers(self.size))
         # A power of two, so that few programs are compiled.
         self.per_call = 2 ** int(np.clip(math.log2(_WORK_PER_CALL / self.work), 0, 4))
-        self.draws: list[np.ndarray] = []
+        self.chunks: dict[float, list[np.ndarray]] = {0.0: [], 1.0: [], -1.0: []}
+        self.halved_share = 0.0
 
     def check_size(self) -> None:
         what = f"A population of {self.size:,} channels"
@@ -113,35 +121,58 @@ class _Trial:
                 f"is {_MOST_WORK:.0e}. {remedy}."
             )
 
-    def draw_up_to(self, count: int) -> None:
-        start, step = len(self.draws), self.per_call
-        chunks = math.ceil(count / step)
-        seeds = _seeds.spawn(self.effort.seed, count=2 * chunks * step).reshape(chunks, step, 2)
-        self.draws += sampling.gather(
+    def _draws(self, counts: dict[float, int]) -> list[np.ndarray]:
+        """At least so many readings of each half, where zero stands for the whole."""
+        step = self.per_call
+        wanted = [
+            (half, chunk)
+            for half, count in counts.items()
+            for chunk in range(len(self.chunks[half]), math.ceil(count / step))
+        ]
+        words = 2 * step * math.ceil(counts[0.0] / step)
+        seeds = _seeds.spawn(self.effort.seed, count=words).reshape(-1, step, 2)
+        found = sampling.gather(
             _Replicas(self.plan.course, self.reading),
-            chunks - start,
+            len(wanted),
             "Sampling channels",
-            item=lambda chunk: seeds[start + chunk],
+            item=lambda index: (seeds[wanted[index][1]], np.asarray(wanted[index][0])),
             most_workers=max(int(_memory.memory_bytes(self.effort.memory) // self.bytes), 1),
         )
-        draws = np.concatenate(self.draws)
-        if not np.isfinite(draws).all():
-            raise NumericalError(
-                "A signal or its gradient overflows on its way through the network, or a function "
-                "of yours is not defined there. Lower sigma_w, the depth or the size of the inputs."
-            )
-        self.count, self.both = len(draws), sampling.mean(draws)
-        results = sampling.derive(lambda both: self.judged(both[0]), self.both)
-        removed = sampling.derive(lambda b: self.judged(b[0] + b[1]) - self.judged(b[0]), self.both)
-        largest = np.abs(results.value).max(-1, keepdims=True)
+        for (half, _), chunk in zip(wanted, found, strict=True):
+            if not np.isfinite(chunk).all():
+                raise NumericalError(
+                    "A signal or its gradient overflows on its way through the network, or a "
+                    "function of yours is not defined there. Lower sigma_w, the depth or the size "
+                    "of the inputs."
+                )
+            self.chunks[half].append(chunk)
+        return [np.concatenate(self.chunks[half]) for half in counts]
+
+    def draw_up_to(self, count: int) -> None:
+        halved = max(math.ceil(self.halved_share * count), _FEWEST_HALVED)
+        counts = {0.0: count} | ({1.0: halved, -1.0: halved} if self.reading.halves else {})
+        whole, *halves = self._draws(counts)
+        self.count, self.mean, self.bias = len(whole), sampling.mean(whole), 0.0
+        plain = results = sampling.derive(self.judged, self.mean)
+        largest = np.abs(plain.value).max(-1, keepdims=True)
         largest = np.where(largest > 0, largest, np.inf)
+        if halves:
+            excess = (halves[0] + halves[1]) / 2 - whole[: len(halves[0])]
+            bias = sampling.mean(excess) if len(excess) >= MIN_SAMPLES else of_means(excess)
+            self.mean -= bias
+            results = sampling.derive(self.judged, self.mean)
+            removed = plain - results
+            self.bias = float(((np.abs(removed.value) - 3 * removed.error).clip(0) / largest).max())
+            # The least work for an error has counts in the ratio of deviation/√cost.
+            own, other = ((each.error / largest).max() for each in (plain, removed))
+            ratio = other / own * math.sqrt(len(excess) / self.count / 2) if 0 < own < np.inf else 1
+            self.halved_share = min(ratio, 1.0)
         self.error = float((results.error / largest).max())
-        self.bias = float(((np.abs(removed.value) - 3 * removed.error).clip(0) / largest).max())
 
     def most(self, work: float) -> int:
         """How many populations fit in this much work."""
-        kept = _MOST_KEPT // self.draws[0][0].size
-        return max(MIN_SAMPLES, int(min(work / self.work, _MOST_REPLICAS, kept)))
+        affordable = work / self.work / (1 + 2 * self.halved_share)
+        return max(MIN_SAMPLES, int(min(affordable, _MOST_REPLICAS, _MOST_KEPT / len(self.mean))))
 
     @property
     def leftover(self) -> float:
@@ -150,7 +181,7 @@ class _Trial:
 
 
 def answer(question: Question, effort: Effort) -> Estimate:
-    """The mean of the reading's first row, over as many populations as `effort` asks for."""
+    """The reading at infinite width, over as many populations as `effort` asks for."""
     with full_precision():
         rtol = effort.rtol or question.usual_rtol
         work = _USUAL_WORK * effort.patience if effort.rtol is None else _MOST_WORK
@@ -166,14 +197,15 @@ def answer(question: Question, effort: Effort) -> Estimate:
             "are far from infinite width. Use fewer layers or more `memory`, or sample networks of "
             "their real widths with nnft.measure or kernels.estimate."
         )
-    found = trial.both[0]
+    found = trial.mean
     if trial.leftover > trial.error / 2 > 0:  # more populations could not have lowered this
         wider = math.hypot(1, trial.leftover / trial.error)
         found = with_deviations(found, wider * found.deviations, found.reliable)
     if effort.rtol is not None and (error := max(trial.error, trial.leftover)) > effort.rtol:
         place = f"{trial.count * trial.size:,} channels"
         warn_gave_up(place, f"the relative error is still {error:.2g}", "Raise `rtol`.")
-    return replace(found, samples=trial.count * trial.size, method="channels", seed=effort.seed)
+    samples = trial.count * trial.size
+    return replace(found, samples=samples, estimator="mean", method="channels", seed=effort.seed)
 
 
 def _large_enough(question: Question, effort: Effort, rtol: float, work: float) -> _Trial:

@@ -37,8 +37,7 @@ def check_separable(layer: Layer, shape: Shape) -> bool:
     """
     count = max(_NUMBERS // (len(_SIZES) * int(np.prod(shape[:-1]))), _FEWEST_CHANNELS) + 1
     rng, key = np.random.default_rng(0), jax.random.key(0)
-    x = rng.normal(size=(len(_SIZES), *shape[:-1], count))
-    x = jnp.asarray((x.T * _SIZES).T)
+    x = jnp.asarray((rng.normal(size=(len(_SIZES), *shape[:-1], count)).T * _SIZES).T)
     kept = rng.permutation(count)[: count // 3]
 
     def run(params: Params, x: Array) -> Array:

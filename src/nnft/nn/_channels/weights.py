@@ -176,10 +176,8 @@ def embedding(context: Context, signals: Signals, layer: Embedding) -> Signals:
     _, first, places = jnp.unique(ids.ravel(), True, True, size=ids.size)
     noise = context.normal(1 + mode.tangents, ids.size, size)
     vectors = noise[:, first[places]]
-    if mode.changing == "inputs":  # ids cannot change a little, so their vectors do
-        tangents = noise[1:]
-    else:
-        tangents = jnp.sqrt(layer.ntk_rate) * vectors[1:]
+    # Ids cannot change a little, so a change of the inputs is one of their vectors.
+    tangents = noise[1:] if mode.changing == "inputs" else jnp.sqrt(layer.ntk_rate) * vectors[1:]
     stack = jnp.concatenate([layer.sigma * vectors[:1], tangents]) * real.reshape(-1, 1)
     return Signals.unstacked(
         stack.reshape(-1, *ids.shape, size), inputs, [Part(group, layer.width)]

@@ -50,7 +50,7 @@ class OutputCovariance(Probe):
 
 
 class OutputKurtosis(Probe):
-    """κ·σw⁴·⟨h h h h⟩/n, the fourth cumulant that weights of excess kurtosis κ add to the output."""
+    """κ·σw⁴·⟨h h h h⟩/n, which weights of excess kurtosis κ add to the fourth cumulant."""
 
     readout: nn.Dense
     rows: Int[np.ndarray, "entries 4"]

@@ -100,13 +100,11 @@ def width_shares(
     heads, picks = np.unique(family), np.arange(points) * (points + 1)
 
     def shares_of(flat: np.ndarray) -> np.ndarray:
-        variance = np.where(flat[picks] > 0, flat[picks], np.inf)
-        by_group = (flat[points**2 :].reshape(-1, points) / variance**2).mean(1)
-        return (heads[:, None] == family) @ by_group
+        return (heads[:, None] == family) @ flat[points**2 :].reshape(-1, points).mean(1)
 
     question = Question(
         plan=lambda size: output.plan(Mode(size, "influence")),
-        reading=lambda plan: Covariance(plan, picks, by_group=True),
+        reading=lambda plan: Covariance(plan, picks, by_group=True, units=picks[:, None]),
         judged=lambda flat: shares_of(flat).sum().reshape(1, 1),
     )
     shares = sampling.derive(shares_of, answer(question, effort))
@@ -143,7 +141,7 @@ class _ParameterCount:
     """The number of parameters, as a function of the logarithms of the factors on the widths."""
 
     def __init__(self, plan: Plan, family: np.ndarray, heads: np.ndarray, now: int) -> None:
-        self.counts = np.array([block.count for block in plan.parameters], float)
+        self.counts = np.array([block.number for block in plan.parameters], float)
         self.powers = np.array(
             [(family[list(block.groups), None] == heads).sum(0) for block in plan.parameters]
         )

@@ -1,8 +1,11 @@
 """The tensors of `Corrections` for any network.
 
-Each is a covariance or a shift of `OutputCovariance`. With two independent tangents, an output's NTK
-is E[ḟ ḟ] for either, so for example E[Θ₁₂(a,b) Θ₁₂(c,d)] = E[ḟ₁a ḟ₂b ḟ′₁c ḟ′₂d], in which unit 1 pairs
-ḟa with ḟ′c and unit 2 pairs ḟb with ḟ′d.
+Each is a covariance or a shift of `OutputCovariance`. A network's NTK is the mean of ḟ ḟ over
+the random changes of its parameters, so a product of two NTKs needs two independent tangents:
+
+    B[ab,cd] = E[Θ₁₂(a,b) Θ₁₂(c,d)] = E[ḟ₁a ḟ₂b ḟ′₁c ḟ′₂d]
+
+Here output unit 1 pairs ḟa with ḟ′c, and unit 2 pairs ḟb with ḟ′d.
 """
 
 from collections.abc import Callable
@@ -64,6 +67,19 @@ class SampledTensors:
     def is_exact(self) -> bool:
         """Whether there is one average over channels, so that V has no higher orders."""
         return self._plan("influence", 0)(USUAL_SIZE).averages <= 1
+
+    def shift_by_heads(self) -> float:
+        """Roughly the largest S/K, if there is attention, whose keys shift it by 1/key_dim.
+
+        That can far exceed u, and V is then off by about as much.
+        """
+        plan = self.output.plan(Mode(USUAL_SIZE, "shift"))
+        if not any(group.shift_only for group in plan.groups) or "shift" in plan.obstacles:
+            return 0.0
+        diagonal = [(row,) * 4 for row in range(min(self.points, 3))]
+        effort = self.effort._replace(rtol=None, samples=1)
+        shift = SampledTensors(*self.output, diagonal, True, effort).read("kernel_shift")
+        return float((np.abs(shift.value) - shift.error).clip(0).max())
 
     def _plan(self, purpose: str, tangents: int) -> Callable[[int], Plan]:
         def plan(size: int) -> Plan:
@@ -141,10 +157,12 @@ class SampledTensors:
         plan, start = self._plan("influence", 0), self.points**2
 
         def u(flat: np.ndarray) -> np.ndarray:
-            variance = flat[places]
-            return flat[start :: len(places) + 1][None] / np.where(variance > 0, variance, 1) ** 2
+            return flat[start :: len(places) + 1][None]
 
-        question = Question(plan, lambda plan: Covariance(plan, places), u, usual_rtol=0.2)
+        def reading(plan: Plan) -> Covariance:
+            return Covariance(plan, places, units=places[:, None])
+
+        question = Question(plan, reading, u, usual_rtol=0.2)
         found = answer(question, self.effort._replace(rtol=None, samples=None))
         least = USUAL_SIZE
         strengths = [abs(group.strength) for group in plan(least).groups if not group.shift_only]
@@ -161,19 +179,26 @@ class SampledTensors:
         # Small entries are judged beside the variances of their pairs, which bound them.
         variances = side**2 + np.searchsorted(picks, pairs) * (len(picks) + 1)
 
+        def sizes(flat: np.ndarray) -> np.ndarray:
+            """The reading is in units of each row's standard deviation, which this takes back."""
+            std = np.sqrt(flat[: side**2 : side + 1].clip(0))
+            return std[rows].prod(1) / self._units(flat, side, entries)
+
         def result(flat: np.ndarray) -> np.ndarray:
-            return flat[places].sum(1) / self._units(flat, side, entries)
+            return flat[places].sum(1) * sizes(flat)
 
         def judged(flat: np.ndarray) -> np.ndarray:
-            bounds = np.sqrt(np.abs(flat[variances].prod(-1))).sum(1) / 4
-            return np.append(result(flat), (bounds / self._units(flat, side, entries)).max())[None]
+            bounds = np.sqrt(np.abs(flat[variances].prod(-1))).sum(1) * sizes(flat) / 4
+            return np.append(result(flat), bounds.max())[None]
 
-        plan = self._plan("influence", max(tangent_of))
-        found = answer(Question(plan, lambda plan: Covariance(plan, picks), judged), self.effort)
+        def reading(plan: Plan) -> Covariance:
+            return Covariance(plan, picks, units=np.column_stack(divmod(picks, side)) * (side + 1))
+
+        question = Question(self._plan("influence", max(tangent_of)), reading, judged)
+        found = answer(question, self.effort)
         if len(diagonal):
-            variance = found.value[diagonal]
-            spread = found.value[side**2 + np.searchsorted(picks, diagonal) * (len(picks) + 1)]
-            self.largest_u = float((spread / np.where(variance > 0, variance, np.inf) ** 2).max())
+            own = side**2 + np.searchsorted(picks, diagonal) * (len(picks) + 1)
+            self.largest_u = float(found.value[own].max())
         if len(pairings) == 1 or not self.output.readout.excess_kurtosis:
             return sampling.derive(lambda flat: result(flat).reshape(shape), found)
 
