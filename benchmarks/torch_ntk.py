@@ -95,7 +95,9 @@ def jacobian_contraction(case: Case, parameters: Parameters) -> tuple[float, np.
     forming.append(timed(all_outputs, parameters, case.x[:1])[0] / OUTPUTS)
     seconds, jacobian = timed(all_outputs, parameters, case.x[:4])
     forming.append(seconds / (4 * OUTPUTS))
-    corner = contracted(jacobian).numpy() / OUTPUTS
+    # In pieces: one float32 sum over millions of parameters keeps only four digits.
+    pieces = (piece for part in jacobian.values() for piece in part.flatten(1).split(2**16, 1))
+    corner = sum((piece @ piece.T).double() for piece in pieces).numpy() / OUTPUTS
     del jacobian
     seconds, jacobian = timed(one_output, case.x)
     forming.append(seconds / INPUTS)
@@ -120,7 +122,7 @@ def vector_products(case: Case, parameters: Parameters) -> tuple[float, np.ndarr
         return torch.einsum("oio->i", found[..., :outputs]) / OUTPUTS
 
     column(1, 1)
-    each = [timed(column, chunk, chunk)[0] / chunk for chunk in (1, 3)]
+    each = [timed(column, chunk, chunk)[0] / chunk for chunk in (1, 2)]
     seconds, first = timed(column, OUTPUTS, OUTPUTS)
     return min(*each, seconds / OUTPUTS) * OUTPUTS * (INPUTS + 1) / 2, first.numpy()
 

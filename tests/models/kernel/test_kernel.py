@@ -80,6 +80,17 @@ def test_other_couplings_of_rows(name):
     assert_close(models.kernel(model, X), expected(model, X, coupled=True))
 
 
+def test_an_argument_that_all_inputs_share(monkeypatch):
+    class Shifted(nn.Linear):
+        def forward(self, x, shift):
+            return super().forward(x + shift.sum(0)).tanh()
+
+    monkeypatch.delattr(features, "alone")
+    model, shift = Shifted(4, 2).double(), X[:3]  # as long as the trial batch
+    wanted = expected(model, X, call=lambda model, x: model(x, shift))
+    assert_close(models.kernel(model, (X, shift)), wanted)
+
+
 def test_a_zero_readout_hides_no_coupling():
     model = mlp(Net(lambda _, h: h - h.mean(0)))
     nn.init.zeros_(model[-1].weight)
@@ -119,7 +130,7 @@ def test_the_models_own_precision(dtype, tolerance):
     assert_close(found, expected(model.double(), x), tolerance)
 
 
-@pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.parametrize("blocks", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["tied table", "experts"])
 def test_a_small_budget_changes_nothing(name, blocks, plans):
     model, x = built(*BATCHED[name])

@@ -210,6 +210,7 @@ def test_parameters_without_a_rule(name):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BATCHED)
 def test_blocks_between_a_batch_and_one_input(name):
     model, x = built(*BATCHED[name])

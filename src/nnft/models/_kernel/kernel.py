@@ -51,7 +51,7 @@ def kernel(
         mode: "train" or "eval". By default a PyTorch model's own, and "eval" for a JAX model.
         seed: Of the dropout masks, with `mode="train"`.
         out: A file for the result, as for `nnft.kernel`.
-        memory: The budget for working memory, beside one copy of the model.
+        memory: The budget for working memory, beside a copy of the parameters and one gradient.
         max_operations: A PyTorch job is refused if it would take more floating-point operations.
             The default is some hours of one core.
 

@@ -47,7 +47,7 @@ class Features:
             if self.batched and part.size > 1 and (chunk := self._together(part, outputs)):
                 found.append(chunk)
             else:
-                singles = (self._graph(part[row : row + 1]) for row in range(part.size))
+                singles = (self._graph(batch[n : n + 1]) for n in range(start, start + part.size))
                 found += [self._alone(graph, 0, outputs) for graph in singles]
         return found
 

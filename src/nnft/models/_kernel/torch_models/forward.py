@@ -39,7 +39,7 @@ class _Rewriting(TorchFunctionMode):
             return UNROLLED[name](*args)
         if func is functional.linear and len(args) > 1 and not kwargs:
             self.last_weight = args[1]
-            if args[1] is self.readout:
+            if self.units is not None and self.last_weight is self.readout:
                 rows = self.units % len(args[1])
                 args = args[0], *(w if w is None else w[rows] for w in args[1:])
         result = func(*args, **(kwargs or {}))

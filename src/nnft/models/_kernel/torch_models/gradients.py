@@ -46,7 +46,8 @@ def together(graph: Graph, shared: set[Node], outputs: range, shapes: Shapes) ->
 
 def alone(graph: Graph, row: int, outputs: range, shapes: Shapes) -> Gradients:
     """The gradients of these outputs for one input, which owns every place in the graph."""
-    uses, whole = [], set()
+    uses: list[Use] = []
+    whole: set[str] = set()
     for node, slot in graph.crossings(graph.plain):
         use = graph.use(node, slot)
         if use and use.source and use.rule.factored and _is_small(use, len(graph.output)):
@@ -122,8 +123,9 @@ def _destination(graph: Graph, use: Use) -> Callable[[Term], list[_Named]]:
     def direct(term: Term) -> list[_Named]:
         assert source is not None
         if source.transposed:
-            flipped = isinstance(term, Outer)
-            term = Outer(term[1], term[0]) if flipped else Whole(whole(term).mT)
+            term = (
+                Outer(term.right, term.left) if isinstance(term, Outer) else Whole(whole(term).mT)
+            )
         return [(source.name, term)]
 
     if source is not None:

@@ -43,7 +43,7 @@ def torch_kernel(model: torch.nn.Module, request: Request) -> nn.Kernel:
         plan = plan_for(features, request, like.element_size())
         if not features.coupled and plan.chunk > TRIAL_INPUTS:
             with torch.no_grad():  # a coupling may show only in a larger batch
-                coupled = any(couples_rows(forward, x[: plan.chunk]) for x in request.batches)
+                coupled = any(couples_rows(forward, x, plan.chunk) for x in request.batches)
             if coupled:
                 features = Features(forward, True, like.shape[1])
                 plan = plan_for(features, request, like.element_size())
@@ -72,7 +72,7 @@ def _first_outputs(forward: Forward, request: Request) -> Tensor:
 def _is_coupled(forward: Forward, request: Request) -> bool:
     if forward.uses_batch_statistics or forward.drew or forward.whole_batches_only:
         return True
-    return any(couples_rows(forward, batch[:TRIAL_INPUTS]) for batch in request.batches)
+    return any(couples_rows(forward, batch) for batch in request.batches)
 
 
 def _assembled(features: Features, plan: Plan, request: Request, like: Tensor) -> np.ndarray:

@@ -23,6 +23,8 @@ _NUMBERS_AT_ONCE = {"cpu": 2**21}
 _NUMBERS_AT_ONCE_ON_ACCELERATORS = 2**26
 _OPERATIONS_PER_NODE = 1e6
 """As many as take the time that autograd spends on a node, however small."""
+_PASSES_TO_BEGIN = 3
+"""One forward, and two that find the owners of places."""
 _UNCOUPLE = "The rows are coupled, so a batch goes through whole. Pass mode='eval' or fewer inputs"
 
 
@@ -55,7 +57,7 @@ class _Sizes(NamedTuple):
 
 
 def plan_for(features: Features, request: Request, itemsize: int) -> Plan:
-    """The largest tiles that fit, and then the most outputs: a tile costs passes for each block."""
+    """Of the tiles that fit the budget, those that take the fewest passes through the model."""
     device, count = features.forward.device, features.outputs
     measured = [_measured(features, batch, itemsize) for batch in request.batches]
     sizes = max(measured, key=lambda each: each.fixed + each.each_output)
@@ -81,14 +83,22 @@ def plan_for(features: Features, request: Request, itemsize: int) -> Plan:
     if features.coupled:
         remedy = _UNCOUPLE
     _memory.within_budget("One input's gradients", working(1, 1), request.memory, remedy)
-    inputs = min(points, _LARGEST_TILE)
-    while inputs > 1 and working(inputs, 1) > budget:
-        inputs = min(inputs - 1, math.ceil(0.8 * inputs))
-    inputs = math.ceil(points / math.ceil(points / inputs))
-    outputs = count
-    while outputs > 1 and working(inputs, outputs) > budget:
-        outputs = min(outputs - 1, math.ceil(0.8 * outputs))
-    outputs = math.ceil(count / math.ceil(count / outputs))
+
+    def fitting(outputs: int) -> int:
+        inputs = min(points, _LARGEST_TILE)
+        while inputs > 1 and working(inputs, outputs) > budget:
+            inputs = min(inputs - 1, math.ceil(0.8 * inputs))
+        return math.ceil(points / math.ceil(points / inputs))
+
+    def passes(outputs: int) -> float:
+        """For each input. A tile that holds only some outputs is made again for every block."""
+        tiles, groups = math.ceil(points / fitting(outputs)), math.ceil(count / outputs)
+        rounds = (tiles + 1) / 2 if groups == 1 else tiles * (groups if request.blocks else 1)
+        return rounds * (count + _PASSES_TO_BEGIN * groups)
+
+    shares = {math.ceil(count / math.ceil(1.25**n)) for n in range(int(math.log(count, 1.25)) + 2)}
+    outputs = min((n for n in shares if n == 1 or working(1, n) <= budget), key=passes)
+    inputs = fitting(outputs)
     kept = 2 + int(max(budget - working(inputs, outputs), 0) / tile(inputs, outputs))
     plan = Plan(inputs, outputs, chunk, kept, at_once)
     _check_operations(features, request, sizes, plan)

@@ -85,6 +85,8 @@ def narrow_readout(forward: Forward, batch: Batch) -> None:
     weight = forward.last_weight
     if forward.request.selection.units is None or weight is None or weight.numel() < _LARGE_READOUT:
         return
+    if forward.settings.call or (isinstance(batch.data, dict) and "labels" in batch.data):
+        return  # these may index the units, and on a GPU an index out of range is fatal
     (whole,), forward.readout = _responses(forward, batch), weight
     try:
         if _responses(forward, batch)[0].matches(whole):
@@ -94,15 +96,15 @@ def narrow_readout(forward: Forward, batch: Batch) -> None:
     forward.readout = None
 
 
-def couples_rows(forward: Forward, batch: Batch) -> bool:
-    """Whether the first or the last input has other outputs or gradients when it comes alone."""
-    if batch.size == 1:
+def couples_rows(forward: Forward, batch: Batch, size: int = TRIAL_INPUTS) -> bool:
+    """Whether the first or the last of so many inputs has other outputs or gradients alone."""
+    if (part := batch[:size]).size == 1:
         return False
-    rows = 0, batch.size - 1
+    rows = 0, part.size - 1
     try:
         return not all(
             among_others.matches(_responses(forward, batch[row : row + 1])[0])
-            for row, among_others in zip(rows, _responses(forward, batch, rows), strict=True)
+            for row, among_others in zip(rows, _responses(forward, part, rows), strict=True)
         )
     except InputError:  # it takes whole batches only
         return True
