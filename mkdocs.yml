@@ -48,6 +48,7 @@ nav:
   - Finite width:
       - Phases and correlators: theory.md
       - The 1/width tensors: finite-width.md
+      - Any architecture: any-network.md
       - Coarse-graining: coarse-graining.md
       - Training and sweeps: training.md
   - Your own models:
