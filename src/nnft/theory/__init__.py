@@ -8,7 +8,10 @@ from nnft.theory._criticality.jacobian import partial_jacobians
 from nnft.theory._criticality.phases import phase_diagram
 from nnft.theory._criticality.susceptibilities import susceptibilities
 from nnft.theory._criticality.universality import suggest_width, universality
+from nnft.theory._propagation.critical import critical_scale
+from nnft.theory._propagation.profile import measure_propagation, propagation
 from nnft.theory._rg.beta import beta_function
+from nnft.theory._rg.beta_blocks import block_flow
 from nnft.theory._rg.beta_fit import fit_beta, measure_beta
 from nnft.theory._rg.coarse_grain import coarse_grain
 from nnft.theory._rg.ridge import renormalised_ridge
@@ -28,6 +31,7 @@ from nnft.theory._width.exact import exact_cumulant
 
 __all__ = [
     "beta_function",
+    "block_flow",
     "coarse_grain",
     "compare",
     "corrections",
@@ -35,6 +39,7 @@ __all__ = [
     "critical_init",
     "critical_line",
     "critical_points",
+    "critical_scale",
     "diagnose",
     "effective_action",
     "exact_cumulant",
@@ -45,9 +50,11 @@ __all__ = [
     "gaussian_limit",
     "measure_beta",
     "measure_posterior_mean",
+    "measure_propagation",
     "partial_jacobians",
     "phase_diagram",
     "posterior_mean",
+    "propagation",
     "renormalised_ridge",
     "scan_flows",
     "scan_weights",

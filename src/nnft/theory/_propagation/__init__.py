@@ -1,0 +1,1 @@
+"""How signals, their correlations and gradients change with depth, in any architecture."""
