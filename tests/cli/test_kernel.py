@@ -56,7 +56,10 @@ def test_kernel_takes_shapes_masks_and_samples(run, files):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--net lstm.json --data x.npy", "--samples 256"),
+        ("--net none.json", "is no file"),
+        ("--net net.py --tokens 4", "FILE.py:NAME"),
+        ("--net net.py:make", "Say what the model takes"),
+        ("--net cnn.json --tokens 4", "need a model"),
         ("--net cnn.json --data flat.csv", "--input-shape"),
         ("--net cnn.json --data flat.csv --input-shape 4,2", "has 6 numbers"),
         ("--net gnn.json --data x.npy", "needs a graph"),

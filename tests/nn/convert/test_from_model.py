@@ -1,3 +1,5 @@
+import copy
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -5,10 +7,12 @@ import pytest
 import torch
 from flax import linen
 from torch import nn as tn
+from torch.nn.utils.parametrizations import weight_norm
 
 import nnft
 from nnft import models, nn
-from nnft.errors import InputError, NoTheoryError
+from nnft.errors import InputError, NnftWarning, NoTheoryError
+from nnft.nn._convert.matching import formulas
 from tests.models.torch_models import Residual, drawn, mlp
 from tests.support import assert_within_errors
 
@@ -85,17 +89,38 @@ def test_flax_and_equinox_stacks():
     assert kinds(net) == ["Dense", "Silu", "Dense"]
 
 
+class Step(tn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function, self.parts = function, tn.ModuleDict(parts)
+
+    def forward(self, x):
+        return self.function(x, **self.parts)
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.sign())
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
 SHARED = tn.Linear(4, 4)
 
 
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
-        ([tn.Linear(4, 4), tn.Tanhshrink(), tn.Linear(4, 1)], "`tanhshrink` after 0.weight"),
-        ([tn.Linear(4, 4), tn.LogSoftmax(1)], "`log_softmax` after 0.weight"),
-        ([Residual(tn.Linear(4, 4))], "residual sum"),
+        ([tn.Linear(4, 4), tn.LogSoftmax(1)], "`log_softmax` after 0.weight, in the module `1`"),
+        ([tn.Linear(4, 4), tn.GroupNorm(2, 4)], "`group_norm` after 0.weight.*group of channels"),
+        ([tn.Linear(4, 4), Step(lambda h: h.detach()), tn.Linear(4, 1)], "cuts the gradient off"),
+        ([tn.Linear(4, 4), Step(StraightThrough.apply)], "cuts the gradient off or replaces it"),
+        ([tn.Linear(4, 4), Step(lambda h: h.repeat(1, 2))], "repeats or shuffles"),
+        ([tn.Linear(4, 4), Step(lambda h: h if h.sum() > 0 else -h)], "`item`"),
+        ([tn.Linear(4, 4), Step(lambda h: h + h.flip(1))], "different places or channels"),
+        ([tn.Linear(4, 4), Step(lambda h: h - h.mean(0))], "no layer of nnft does the same"),
+        ([tn.Linear(4, 4), Step(lambda h: h + torch.arange(4))], "constants that differ"),
+        ([weight_norm(tn.Linear(4, 4))], "original.`: it is masked or otherwise reparametrised"),
         ([SHARED, tn.ReLU(), SHARED], "`0.weight`: it is applied more than once"),
-        ([tn.Unflatten(1, (2, 2)), tn.Conv1d(2, 2, 1, groups=2)], "`1.weight`: it is grouped"),
+        ([tn.Unflatten(1, (4, 1)), tn.Conv1d(4, 4, 1, groups=2)], "`1.weight`: it is grouped"),
     ],
 )
 def test_a_part_that_cannot_be_converted_is_named(layers, message):
@@ -143,14 +168,77 @@ def test_without_biases_the_ntk_parameterisation_has_the_layers_that_checkpoints
 
 
 def test_what_would_give_another_kernel_is_refused():
-    def model(activation=tn.ReLU):
-        return tn.Sequential(tn.Linear(8, 32), activation(), tn.Linear(32, 4))
+    def model():
+        return tn.Sequential(tn.Linear(8, 32), tn.ReLU(), tn.Linear(32, 32))
 
     offset, frozen = model(), model()
+    copied = tn.Sequential(offset[2], tn.ReLU(), copy.deepcopy(offset[2]))
     tn.init.constant_(offset[0].bias, 0.1)
     frozen[2].requires_grad_(False)
-    clipped = model(lambda: tn.Hardtanh(0, 20))
-    for unfit, cause in (offset, "mean of 0.1"), (frozen, "frozen"), (clipped, "hardtanh"):
+    for unfit, cause in (offset, "mean of 0.1"), (frozen, "frozen"), (copied, "copy of `0.weight`"):
         with pytest.raises(NoTheoryError, match=cause):
             nn.from_model(unfit)
     assert len(nn.from_model(model().requires_grad_(False)).layers) == 3
+    assert nn.from_model(offset, trained=True).layers[0].sigma_b == pytest.approx(0.1)
+
+
+def test_an_activation_without_a_name_keeps_its_function():
+    z = np.array([-30.0, -1.0, 0.5, 30.0])
+    for module, expected in (tn.Hardtanh(0, 20), z.clip(0, 20)), (tn.Tanhshrink(), z - np.tanh(z)):
+        net = nn.from_model(tn.Sequential(tn.Linear(4, 4), module))
+        np.testing.assert_allclose(net.layers[1].activation(jax.numpy.asarray(z)), expected, 1e-5)
+
+
+def test_a_plain_stack_keeps_its_gains_only_if_asked():
+    model = tn.Sequential(tn.Linear(4, 8), tn.BatchNorm1d(8), tn.ReLU(), tn.Linear(8, 1))
+    assert kinds(nn.from_model(model)) == ["Dense", "BatchNorm", "Relu", "Dense"]
+    assert kinds(nn.from_model(model, mode="eval")) == ["Dense", "Relu", "Dense"]
+    assert nn.from_model(model, gains=True).parameter_count((4,)) == 40 + 16 + 9
+
+
+def test_a_trained_slope_is_held_with_a_warning():
+    with pytest.warns(NnftWarning, match="`1.weight`.*no share in the NTK"):
+        net = nn.from_model(tn.Sequential(tn.Linear(4, 4), tn.PReLU(4)))
+    assert net.layers[1].activation.slope == 0.25
+
+
+def test_branches_gates_and_concatenations_are_nested():
+    def forward(x, a, b, c, d):
+        h = a(x)
+        value, gate = b(h).chunk(2, -1)
+        h = h + 0.5 * c(value * tn.functional.silu(gate))
+        return torch.cat([h, d(h).relu()], -1)
+
+    sizes = dict(a=(4, 8), b=(8, 12), c=(6, 8), d=(8, 3))
+    net = nn.from_model(Step(forward, **{n: tn.Linear(*size) for n, size in sizes.items()}), (4,))
+    assert kinds(net) == ["Dense", "Residual", "Concat"]
+    assert (kinds(net.layers[1].branch), net.layers[1].scale) == (["Product", "Dense"], 0.5)
+
+
+def test_paths_that_cross_are_refused():
+    def forward(x, a, b, c):
+        h = a(x)
+        return c(x + h) + b(h)
+
+    with pytest.raises(NoTheoryError, match="paths cross"):
+        nn.from_model(Step(forward, **{name: tn.Linear(4, 4) for name in "abc"}), (4,))
+
+
+def test_the_proof_refuses_a_layer_that_was_misread(monkeypatch):
+    model = tn.Sequential(tn.Linear(4, 4), Residual(tn.Linear(4, 4), tn.LayerNorm(4, eps=0.1)))
+    nn.from_model(model, (4,))
+    monkeypatch.setattr(formulas, "_norm", lambda *_: (nn.LayerNorm(), 1.0))
+    with pytest.raises(
+        NoTheoryError, match="with the model's weights, Residual.* misses its value"
+    ):
+        nn.from_model(model, (4,))
+
+
+def test_scaled_parameters_keep_their_share_of_the_ntk():
+    def apply(params, x):
+        return x @ params["weight"] / 4 + 0.1 * params["bias"]
+
+    params = dict(weight=jax.random.normal(KEY, (3, 5)), bias=jax.numpy.zeros(5))
+    x = np.random.default_rng(0).normal(size=(2, 3))
+    ntk = nnft.kernel(nn.from_model((apply, params), x), x).ntk
+    np.testing.assert_allclose(ntk, x @ x.T / 16 + 0.01, 1e-5)

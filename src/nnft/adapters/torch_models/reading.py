@@ -25,6 +25,7 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "clamp_max": "minimum",
 }
 _COPIES = {"clone", "_to_copy", "lift_fresh_copy"}
+_VIEWS_OR_COPIES = {"contiguous", "reshape", "flatten", "to"}
 _MOVES = {"cat", "stack", "repeat", "flip", "roll", "index", "index_select", "gather", "im2col"}
 _SHAPE_ONLY = {f"{name}_like" for name in ("empty", "zeros", "ones", "full")} | {
     f"new_{name}" for name in ("empty", "zeros", "ones", "full")
@@ -64,7 +65,9 @@ class Reader(TorchDispatchMode):
         if not isinstance(operand, Tensor):
             return constant(operand)
         op = self.storages.read(operand, self.modules[-1])
-        cut_off = operand.is_floating_point() and not (self.fused or operand.requires_grad)
+        # Gradients are also off within an autograd.Function, whose own backward pass is unknown.
+        followed = self.fused or (operand.requires_grad and torch.is_grad_enabled())
+        cut_off = operand.is_floating_point() and not followed
         if cut_off and self.storages.is_trained(operand):
             return self.step("elementwise", "detach", [op], op.value, function="stop_gradient")
         return op
@@ -87,6 +90,9 @@ class Reader(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name in _VIEWS_OR_COPIES and not self.paused:
+            with self:
+                return func.decompose(*args, **kwargs)
         if self.paused or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         in_place = name.endswith("_") and not name.endswith("__")

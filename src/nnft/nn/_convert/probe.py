@@ -44,6 +44,8 @@ def running(model: Model, example: Data, settings: Settings) -> Adapter:
     if not isinstance(example, Mapping | tuple) and not is_array(example):
         example = _checks.array("example", example)
         example = example.astype(int) if np.all(example % 1 == 0) else example
+    if is_array(example) and "float" in str(example.dtype):
+        return on(_random(tuple(example.shape[1:])))
     batch = Batch.of(example, least=1, name="example")
     first = to_numpy(batch.first)
     shape = first.shape[1:]

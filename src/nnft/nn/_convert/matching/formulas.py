@@ -34,6 +34,7 @@ _SIZES = np.geomspace(1e-3, 1e3, 96)
 _GRID = np.concatenate([-_SIZES, _SIZES]).astype(np.float32)
 _NORM_SIZES = (0.01, 1.0, 300.0)
 _NORM_TOLERANCE = 2e-3  # admits an eps that is added outside the root
+_LARGEST_EPS = 1e6  # centring alone would pass for a norm with a huge one
 NO_LAYER = "no layer of nnft does the same"
 
 
@@ -257,7 +258,7 @@ def _norm(f: Expression, z: np.ndarray, axes: tuple[int, ...]) -> tuple[Layer, f
         eps = rounded(eps) if eps > 1e-28 else 0.0
         wanted = [factor * s * c / np.sqrt(s**2 * square + eps) for s in _NORM_SIZES]
         found = [f.on(s * z) for s in _NORM_SIZES]
-        if not (np.isfinite(eps) and np.allclose(found, wanted, _NORM_TOLERANCE, 1e-9)):
+        if not (eps < _LARGEST_EPS and np.allclose(found, wanted, _NORM_TOLERANCE, 1e-9)):
             continue
         if over(range(z.ndim - 1, z.ndim)):
             return kind(eps), factor

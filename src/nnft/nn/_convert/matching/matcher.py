@@ -54,6 +54,7 @@ class Matcher:
                     if last_use[each] is op:
                         self.values.pop(each, None)
             self._note(op, found := self._signal(op))
+            positions.check_order(found)
             return found
         except Unconvertible as error:
             error.op = error.op or op
@@ -214,7 +215,7 @@ class Matcher:
                 node = node.parents[0]
             if isinstance(node, Formula) and node.function == "max":  # a softmax does not mind
                 return self.values[op.inputs[0]]
-            raise Unconvertible("it cuts the gradient off, which changes the NTK")
+            raise Unconvertible("it cuts the gradient off or replaces it, which changes the NTK")
         return self._combined(function, operands, op.name)
 
     def _combined(self, function: str, operands: list[Mix | np.ndarray], name: str) -> Term | Mix:

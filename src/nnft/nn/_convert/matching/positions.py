@@ -44,6 +44,17 @@ def whole(term: Term) -> Term:
     return Term(node, renumbered[term.index], term.factor)
 
 
+def check_order(output: Term) -> None:
+    """Refuse an output whose inputs or positions are repeated or shuffled, which no layer did."""
+    node = output.source
+    places = np.argsort(output.index, None)
+    if len(places) == node.size:
+        rows = places.reshape(node.shape[0], -1, node.shape[-1]).min(2)
+        if (np.diff(rows, axis=0) > 0).all() and (np.diff(rows, axis=1) > 0).all():
+            return
+    raise Unconvertible("it repeats or shuffles the positions of the output")
+
+
 def _item(kept: np.ndarray, length: int) -> int | slice:
     """The last position is counted from the end, which suits inputs of other lengths too."""
     if len(kept) == 1:
