@@ -49,7 +49,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 reproduce: $(INSTALLED)
-	for name in one_hidden_layer trainable_depth generalisation architectures learners; do \
+	for name in one_hidden_layer trainable_depth generalisation architectures pre_and_post_norm learners; do \
 		$(BIN)/python examples/$$name.py out/reproduce || exit; done
 	for name in two_widths fields worldsheet sure_stopping; do $(BIN)/python examples/$$name.py || exit; done
 

@@ -82,7 +82,6 @@ def nested(depth):
         (lambda: theory.correlation_map("relu", 1, 0, 1, 3), "`correlation`"),
         (lambda: theory.diagnose(NET, np.ones((2, 2, 2))), "nn.Flatten"),
         (lambda: theory.survey(NET, X, effort=0), "`effort`"),
-        (lambda: theory.survey(nn.cnn([8]), np.ones((2, 2000, 2000, 1))), "Raise the effort"),
         (lambda: theory.gaussian_limit(nn.mlp, X, depths=[1, 10**9]), "`depths`"),
         (lambda: theory.coarse_grain(NET, np.ones((10**6, 1)), samples=200), "modes of 1,000,000"),
         (lambda: theory.coarse_grain(NET, np.ones((2001, 1)), "learned"), "at most 2,000"),

@@ -290,6 +290,8 @@ REDONE = {
     **dict.fromkeys(("grade_profile", "grade_energies", "study", "nnft-learner"), _NOISE),
     **dict.fromkeys(("check_duality", "nnft-field-duality"), _OSCILLATORS),
 }
+# These files are reused in full, and the job has since gained further work.
+EXTENDED = {"survey", "report.make-survey"}
 # These derive tables from their inputs, or amplify rounding, so their files suit one processor.
 ROUNDED = {
     *("measure-scalar", "scan_widths", "scan_weights", "scan_flows", "symmetries", "compare"),

@@ -67,11 +67,13 @@ def continues(job, path, reused):
         assert len(remaining) < len(total)
 
 
-def would_continue(job, stored, path, reused):
+def would_continue(job, stored, path, reused, extended):
     """A file that is written today has the same names, so the stored one would be found."""
     job.call(**job.first, checkpoint=path)
     today = outline(path)
     assert (today["job"], today["arguments"]) == (stored["job"], stored["arguments"])
+    if extended:
+        today["sections"] = {name: today["sections"][name] for name in stored["sections"]}
     if reused:
         assert today["sections"] == stored["sections"]
 
@@ -85,7 +87,8 @@ def test_a_released_checkpoint_continues(name, tmp_path, request):
         path.write_bytes(lzma.decompress(whole.read_bytes()))
         continues(job, path, reused)
     elif (outlined := every_job.file_of(name, ".json")).exists():
-        would_continue(job, json.loads(outlined.read_text()), path, reused)
+        stored = json.loads(outlined.read_text())
+        would_continue(job, stored, path, reused, name in every_job.EXTENDED)
     else:
         assert not whole.parent.exists()
         pytest.skip("this job's checkpoint belongs to other versions of Python or its libraries")

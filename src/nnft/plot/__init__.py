@@ -7,6 +7,7 @@ from nnft.plot._style import new_axes
 
 if TYPE_CHECKING:
     from nnft.plot._criticality import criticality, overview, phase_diagram, propagation
+    from nnft.plot._depth import depth_laws, depth_response, depth_signal
     from nnft.plot._flows import coupling_flows, running_coupling
     from nnft.plot._kernels import kernel_spectrum, layer_response, layer_signal, output_kernels
     from nnft.plot._sweep import swept
@@ -24,6 +25,9 @@ __all__ = [
     "architectures",
     "coupling_flows",
     "criticality",
+    "depth_laws",
+    "depth_response",
+    "depth_signal",
     "fourth_cumulant",
     "kernel_convergence",
     "kernel_matrices",
@@ -45,7 +49,7 @@ __all__ = [
 ]
 
 
-_FILES = ("_criticality", "_flows", "_kernels", "_sweep", "_training", "_width")
+_FILES = ("_criticality", "_depth", "_flows", "_kernels", "_sweep", "_training", "_width")
 
 
 def __getattr__(name: str) -> object:

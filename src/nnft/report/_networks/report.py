@@ -171,7 +171,7 @@ def make(
     """Diagnose a network on your data, as `nnft report` does.
 
     Args:
-        net: Any network. One that is no MLP gets a survey of its layers, without a phase.
+        net: Any network. One that is no MLP gets a survey of its layers, from `theory.survey`.
         x: The inputs, one for each row.
         rows: How many of them to use, from 2 to 64.
         seed: Fixes the choice of rows and all draws.
@@ -216,7 +216,7 @@ def make(
         mlp = gaussian_mlp(net)
         if mlp is None or mlp.rescaled:  # its advice would be about other sigmas than those written
             found = theory.survey(net, x, rows=rows, seed=seed, effort=effort)
-            return SurveyReport(found, source, notes, training)
+            return SurveyReport(found, source, notes, training, effort)
         diagnosis = theory.diagnose(net, checked_inputs("x", x).x, rows=rows, seed=seed)
         made = Report(diagnosis, source, notes, effort, training)
         if executor is not None or checkpoint is not None:  # they apply only within this call

@@ -8,7 +8,7 @@ from nnft.activations._critical import CriticalInit
 from nnft.theory._studies.diagnosis import TARGET_COUPLING, Diagnosis
 from nnft.theory._studies.survey import Survey
 
-_PHASES = {
+PHASES = {
     "ordered": (
         "Each layer pulls different inputs together and shrinks the gradients that pass through it."
     ),
@@ -82,7 +82,7 @@ def headline(found: Diagnosis) -> str:
 def verdict(found: Diagnosis) -> list[str]:
     """Two paragraphs: what the phase does to signals, and how much finite width matters."""
     point, gain = found.fixed_point, found.log10_gradient_gain
-    phase = _PHASES[point.phase]
+    phase = PHASES[point.phase]
     if not found.uniform:
         phase = f"The layers differ, so this is their average effect. {phase}"
     if math.isinf(gain):

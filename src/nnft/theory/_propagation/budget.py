@@ -61,7 +61,7 @@ def _allowances(net: nn.Sequential, inputs: nn.Inputs) -> Iterator[tuple[Allowan
     least = max(usual // 4, _SMALLEST_SIZE)
     if not net.keeps_rows_apart:  # a batch norm needs a batch, and a graph may belong to a row
         few = fewest = inputs if inputs.x.ndim == 2 or has(net, nn.Aggregate) else few
-    for rows, size in (inputs, usual), (few, usual), (few, usual // 2), (fewest, usual // 2):
+    for rows, size in (inputs, usual), (few, usual), (fewest, usual), (fewest, usual // 2):
         yield Allowance(rows, size), _USUAL_WORK
     part: nn.Inputs | None = fewest
     while part is not None:
@@ -93,7 +93,9 @@ def coupling_layers(
     """These layers, or the last alone. u falls with the number of positions, so none is cut."""
     size, most = channels.usual_size(net), _MOST_WORK * max(effort, 1)
     plan = channels.coupling_plan(net, inputs, layers, size)
-    one_pass = _least_work(plan) * max(2 ** math.ceil(math.log2(_CHANNELS_PER_ROW * plan.rows)) / size, 1)
+    one_pass = _least_work(plan) * max(
+        2 ** math.ceil(math.log2(_CHANNELS_PER_ROW * plan.rows)) / size, 1
+    )
     for chosen in layers, layers[-1:]:
         if (work := one_pass * (1 + 1.5 * len(chosen))) <= most:
             return chosen

@@ -23,7 +23,7 @@ from nnft.sampling import Estimate
 from nnft.sampling._measure import MIN_SAMPLES
 from nnft.theory._propagation import channels
 from nnft.theory._propagation.laws import FEWEST_BLOCKS, late_rate
-from nnft.theory._propagation.profile import calculated, checked_problem
+from nnft.theory._propagation.profile import Propagation, calculated, checked_problem
 from nnft.theory._propagation.trunk import find_trunk, has_skip, mixes_tokens
 
 Setting = Literal["sigma_w", "branch_scale", "recurrent_sigma_w"]
@@ -100,20 +100,14 @@ def rescaled(net: nn.Sequential, setting: Setting, factor: float) -> nn.Sequenti
     return jax.tree.map(changed, net, is_leaf=chosen)
 
 
-def _excess(
-    net: nn.Sequential, inputs: nn.Inputs, setting: Setting, size: int, effort: Effort
-) -> Estimate:
+def _excess(found: Propagation, setting: Setting, *, tokens: bool) -> Estimate:
     """Zero at criticality, and rising about as twice the logarithm of the factor."""
-    if setting == "recurrent_sigma_w":
-        return late_rate(channels.log_gain_through_time(net, unpadded(inputs), size, effort))
-    found = calculated(net, inputs, size, effort)
     if setting == "sigma_w":
         return late_rate(found.by_block("gain"))
     # A skip connection is strictly critical only without its branch. So the aim is that nothing
     # changes more than e-fold over all the blocks.
-    names = ["gain", "variance", *(["token_decorrelation"] if mixes_tokens(net) else [])]
-    changes = [found.by_block(name)[-1] - found.by_block(name)[0] for name in names]
-    largest = max(changes, key=lambda change: np.nan_to_num(abs(change.value)))
+    names = ["gain", "variance", *(["token_decorrelation"] if tokens else [])]
+    largest = max(map(found.change, names), key=lambda change: np.nan_to_num(abs(change.value)))
     return sampling.derive(lambda change: channels.logarithm(abs(change)), largest)
 
 
@@ -126,7 +120,9 @@ def unpadded(inputs: nn.Inputs) -> nn.Inputs:
     return nn.Inputs(longest.x[longest.mask].reshape(len(longest), -1, inputs.shape[-1]))
 
 
-def _root(excess: Callable[[float], Estimate], widest: float) -> tuple[Estimate | None, list[float]]:
+def _root(
+    excess: Callable[[float], Estimate], widest: float
+) -> tuple[Estimate | None, list[float]]:
     """The zero of a noisy function within ±`widest`, and the places where it was evaluated."""
     seen = {0.0: excess(0.0)}
     start = float(seen[0.0].value)
@@ -168,12 +164,22 @@ def _root(excess: Callable[[float], Estimate], widest: float) -> tuple[Estimate 
     return secant(near, far), list(seen)
 
 
-def search(net: nn.Sequential, inputs: nn.Inputs, size: int, effort: Effort) -> CriticalScale:
-    """Every trial has the same draws, so that their differences are smooth."""
+def search(
+    net: nn.Sequential,
+    inputs: nn.Inputs,
+    size: int,
+    effort: Effort,
+    start: Propagation | None = None,
+) -> CriticalScale:
+    """Every trial has the same draws, and those of `start`, the network as it stands."""
     setting, values = _setting_of(net, inputs)
 
     def excess(log_factor: float) -> Estimate:
-        return _excess(rescaled(net, setting, math.exp(log_factor)), inputs, setting, size, effort)
+        trial = rescaled(net, setting, math.exp(log_factor))
+        if setting == "recurrent_sigma_w":
+            return late_rate(channels.log_gain_through_time(trial, unpadded(inputs), size, effort))
+        found = start if start and log_factor == 0 else calculated(trial, inputs, size, effort)
+        return _excess(found, setting, tokens=mixes_tokens(net))
 
     root, places = _root(excess, math.log(_WIDEST[setting]))
     factor = None if root is None else sampling.derive(np.exp, root)

@@ -41,14 +41,22 @@ class DepthLaw(NamedTuple):
             return "constant"
         if self.kind == "power":
             return f"as depth^{self.exponent}"
-        manner = {"exponential": "exponentially", "slow": "slowly"}.get(self.kind, "by an unclear law")
+        manner = {"exponential": "exponentially", "slow": "slowly"}.get(
+            self.kind, "by an unclear law"
+        )
         return f"{manner}, × {sampling.derive(np.exp, self.rate)} a {step}"
+
+
+def _landmarks(logs: Estimate, depths: np.ndarray) -> list[int]:
+    """The places of a quarter, a half and all of the depth, or of neighbours with sounder errors."""
+    detour = np.where(logs.reliable, 0, min(2.5, depths[-1] / 6))
+    return [int((np.abs(depths - depths[-1] // part) + detour).argmin()) for part in (4, 2, 1)]
 
 
 def late_rate(logs: Estimate) -> Estimate:
     """The mean step over the second half of values at depths 0, 1, …"""
-    depth = len(logs) - 1
-    return (logs[depth] - logs[depth // 2]) / (depth - depth // 2)
+    _, middle, last = _landmarks(logs, np.arange(len(logs)))
+    return (logs[last] - logs[middle]) / (last - middle)
 
 
 def depth_law(logs: Estimate, depths: np.ndarray | None = None) -> DepthLaw:
@@ -58,7 +66,7 @@ def depth_law(logs: Estimate, depths: np.ndarray | None = None) -> DepthLaw:
     counts as a power if the curve bends, l₀ is below the depth, and |p| ≤ 3.
     """
     depths = np.arange(len(logs)) if depths is None else depths
-    places = [int(np.abs(depths - depths[-1] // part).argmin()) for part in (4, 2, 1)]
+    places = _landmarks(logs, depths)
     logs, (a, b, c) = logs[np.array(places)], depths[places]
     early, late = logs[1] - logs[0], logs[2] - logs[1]
     rate, change = late / (c - b), abs(late.value)

@@ -80,7 +80,11 @@ def _phase(laws: dict[str, DepthLaw], depth: int, *, skips: bool, tokens: bool) 
         return "undetermined"
     merging = laws.get("token_decorrelation") if tokens else None
     exact = laws["gain"].kind in ("constant", "power")
-    return "critical" if exact and not (merging and merging.kind == "exponential") else "nearly critical"
+    return (
+        "critical"
+        if exact and not (merging and merging.kind == "exponential")
+        else "nearly critical"
+    )
 
 
 def _in_doubt(net: nn.Sequential, found: Propagation) -> bool:
@@ -137,7 +141,8 @@ def study_depth(net: nn.Sequential, inputs: nn.Inputs, seed: int, effort: float)
         missing["u"] = str(error)
 
     laws, depth, through_time = dict(found.laws), found.trunk.blocks, None
-    skips, searched, continued_to = any(map(has_skip, net.walk())), (net, *part), None
+    skips, continued_to = any(map(has_skip, net.walk())), None
+    searched, start = (net, *part), found
     if critical.follows_time(net, part.inputs):
         steps = critical.unpadded(part.inputs)
         through_time = channels.log_gain_through_time(net, steps, part.size, work)
@@ -147,8 +152,10 @@ def study_depth(net: nn.Sequential, inputs: nn.Inputs, seed: int, effort: float)
         if _in_doubt(net, found) and (deeper := _continued(net, part.inputs, found.trunk)):
             try:
                 smaller = budget.allowance(deeper, part.inputs, effort)
-                laws, continued_to = calculated(deeper, *smaller, work).laws, _CONTINUED_TO
-                searched = searched if skips else (deeper, *smaller)
+                continued = calculated(deeper, *smaller, work)
+                laws, continued_to = continued.laws, _CONTINUED_TO
+                if not skips:  # a critical branch scale belongs to the real depth
+                    searched, start = (deeper, *smaller), continued
             except _REFUSALS as error:
                 missing["continued"] = str(error)
         phase = _phase(laws, depth, skips=skips, tokens=mixes_tokens(net))
@@ -166,7 +173,7 @@ def study_depth(net: nn.Sequential, inputs: nn.Inputs, seed: int, effort: float)
     collapse, scale = _tokens_collapse(net, found), None
     if laws and (collapse or not (skips and phase == "critical")):
         try:
-            scale = critical.search(*searched, work._replace(samples=found.logs.samples))
+            scale = critical.search(*searched, work._replace(samples=start.logs.samples), start)
         except _REFUSALS as error:
             missing["critical"] = str(error)
     return DepthStudy(

@@ -30,7 +30,13 @@ from nnft.theory._probes import relative_variance
 from nnft.theory._propagation import channels
 from nnft.theory._propagation.laws import FEWEST_BLOCKS, DepthLaw, depth_law
 from nnft.theory._propagation.statistics import Statistics, mean_squares, statistics
-from nnft.theory._propagation.trunk import Trunk, before_norm, find_trunk, first_random, last_hidden
+from nnft.theory._propagation.trunk import (
+    Trunk,
+    before_norm,
+    coupling_layer,
+    find_trunk,
+    first_random,
+)
 
 QUANTITIES = ("variance", "decorrelation", "token_decorrelation", "gain")
 _RESOLVED_GAP = 1e-8
@@ -79,11 +85,16 @@ class Propagation(Tabular):
         return self.trunk.ends
 
     def by_block(self, quantity: str) -> Estimate:
-        """The logarithm at each of `block_ends`. Variance and gain count from the first of them."""
+        """The logarithm at each of `block_ends`. Variance and gain leave out what pools do."""
         logs = self.logs[QUANTITIES.index(quantity)]
         if quantity in ("variance", "gain"):
             return sampling.derive(self.trunk.without_pools, logs)
         return logs[self.trunk.ends - self.layers[0]]
+
+    def change(self, quantity: str) -> Estimate:
+        """That of its logarithm, over all the blocks."""
+        logs = self.by_block(quantity)
+        return logs[-1] - logs[0]
 
     @cached_property
     def laws(self) -> dict[str, DepthLaw]:
@@ -112,7 +123,9 @@ class Propagation(Tabular):
         return ("layer", "variance", "inputs' cosine", "tokens' cosine", "gain", "u"), rows
 
 
-def checked_problem(net: nn.Sequential, x: ArrayLike | nn.Inputs) -> tuple[nn.Sequential, nn.Inputs]:
+def checked_problem(
+    net: nn.Sequential, x: ArrayLike | nn.Inputs
+) -> tuple[nn.Sequential, nn.Inputs]:
     net = as_network(net)
     if net.deterministic:
         raise InputError("The network has no parameters, so there is nothing random to follow.")
@@ -122,7 +135,8 @@ def checked_problem(net: nn.Sequential, x: ArrayLike | nn.Inputs) -> tuple[nn.Se
 def spread_layers(net: nn.Sequential, trunk: Trunk, count: int) -> list[int]:
     """The ends of evenly spread blocks, and the layer before the read-out."""
     blocks = np.ceil(np.arange(1, count + 1) * trunk.blocks / count).astype(int)
-    return sorted({before_norm(net, end) for end in (*trunk.ends[blocks], last_hidden(net))})
+    ends = (before_norm(net, end) for end in trunk.ends[blocks])
+    return sorted({coupling_layer(net), *(min(end, coupling_layer(net)) for end in ends)})
 
 
 def calculated(net: nn.Sequential, inputs: nn.Inputs, size: int, effort: Effort) -> Propagation:
@@ -251,7 +265,9 @@ def measure_propagation(
     kept = (len(Statistics._fields) + 1) * len(net.layers)
     cost = drawing_cost(net, inputs.shape)._replace(kept=kept)
     attached, values = net.accept(inputs, "float64")
-    draws = collect(_StatisticsDraw(attached), values, cost, samples=samples, seed=seed, memory=memory)
+    draws = collect(
+        _StatisticsDraw(attached), values, cost, samples=samples, seed=seed, memory=memory
+    )
     layers = np.arange(first_random(net), len(net.layers))
     draws = draws[:, layers]
     missing = channels.missing_gaps(draws[..., :-1].mean(0))

@@ -28,11 +28,10 @@ class Trunk(NamedTuple):
         return len(self.ends) - 1
 
     def without_pools(self, logs: Float[np.ndarray, " layers"]) -> Float[np.ndarray, " 1+blocks"]:
-        """A logarithm by layer, up to the last, as its change since the first block's start."""
+        """From a logarithm by layer, up to the last, to that at `ends` less the pools' steps."""
         first = len(self.pools) - len(logs)
         steps = np.where(self.pools[first:], np.diff(logs, prepend=0), 0)
-        rest = (logs - np.cumsum(steps))[self.ends - first]
-        return rest - rest[0]
+        return (logs - np.cumsum(steps))[self.ends - first]
 
 
 def first_random(net: nn.Sequential) -> int:
@@ -53,8 +52,13 @@ def before_norm(net: nn.Sequential, index: int) -> int:
 
 
 def coupling_layer(net: nn.Sequential) -> int:
-    """The last hidden layer that has a u."""
-    return before_norm(net, last_hidden(net))
+    """The last hidden layer or, if a norm follows the last weights, the layer before that."""
+    for index in range(last_hidden(net), first_random(net), -1):
+        if isinstance(net.layers[index], nn.LayerNorm):
+            return before_norm(net, index)
+        if has(nn.Sequential(net.layers[index]), *_WEIGHTED):
+            break
+    return last_hidden(net)
 
 
 def has(net: nn.Sequential, *kinds: type) -> bool:

@@ -103,7 +103,9 @@ def block_flow(
     effort = Effort.checked(rtol, samples, seed, memory)
     widths = [layer.width for layer in block.walk() if hasattr(layer, "width")]
     if stem is None and not widths:
-        raise InputError("`block` has no layer with a width, so give a `stem`, such as nn.Dense(64).")
+        raise InputError(
+            "`block` has no layer with a width, so give a `stem`, such as nn.Dense(64)."
+        )
     stem = nn.Sequential(nn.Dense(widths[-1]) if stem is None else stem)
     if stem.deterministic:
         raise InputError("`stem` must have a layer with weights, such as nn.Dense.")
@@ -121,7 +123,9 @@ def block_flow(
     }
     if _checks.flag("quartic", quartic):
         depths = np.arange(1, _DEPTHS_OF_U + 1) * depth // _DEPTHS_OF_U
-        u = channels.coupling(net, inputs, [before_norm(net, end) for end in ends[depths]], size, effort)
+        u = channels.coupling(
+            net, inputs, [before_norm(net, end) for end in ends[depths]], size, effort
+        )
         if (u.value > channels.ZERO_COUPLING).all():
             law = depth_law(sampling.derive(channels.logarithm, u), depths)
             couplings["quartic"] = CouplingFlow(depths, u, law)

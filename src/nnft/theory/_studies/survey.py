@@ -1,10 +1,11 @@
-"""Any network on one data set, layer by layer: what holds where no fixed-point theory does."""
+"""Any network on one data set, layer by layer: calculated, and measured."""
 
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Generic, NamedTuple, TypeVar
 
 import equinox as eqx
+import jax
 import numpy as np
 from jax import Array
 from jaxtyping import PRNGKeyArray
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 from nnft import _checks, _memory, kernels, nn, sampling
 from nnft._display import Brief
 from nnft._files import PathLike
+from nnft._pytrees import replaced
 from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
 from nnft.jobs.checkpoints.fingerprint import stored_as
 from nnft.jobs.scope import Executor
@@ -23,6 +25,9 @@ from nnft.sampling import Estimate
 from nnft.sampling._draws import collect
 from nnft.sampling._measure import MIN_SAMPLES
 from nnft.theory._probes import relative_variance
+from nnft.theory._propagation.phase import DepthStudy, study_depth
+from nnft.theory._propagation.profile import drawing_cost
+from nnft.theory._propagation.trunk import first_random
 from nnft.theory._studies.arguments import checked_effort
 from nnft.theory._studies.diagnosis import choose_rows
 
@@ -63,13 +68,17 @@ class Survey(Brief):
     rows: np.ndarray
     data_shape: tuple[int, ...]
     data_mean_square: float
+    """For token ids, that of their vectors."""
     first: int
     """The index of the first layer with parameters, where the profiles start."""
     calculated: LayerProfile[np.ndarray] | None
+    """From the kernels' formulas, and so exact."""
     kernel: np.ndarray | None
     measured: Measured | None
     missing: dict[str, str]
     seed: int
+    depth: DepthStudy | None
+    """The gain, the tokens, u, the phase and the critical scale, from sampled channels."""
 
 
 @stored_as("_Draw")
@@ -77,7 +86,12 @@ class _ProfileDraw(eqx.Module):
     net: nn.Sequential
 
     def __call__(self, key: PRNGKeyArray, x: Array) -> Array:
-        return self.net.draw_profile(key, x)
+        table, *rest = self.net.layers
+        if not isinstance(table, nn.Embedding):
+            return self.net.draw_profile(key, x)
+        key, other = jax.random.split(key)  # ids cannot change a little, so their vectors do
+        vectors = table.sample(other, self.net.attached(x)).x
+        return replaced(self.net, layers=(nn.Scale(), *rest)).draw_profile(key, vectors)
 
 
 @sampling.long_job("effort")
@@ -93,12 +107,14 @@ def survey(
 ) -> Survey:
     """Follow the data through any network's layers, at infinite width and in sampled networks.
 
+    It also finds the network's phase, and the σw or branch scale that makes it critical.
+
     Args:
-        net: A network, as from `nn.mlp`.
+        net: Any network.
         x: The inputs, as an array or as `nn.Inputs`.
         rows: How many rows of `x` to use, from 2 to 64: a typical one, and a seeded choice.
         seed: Equal seeds give equal draws.
-        effort: Scales the number of networks drawn, from 0.01 to 10,000.
+        effort: Scales the number of networks and channels drawn, from 0.01 to 10,000.
         executor: Where to draw: a `concurrent.futures` executor or a Dask `Client`.
         checkpoint: A file that keeps the draws. More `effort` extends it.
     """
@@ -113,8 +129,8 @@ def survey(
     flat = inputs.x.reshape(len(inputs), -1)
     chosen = choose_rows(flat, _checks.integer("rows", rows, 2, 64), seed)
     chosen = np.arange(len(inputs)) if own_graphs else chosen
-    first = next(index for index, layer in enumerate(net.layers) if not layer.deterministic)
-    calculated, kernel, measured, missing = None, None, None, {}
+    first = first_random(net)
+    calculated, kernel, measured, depth, missing = None, None, None, None, {}
     try:
         nngp = _layer_kernels(net, inputs[chosen], effort, in_pairs=not own_graphs)
         if not np.isfinite(nngp).all():
@@ -123,15 +139,20 @@ def survey(
     except (NoTheoryError, NumericalError, TooLargeError) as error:
         missing["calculated"] = str(error)
     try:
+        depth = study_depth(net, net.checked(inputs[chosen]), seed, effort)
+    except (NoTheoryError, NumericalError, TooLargeError) as error:
+        missing["depth"] = str(error)
+    try:
         measured = _measure(*net.accept(inputs[chosen], "float64"), first, seed, effort)
     except (NumericalError, TooLargeError) as error:
-        if calculated is None:
+        if calculated is None and depth is None:
             raise
         missing["measured"] = str(error)
     mean_square = float(np.vdot(flat, flat) / flat.size)
-    return Survey(
-        net, chosen, inputs.shape, mean_square, first, calculated, kernel, measured, missing, seed
-    )
+    if isinstance(table := net.layers[0], nn.Embedding):
+        mean_square = float(table.sigma) ** 2
+    parts = calculated, kernel, measured, missing
+    return Survey(net, chosen, inputs.shape, mean_square, first, *parts, seed, depth)
 
 
 def _layer_kernels(net: nn.Sequential, x: nn.Inputs, effort: float, in_pairs: bool) -> np.ndarray:
@@ -172,15 +193,20 @@ def _profile(grams: np.ndarray) -> LayerProfile[np.ndarray]:
     )
 
 
-def _measure(net: nn.Sequential, x: np.ndarray, first: int, seed: int, effort: float) -> Measured:
-    cost = net.explicit().cost(x.shape)
+def affordable_networks(net: nn.Sequential, shape: tuple[int, ...], effort: float) -> int:
+    """How many networks to draw with all their weights, at inputs of this shape."""
+    cost = drawing_cost(net, shape)
     if cost.total > _MOST_NUMBERS_PER_NETWORK * effort:
         raise TooLargeError(
             f"One network of this size takes {cost.total:.0e} numbers to sample. Raise the effort, "
             "or use fewer rows."
         )
-    samples = int(np.clip(effort * _NUMBERS_DRAWN / cost.total, MIN_SAMPLES, 2000 * max(effort, 1)))
-    cost = cost._replace(peak=2 * cost.peak, kept=len(net.layers) * (len(x) ** 2 + 1))
+    return int(np.clip(effort * _NUMBERS_DRAWN / cost.total, MIN_SAMPLES, 2000 * max(effort, 1)))
+
+
+def _measure(net: nn.Sequential, x: np.ndarray, first: int, seed: int, effort: float) -> Measured:
+    samples = affordable_networks(net, x.shape, effort)
+    cost = drawing_cost(net, x.shape)._replace(kept=len(net.layers) * (len(x) ** 2 + 1))
     draws = collect(
         _ProfileDraw(net), x, cost, samples=samples, seed=seed, memory=_memory.DEFAULT_MEMORY
     )
