@@ -22,8 +22,8 @@ def transformer(norm: str) -> nn.Sequential:
     return nn.transformer([WIDTH] * BLOCKS, heads=HEADS, scaling="sqrt", norm=norm)
 
 
-def by_block(found, quantity: str) -> sampling.Estimate:
-    return sampling.derive(np.exp, found.by_block(quantity))
+def exp(logs: sampling.Estimate) -> sampling.Estimate:
+    return sampling.derive(np.exp, logs)
 
 
 def draw_both(results: dict, path: Path) -> None:
@@ -35,7 +35,7 @@ def draw_both(results: dict, path: Path) -> None:
     }
     for ax, (quantity, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
         for norm, (calculated, measured) in results.items():
-            line, points = by_block(calculated, quantity), by_block(measured, quantity)
+            line, points = exp(calculated.by_block(quantity)), exp(measured.by_block(quantity))
             bars = np.where(points.reliable, points.error, np.nan)
             ax.plot(line.value, color=COLOURS[norm], label=f"{norm}-norm")
             ax.errorbar(range(BLOCKS + 1), points.value, bars, fmt=".", color=COLOURS[norm])
@@ -56,7 +56,7 @@ def main(folder: Path) -> int:
         results[norm] = calculated, measured
         print(f"{norm}-norm, after {BLOCKS} blocks: calculated, measured, and the law")
         for quantity, law in calculated.laws.items():
-            wide, real = (by_block(each, quantity)[-1] for each in results[norm])
+            wide, real = (exp(each.by_block(quantity)[-1]) for each in results[norm])
             print(f"  {quantity:20} {wide!s:12} {real!s:12} {law}")
             gap = measured.change(quantity) - calculated.change(quantity)
             agree &= bool(abs(gap.value) < 4 * gap.error + BLOCKS / HEADS / 4)

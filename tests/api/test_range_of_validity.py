@@ -26,11 +26,12 @@ def test_the_two_point_function_has_its_shift_where_that_matters():
     assert (nnft.kernel(net, X[:3]).nngp / drawn.value)[0, 0] > 1.08
 
 
-def test_a_network_without_a_theory_of_the_shift_is_checked_against_draws():
+@pytest.mark.slow
+def test_a_network_without_a_recursion_for_the_shift_is_checked_against_draws():
     def net(channels):
         return nn.Sequential(*[nn.Conv(channels, (1,)), "tanh"] * 8, nn.Flatten(), nn.Dense(1))
 
-    with pytest.raises(NoTheoryError, match="drawn networks differ"):
+    with pytest.raises(NoTheoryError, match="first correction is already"):
         nnft.correlator(net(4), X[:2, None], 2)
     wide = nnft.correlator(net(128), X[:2, None], 2)
     np.testing.assert_allclose(wide, nnft.kernel(nn.mlp([128] * 8, "tanh"), X[:2]).nngp)

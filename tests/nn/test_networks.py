@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nnft
-from nnft import nn, sampling, theory
+from nnft import kernels, nn, sampling, theory
 from nnft.errors import InputError, NoCriticalPointError, NoTheoryError
 from nnft.nn import _spec
 from nnft.nn._settings import parameters
@@ -173,9 +173,9 @@ def test_own_layer_is_measured_and_theory_points_to_measure():
     net = nn.Sequential(nn.Dense(16), Doubled(), nn.Dense(1))
     assert_within_errors(nnft.measure(net, X, 2), X @ X.T)
     with pytest.raises(NoTheoryError, match=r"Layer 1 .*Doubled.*nnft\.measure"):
-        nnft.kernel(net, X)
+        kernels.kernel(net, X)
     with pytest.raises(NoTheoryError, match=r"Layer 1 .*nnft\.measure"):
-        theory.vertex(net, X)
+        theory.vertex(net, X, method="recursion")
 
 
 def test_chosen_entries_keep_all_inputs_of_a_layer_that_mixes_them():

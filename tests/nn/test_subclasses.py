@@ -43,6 +43,8 @@ def test_an_altered_layer_is_drawn_as_written_and_has_no_formula(net):
     assert_within_errors(nnft.measure(net, X), 2)
     assert_within_errors(kernels.estimate(net, X, samples=2000, kind="nngp").nngp, 2)
     with pytest.raises(NoTheoryError, match="no formula"):
+        kernels.kernel(net, X)
+    with pytest.raises(NoTheoryError, match="`channel_map`"):
         nnft.kernel(net, X)
 
 
@@ -67,7 +69,7 @@ def test_a_subclass_of_a_users_layer_does_not_keep_its_maps():
             return 3 * h
 
     with pytest.raises(NoTheoryError, match="no formula"):
-        nnft.kernel(nn.Sequential(nn.Dense(16), Tripling()), X)
+        kernels.kernel(nn.Sequential(nn.Dense(16), Tripling()), X)
 
 
 def test_maps_that_serve_a_family_of_passes_are_inherited():
@@ -103,7 +105,7 @@ def test_a_sequential_with_another_pass_is_refused():
         (lambda channel: None, "must return a channel"),
         (lambda channel: channel + channel, "has only the methods"),
         (lambda channel: channel.dense(nn.Conv(16, 3)), "plain nn.Dense"),
-        (lambda channel: channel.plus(channel.dense(nn.Dense(8))), "16 and of 8 units"),
+        (lambda channel: channel.plus(channel.dense(nn.Dense(8))), "8 and of 16 units"),
     ],
 )
 def test_mistakes_in_a_channel_map_are_named(channel_map, message):

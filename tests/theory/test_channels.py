@@ -1,5 +1,7 @@
 """The theory follows layers through `channel_map`, so it does not depend on their spelling."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -144,7 +146,7 @@ class Clipped(nn.Dense):
     ],
 )
 def test_what_the_operations_do_not_describe_is_refused(net, message):
-    for call in theory.four_point, theory.partial_jacobians:
+    for call in partial(theory.four_point, method="recursion"), theory.partial_jacobians:
         with pytest.raises(NoTheoryError, match=message):
             call(net, PAIR)
 
@@ -152,12 +154,13 @@ def test_what_the_operations_do_not_describe_is_refused(net, message):
 def test_a_stream_added_to_a_signal_with_a_mean_is_refused():
     net = around("relu", nn.Residual(nn.Dense(N), RESIDUAL))
     with pytest.raises(NoTheoryError, match="not Gaussian"):
-        theory.four_point(net, PAIR)
+        theory.four_point(net, PAIR, method="recursion")
 
 
 def test_a_scale_is_no_change_of_sigma_in_the_standard_ntk():
     standard = nn.Dense(N, parameterization="standard")
-    found = theory.corrections(nn.Sequential(standard, "relu", nn.Scale(2.0), standard), PAIR)
+    net = nn.Sequential(standard, "relu", nn.Scale(2.0), standard)
+    found = theory.corrections(net, PAIR, method="recursion")
     assert_same(found.V, 16 * theory.vertex(nn.Sequential(standard, "relu", standard), PAIR))
     with pytest.raises(NoTheoryError, match="standard parameterisation"):
         _ = found.ntk

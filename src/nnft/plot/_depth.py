@@ -73,7 +73,7 @@ def _both(
 def depth_signal(
     found: Propagation, sampled: Propagation | None = None, axes: Panels = None
 ) -> Figure:
-    """The size of the signal after each block; and the cosines between inputs and between tokens."""
+    """The signal's size after each block; and the cosines between inputs and between tokens."""
     figure, left, right = two_panels(axes)
     log_range(left, _both(left, "variance", found, sampled))
     _both(right, "correlation", found, sampled, BLUE, "between inputs")

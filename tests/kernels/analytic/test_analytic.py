@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import nnft
-from nnft import nn
+from nnft import kernels, nn
 from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
 from tests.support import X, cases, name
 
@@ -104,4 +104,4 @@ def test_extreme_scales_are_right_or_refused():
 )
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
-        nnft.kernel(*arguments)
+        kernels.kernel(*arguments)

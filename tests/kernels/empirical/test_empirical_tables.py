@@ -1,5 +1,7 @@
 """Embedding tables cost only the rows that are looked up."""
 
+import sys
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from flax import linen
 from jax import lax
 
 from nnft import kernels
+from nnft.kernels._analytic import assembly
 from nnft.kernels._empirical.gradients import Lookups
 from nnft.kernels._empirical.model import Model
 
@@ -79,3 +82,27 @@ def test_a_large_table_fits_a_small_budget(library):
     matches = (x[:, None, :, None] == x[None, :, None, :]).mean((2, 3))
     found = kernels.empirical(apply, table, x, memory="100MB")
     np.testing.assert_allclose(found.ntk, matches * (readout**2).sum() / 10)
+
+
+def test_a_checkpoint_that_was_begun_with_smaller_blocks_continues(tmp_path, monkeypatch):
+    """A table's whole gradient made the blocks of version 0.1.0 smaller."""
+    module, path = sys.modules[kernels.empirical.__module__], tmp_path / "kernel.ckpt"
+    table, ids = np.random.default_rng(0).normal(size=(9, 2)), np.arange(7) % 5
+    write, written = assembly._write, []
+
+    def write_two(*arguments):
+        if len(written) == 2:
+            raise KeyboardInterrupt
+        written.append(write(*arguments))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(module, "_LARGEST_BLOCK", 2)
+        patch.setattr(assembly, "_write", write_two)
+        kernels.empirical(_looked_up, table, ids, checkpoint=path)
+    found = kernels.empirical(_looked_up, table, ids, checkpoint=path)
+    np.testing.assert_allclose(found.ntk, ids[:, None] == ids)
+    np.testing.assert_allclose(found.nngp, table[ids] @ table[ids].T / 2)
+
+
+def _looked_up(table, ids):
+    return table[ids]

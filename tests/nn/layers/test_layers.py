@@ -201,8 +201,8 @@ def test_orthogonal_weights_are_drawn_alike_both_ways(width):
 def test_max_pooling_is_sampled_with_error_bars():
     net = nn.Sequential(nn.Dense(32), nn.MaxPool(2), nn.Flatten(), nn.Dense(1))
     x = np.array([[[1.0, 1.0], [1.0, -1.0]]])  # two independent standard normals, u and v
-    with pytest.raises(NoTheoryError, match=r"Layer 1 \(MaxPool.*kernels\.estimate"):
-        nnft.kernel(net, x)
+    with pytest.raises(NoTheoryError, match=r"Layer 1 \(MaxPool.*kernels\.limit"):
+        kernels.kernel(net, x)
     found = kernels.estimate(net, x)
     assert_within_errors(found.nngp, 1.0)  # max(u, v)² and min(u, v)² share u² + v²
     assert_within_errors(found.ntk, 2.0)
@@ -214,8 +214,8 @@ def test_softmax_and_batch_norm_are_sampled_with_error_bars():
         nn.Sequential(nn.Dense(8), nn.BatchNorm(0.0), nn.Dense(1)),
     )
     for net in softmax, batch:
-        with pytest.raises(NoTheoryError, match=r"Layer 1 .*kernels\.estimate"):
-            nnft.kernel(net, X)
+        with pytest.raises(NoTheoryError, match=r"Layer 1 .*kernels\.limit"):
+            kernels.kernel(net, X)
     u, weights = np.polynomial.hermite_e.hermegauss(80)
     p, weights = 1 / (1 + np.exp(-u * np.sqrt(2 * np.mean(X[0] ** 2)))), weights / weights.sum()
     found = kernels.estimate(softmax, X[:1], samples=2000)
@@ -236,8 +236,8 @@ def test_softmax_and_batch_norm_are_sampled_with_error_bars():
     ids=["softmax attention", "lstm", "gru"],
 )
 def test_layers_without_a_formula_are_estimated_and_measured(net):
-    with pytest.raises(NoTheoryError, match=r"Layer \d.*kernels\.estimate"):
-        nnft.kernel(net, SEQUENCES)
+    with pytest.raises(NoTheoryError, match=r"Layer \d.*kernels\.limit"):
+        kernels.kernel(net, SEQUENCES)
     found = kernels.estimate(net, SEQUENCES, samples=1000)
     plain = nnft.measure(net, SEQUENCES, 2, samples=4000, seed=1, estimator="plain")
     assert_within_errors(plain, found.nngp.value, slack=4 * found.nngp.error)
@@ -271,7 +271,7 @@ def test_layers_without_a_formula_are_estimated_and_measured(net):
 )
 def test_misfits_name_the_layer(layers, x, error, message):
     with pytest.raises(error, match=message):
-        nnft.kernel(nn.Sequential(*layers, nn.Dense(1)), x)
+        kernels.kernel(nn.Sequential(*layers, nn.Dense(1)), x)
 
 
 def test_dropout_is_unbiased_and_differentiable():

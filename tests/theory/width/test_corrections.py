@@ -82,7 +82,7 @@ def test_kurtosis_of_the_weights_in_the_read_out_and_the_first_layer():
     net = nn.Sequential(nn.Dense(64), "relu", nn.Dense(1, weights="rademacher"))
     assert nnft.correlator(net, x, 4, normalize=True).item() == pytest.approx((15 - 2 * 6) / 64)
     with pytest.raises(NoTheoryError, match="few input features"):
-        theory.corrections(nn.mlp([64], "tanh", weights="rademacher"), X)
+        theory.corrections(nn.mlp([64], "tanh", weights="rademacher"), X, method="recursion")
 
 
 def test_the_standard_parameterisation():
@@ -195,7 +195,8 @@ def block_corrections(kind, n):
         "post-norm": [nn.Residual(dense, "relu", dense, skip=0.8, scale=0.7), norm],
         "normalised MLP": [norm, "relu", dense],
     }[kind]
-    return theory.corrections(nn.Sequential(dense, *block * 3, "relu", nn.Dense(1)), X[:2])
+    net = nn.Sequential(dense, *block * 3, "relu", nn.Dense(1))
+    return theory.corrections(net, X[:2], method="recursion")
 
 
 @pytest.mark.parametrize("kind", ["one matrix", "pre-norm", "post-norm", "normalised MLP"])
@@ -256,16 +257,16 @@ def test_posterior_mean_against_weighted_draws():
 @pytest.mark.parametrize(
     ("net", "message"),
     [
-        (nn.cnn([8], sigma_w=1.0, sigma_b=0.0), r"Layer 0 \(Conv"),
+        (nn.Sequential(nn.GatedLinear(8), nn.Dense(1)), r"Layer 0 \(GatedLinear"),
         (nn.Sequential(nn.Dense(8), nn.Residual(nn.Softmax()), nn.Dense(1)), "branch of layer 1"),
         (nn.Sequential(nn.Dense(8), nn.Residual(nn.Dense(8), "relu"), nn.Dense(1)), "must end in"),
         (nn.Sequential(nn.Dense(8), "relu", nn.LayerNorm(), nn.Dense(1)), "must follow a Dense"),
         (nn.Sequential(nn.Dense(8), "relu"), "must end in a Dense"),
     ],
 )
-def test_a_layer_with_no_theory_points_to_measure(net, message):
+def test_a_layer_with_no_recursion_points_to_measure(net, message):
     with pytest.raises(NoTheoryError, match=message) as raised:
-        theory.corrections(net, X)
+        theory.corrections(net, X, method="recursion")
     assert "nnft.measure" in str(raised.value)
 
 

@@ -138,9 +138,9 @@ class SurveyReport(Paged):
         pictures.append(
             Picture(
                 "The signal, layer by layer",
-                "Left: the size of the signal should neither explode nor vanish. Right: at a cosine "
-                "of 1, a layer can no longer tell the inputs, or the positions of one input, apart. "
-                "Layers are numbered from 0, as in the spec.",
+                "Left: the size of the signal should neither explode nor vanish. Right: at a "
+                "cosine of 1, a layer can no longer tell apart the inputs, or the positions of one "
+                "input. Layers are numbered from 0, as in the spec.",
                 drawn(*signal),
             )
         )
@@ -148,9 +148,9 @@ class SurveyReport(Paged):
             pictures.append(
                 Picture(
                     "Gradients and finite width",
-                    "Left: gradients that reach the inputs grow or shrink by the same factor. Right: "
-                    "how much the size of the signal differs between networks, which is zero at "
-                    "infinite width. The calculation is its leading order in 1/width.",
+                    "Left: gradients that reach the inputs grow or shrink by the same factor. "
+                    "Right: how much the size of the signal differs between networks, which is "
+                    "zero at infinite width. The calculation is its leading order in 1/width.",
                     drawn(*response),
                 )
             )
@@ -158,8 +158,8 @@ class SurveyReport(Paged):
             pictures.append(
                 Picture(
                     "Exponential, or a power?",
-                    "The same curves twice, from where the blocks or steps start. An exponential is "
-                    "straight on the left, and a power on the right.",
+                    "The same curves twice, from where the blocks or steps start. An exponential "
+                    "is straight on the left, and a power on the right.",
                     drawn(plot.depth_laws, found.depth),
                 )
             )

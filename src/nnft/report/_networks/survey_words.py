@@ -76,10 +76,11 @@ def _value(number: Estimate | float) -> float:
 
 
 def faults(found: Survey) -> list[Fault]:
-    """Judged before the read-out, and after the last block, since a norm or a pool may hide them."""
+    """Judged before the read-out and, since a norm or a pool may hide them, after the blocks."""
     signal, depth, data = before_read_out(found), found.depth, found.data_mean_square
     growth, tolerated = _value(signal.variance_growth), float(TOLERATED_FACTOR)
     variances, gains, least_gain = [growth * data], [], 1.0
+    u = signal.u
     if signal.gradient_gain is not None:
         gains.append(_value(signal.gradient_gain) / max(growth, 1))
     if depth:
@@ -91,10 +92,12 @@ def faults(found: Survey) -> list[Fault]:
         if depth.through_time is not None:
             gains.append(np.exp(depth.through_time.value[-1] - depth.through_time.value[0]))
             least_gain = min(least_gain, gains[-1])
+        if wide.u is not None and coupling_layer(found.net) == last_hidden(found.net):
+            u = u if u is not None and u.reliable else wide.u[-1]
     shrink = "Lower sigma_w, scale residual branches by 1/√blocks, or add layer norms."
     enlarge = "Raise sigma_w, or add layer norms."
     separate = "Lower sigma_b, raise sigma_w, centre the data, or add residual connections."
-    u, cosine = signal.u is not None and signal.u.value, _value(signal.correlation)
+    cosine = _value(signal.correlation)
     checks = (
         (max(variances) > tolerated * max(data, 1), Fault("the signal explodes", shrink)),
         (
@@ -106,7 +109,7 @@ def faults(found: Survey) -> list[Fault]:
         (depth and depth.tokens_collapse, Fault("tokens collapse", "Scale the branches down.")),
         (cosine > _COLLAPSED_INPUTS, Fault("different inputs end up alike", separate, False)),
         (
-            u > STRONGLY_COUPLED,
+            u is not None and u.value > STRONGLY_COUPLED,
             Fault("single networks differ widely", "Widen the layers, or use fewer.", False),
         ),
     )

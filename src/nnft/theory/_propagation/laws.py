@@ -48,7 +48,7 @@ class DepthLaw(NamedTuple):
 
 
 def _landmarks(logs: Estimate, depths: np.ndarray) -> list[int]:
-    """The places of a quarter, a half and all of the depth, or of neighbours with sounder errors."""
+    """The places of a quarter, a half and all of the depth, or neighbours with sounder errors."""
     detour = np.where(logs.reliable, 0, min(2.5, depths[-1] / 6))
     return [int((np.abs(depths - depths[-1] // part) + detour).argmin()) for part in (4, 2, 1)]
 

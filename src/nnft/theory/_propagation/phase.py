@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -106,7 +107,7 @@ def _in_doubt(net: nn.Sequential, found: Propagation) -> bool:
 def _continued(net: nn.Sequential, inputs: nn.Inputs, trunk: Trunk) -> nn.Sequential | None:
     """The network with its last block repeated in place of its head, if that block does repeat."""
     ends, shapes = trunk.ends + 1, net.shapes(inputs.shape[1:])
-    blocks = [net.layers[start:end] for start, end in zip(ends, ends[1:], strict=False)]
+    blocks = [net.layers[start:end] for start, end in pairwise(ends)]
     if len(blocks) < 2 or shapes[ends[-2]] != shapes[ends[-1]]:
         return None
     last = pattern(*blocks[-1])
