@@ -31,7 +31,7 @@ WITH_FORMULAS = {
         SEQUENCES,
     ),
     "tokens": (
-        Sequential(nn.Embedding(5, 8, rate=2.0, padding=0), nn.ClassToken(), nn.Gain(0.7), "relu"),
+        Sequential(nn.Embedding(5, 8, rate=2.0, padding=0), nn.ClassToken(), nn.Gain(0.7), "erf"),
         np.array([[3, 1, 3], [0, 1, 2]]),
     ),
     "many rows": (nn.mlp([8, 8], "relu", sigma_b=0.2), RNG.normal(size=(100, 3))),

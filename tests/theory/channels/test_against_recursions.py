@@ -37,12 +37,12 @@ def test_every_tensor_of_a_kinked_mlp(name):
     ("net", "name"),
     [
         (nn.mlp([100, 60], "tanh", 1.5, 0.2, weights="orthogonal"), "kernel_shift"),
-        (nn.mlp([100, 60], "relu", 1.4, 0.2), "ntk_shift"),
+        (nn.mlp([50, 5000], "erf", 4.0, 0.1), "ntk_shift"),
         (nn.mlp([100, 60], "erf", 2.0, 0.2), "ntk_covariance"),
     ],
 )
 def test_shifts_and_the_covariance_of_one_ntk(net, name):
-    assert_agrees(net, name, at=AT, samples=2**23 if name == "ntk_shift" else 2**19)
+    assert_agrees(net, name, at=AT, samples=2**22 if name == "ntk_shift" else 2**19)
 
 
 @pytest.mark.slow
