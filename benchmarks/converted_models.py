@@ -11,7 +11,7 @@ import sys
 
 from tests.nn.convert import zoo
 
-WIDTHS, DRAWS = (36, 144, 576), 32
+WIDTHS, DRAWS = (36, 324), 16
 
 
 def main(names: list[str]) -> None:

@@ -21,6 +21,10 @@ def signs(model):
 def image():
     return signs(nn.Sequential(nn.Conv2d(2, 8, (1, 3), bias=False)))
 
+def stack():
+    hidden = nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+    return nn.Sequential(*hidden, nn.Linear(64, 1))
+
 def bag():
     return signs(nn.Embedding(10, 8))
 
@@ -64,12 +68,19 @@ def test_a_kernel_without_a_formula_is_saved_with_errors(run):
 
 
 @pytest.mark.slow
-def test_a_hub_architecture_gets_a_report(run):
+def test_a_hub_architecture_is_built_from_its_config(run):
+    np.save("ids.npy", [[1, 2]])
     zoo.gpt2(16, "GPT2LMHeadModel").config.save_pretrained("saved")
     config = json.loads(Path("saved/config.json").read_text())
     Path("saved/config.json").write_text(
         json.dumps(config | {"architectures": ["GPT2LMHeadModel"]})
     )
-    status, out, _ = run("report --net hf:saved --tokens 3 --rows 2 --effort 0.01 --json")
+    status, out, _ = run("kernel --net hf:saved --tokens 2 --data ids.npy --kind nngp --json")
     notes = " ".join(json.loads(out)["notes"])
     assert status == 0 and "initialised anew" in notes and "tied to" in notes
+
+
+@pytest.mark.slow
+def test_a_model_gets_a_report(run):
+    status, out, _ = run("report --net net.py:stack --input-shape 2 --effort 0.01")
+    assert status == 0 and "ordered" in out.lower()

@@ -76,7 +76,7 @@ def test_a_tied_head_and_attention_dropout_are_announced():
     said = " ".join(str(warning.message) for warning in caught)
     assert "in eval mode" in said and "tied to `transformer.wte.weight`" in said
     assert net.output_shape((4, 1)) == (4, 16) and model.training
-    with pytest.raises(NoTheoryError, match="h.0.attn`: it is dropout of the attention weights"):
+    with pytest.raises(NoTheoryError, match=r"h\.0\.attn`: it is dropout of the attention weights"):
         nn.from_model(model, zoo.IDS, mode="train")
 
 

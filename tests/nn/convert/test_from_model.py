@@ -197,7 +197,7 @@ def test_a_plain_stack_keeps_its_gains_only_if_asked():
 
 
 def test_a_trained_slope_is_held_with_a_warning():
-    with pytest.warns(NnftWarning, match="`1.weight`.*no share in the NTK"):
+    with pytest.warns(NnftWarning, match=r"`1.weight`.*no share in the NTK"):
         net = nn.from_model(tn.Sequential(tn.Linear(4, 4), tn.PReLU(4)))
     assert net.layers[1].activation.slope == 0.25
 
@@ -229,7 +229,7 @@ def test_the_proof_refuses_a_layer_that_was_misread(monkeypatch):
     nn.from_model(model, (4,))
     monkeypatch.setattr(formulas, "_norm", lambda *_: (nn.LayerNorm(), 1.0))
     with pytest.raises(
-        NoTheoryError, match="with the model's weights, Residual.* misses its value"
+        NoTheoryError, match=r"with the model's weights, Residual.* misses its value"
     ):
         nn.from_model(model, (4,))
 

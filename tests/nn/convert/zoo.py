@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 from flax import linen
+from jax.flatten_util import ravel_pytree
 from torch import nn as tn
 
 import nnft
@@ -22,7 +23,7 @@ VOCABULARY = 20
 IDS = np.array([[3, 7, 7, 11], [3, 5, 9, 7]])
 SEQUENCES = np.random.default_rng(0).normal(size=(2, 4, 3)).astype(np.float32)
 IMAGES = np.random.default_rng(1).normal(size=(3, 3, 8, 8)).astype(np.float32)
-OUTPUTS, GRADIENTS = 64, 2
+OUTPUTS, DIRECTIONS, CHANNELS = 256, 3, 2**14
 
 
 class Case(NamedTuple):
@@ -82,9 +83,10 @@ def vit(width):
 
 
 def resnet(width):
-    stages = dict(hidden_sizes=[width, width], depths=[1, 1], layer_type="basic")
+    """One stage. After a second, a batch norm would see three numbers, and the NTK have no mean."""
+    stages = dict(hidden_sizes=[width], depths=[2], layer_type="basic")
     name = "ResNetForImageClassification"
-    return from_config(name, embedding_size=width, num_labels=OUTPUTS, **stages)
+    return from_config(name, embedding_size=width // 2, num_labels=OUTPUTS, **stages)
 
 
 def convnext(width):
@@ -202,21 +204,42 @@ def drawn(case, width, seed):
     return case.make(width)
 
 
-def autograd_kernels(case, model):
-    """The NNGP of one model over all its outputs, and its NTK over the first few."""
-    if not isinstance(model, tn.Module):
-        nngp = models.kernel(model, case.x, kind="nngp").nngp
-        return np.array([nngp, models.kernel(model, case.x, outputs=range(GRADIENTS)).ntk])
+@eqx.filter_jit
+def _jax_pass(model, x, directions):
+    def run(model):
+        return model[0].apply(model[1], x) if isinstance(model, tuple) else jax.vmap(model)(x)
+
+    parameters, rest = eqx.partition(model, eqx.is_inexact_array)
+    flat, rebuilt = ravel_pytree(parameters)
+    return run(model), jax.jacrev(
+        lambda flat: directions @ run(eqx.combine(rebuilt(flat), rest)).T
+    )(flat)
+
+
+def _torch_pass(case, model, signs):
     x, parameters = torch.tensor(case.x), [*model.parameters()]
     outputs = case.call(model, x) if case.call else model(x)
 
     def gradient(output):
         parts = torch.autograd.grad(output, parameters, retain_graph=True, allow_unused=True)
-        return torch.cat([part.ravel() for part in parts if part is not None])
+        return np.concatenate([part.ravel() for part in parts if part is not None])
 
-    jacobians = (torch.stack([*map(gradient, unit)]) for unit in outputs.T[:GRADIENTS])
-    ntk = sum(jacobian @ jacobian.T for jacobian in jacobians) / GRADIENTS
-    return np.array([(outputs @ outputs.T).detach() / outputs.shape[1], ntk], float)
+    projections = torch.tensor(signs(outputs.shape[1])) @ outputs.T
+    return outputs.detach().numpy(), [np.stack([*map(gradient, row)]) for row in projections]
+
+
+def autograd_kernels(case, width, seed):
+    """The NNGP and NTK of one model. Random signs average the NTK over its outputs."""
+
+    def signs(units):
+        return np.random.default_rng(seed).choice(np.float32([-1, 1]), (DIRECTIONS, units))
+
+    if isinstance(model := drawn(case, width, seed), tn.Module):
+        outputs, jacobians = _torch_pass(case, model, signs)
+    else:
+        outputs, jacobians = map(np.asarray, _jax_pass(model, case.x, signs(OUTPUTS)))
+    ntk = np.mean([jacobian @ jacobian.T for jacobian in jacobians], 0)
+    return np.array([outputs @ outputs.T, ntk], float) / outputs.shape[1]
 
 
 def kernel_gaps(case, width, draws, edit=lambda net: net):
@@ -226,11 +249,11 @@ def kernel_gaps(case, width, draws, edit=lambda net: net):
     entry of that mean in standard errors. The first two are relative, in the Frobenius norm.
     """
     net = edit(nn.from_model(drawn(case, width, 0), case.x, call=case.call))
-    calculated = kernels.limit(net, case.inputs)
+    calculated = kernels.limit(net, case.inputs, samples=CHANNELS)
     values, errors = (
         np.array([getattr(k, part) for k in calculated]) for part in ("value", "error")
     )
-    real = np.array([autograd_kernels(case, drawn(case, width, 1 + n)) for n in range(draws)])
+    real = np.array([autograd_kernels(case, width, 1 + n) for n in range(draws)])
     gaps = (real - values) / np.linalg.norm(values, axis=(1, 2), keepdims=True)
     sigmas = abs(real.mean(0) - values) / np.sqrt(real.var(0, ddof=1) / draws + errors**2)
     single = np.sqrt(np.mean(np.sum(gaps**2, (2, 3)), 0))
@@ -250,7 +273,7 @@ def token_correlations(case, width, draws):
         cosines = own / norms[:, :, None] / norms[:, None, :]
         return cosines[:, ~np.eye(own.shape[1], dtype=bool)].mean()
 
-    nngp = kernels.limit(trunk, case.inputs, kind="nngp").nngp
+    nngp = kernels.limit(trunk, case.inputs, kind="nngp", samples=CHANNELS).nngp
     profiles = (
         models.check(drawn(case, width, 1 + n), case.x, blocks=[case.blocks]).profile
         for n in range(draws)

@@ -91,7 +91,7 @@ def _described(step: Step, inputs: list[Operation], value: np.ndarray, number: i
     name, settings = step.name, step.settings
 
     def plain(kind: Kind, inputs: Sequence[Operation], **settings: object) -> Operation:
-        return operation(kind, name, inputs, value, **settings)
+        return operation(kind, name, inputs, value, "", **settings)
 
     if name == "random_bits":
         return Operation("random", name, (), value, settings={"draw": None})

@@ -252,5 +252,5 @@ def _is_unit_factor(layer: Layer) -> bool:
     The share of such a gain in the NTK does not grow with the width, as that of weights does.
     """
     if isinstance(layer, Scale) and layer.shift is None:
-        return bool(abs(layer.factor - 1) < _UNIT_TOLERANCE)
-    return isinstance(layer, Gain) and bool(abs(layer.gain - 1) < _UNIT_TOLERANCE)
+        return abs(float(layer.factor) - 1) < _UNIT_TOLERANCE
+    return isinstance(layer, Gain) and abs(float(layer.gain) - 1) < _UNIT_TOLERANCE

@@ -114,7 +114,7 @@ class Linear(Biased):
 
     def _layer(self, **options: object) -> Layer:
         if self.geometry is None:
-            return Dense(self.shape[-1], **options)  # type: ignore[arg-type]
+            return Dense(self.shape[-1], **options)
         size, strides, padding, options["dilation"] = self.geometry
         window = size, strides, "circular" if self.circular else padding
         if self.depthwise:
@@ -158,7 +158,8 @@ class LookedUp(LayerNode):
             cause = "its padding row is not trained, and not zero either"
             supply.require(not table.actual[self.padding].any(), table, cause)
             table = table._replace(actual=np.delete(table.actual, self.padding, 0))
-        layer = Embedding(*self.table.shape, table.size, 1.0, supply.parameterization, self.padding)
+        rows, width = self.table.shape
+        layer = Embedding(rows, width, table.size, 1.0, supply.parameterization, self.padding)
         return Built(layer, {"table": probe})
 
 

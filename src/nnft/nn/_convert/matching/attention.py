@@ -266,7 +266,10 @@ class Attended(Biased):
             heads.value.channels.shape[1],
             "sqrt",
             "softmax",
-            *sigmas,  # type: ignore[arg-type]
+            sigma_q=sigmas[0],
+            sigma_k=sigmas[1],
+            sigma_v=sigmas[2],
+            sigma_o=sigmas[3],
             sigma_b=sigma_b,
             causal=heads.causal,
             rotary=self._rotary_base(),

@@ -124,12 +124,12 @@ def applied(function: str, operands: Sequence[Term | float]) -> Term:
     return Term(node, widest.index)
 
 
-def _projected(term: Term, smaller: Node) -> np.ndarray | None:
+def _projected(term: Term, smaller: Node) -> np.ndarray:
     """The units of a reduced signal that broadcasting pairs with these."""
     if smaller.shape == term.source.shape:
         return term.index
     if np.any(np.remainder(term.source.shape, smaller.shape)):
-        return None
+        raise Unconvertible("it combines means over different axes")
     return np.broadcast_to(smaller.numbers(), term.source.shape).ravel()[term.index]
 
 
@@ -157,7 +157,7 @@ def reduced(function: str, term: Term, along: tuple[int, ...], out: tuple[int, .
         (name, operands, axes), lambda: Formula((source,), shape, name, operands, axes)
     )
     count = source.size // node.size if function == "sum" else 1
-    return Term(node, _projected(corners, node), np.asarray(float(count)))  # type: ignore[arg-type]
+    return Term(node, _projected(corners, node), np.asarray(float(count)))
 
 
 def named(term: Term) -> Term:

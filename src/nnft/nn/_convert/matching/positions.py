@@ -126,7 +126,7 @@ def pooled(function: str, term: Term, geometry: Geometry, out: tuple[int, ...]) 
     """The "sum" or "max" over windows along the last axes of a value."""
     term = unscaled(term) if function == "max" else term
     node, axes = term.source, _signal_axes(term)
-    windows = [(1, 1, (0, 0))] * len(node.shape)
+    windows: list[tuple[object, ...]] = [(1, 1, (0, 0))] * len(node.shape)
     for axis, (*window, dilation) in enumerate(zip(*geometry, strict=True), -len(geometry.size)):
         own = axes[axis]
         if dilation > 1 or (own is None and out[axis] > 1):
@@ -151,7 +151,7 @@ def without_padding_count(term: Term) -> Term | None:
     node = term.source
     if not (isinstance(node, Plain) and isinstance(pool := node.layer, AvgPool)):
         return None
-    shares = np.asarray(pool.apply(None, jnp.ones((1, *node.parents[0].positions, 1))))  # type: ignore[arg-type]
+    shares = np.asarray(pool.apply(None, jnp.ones((1, *node.parents[0].positions, 1))))
     factors = term.factor * np.broadcast_to(shares, node.shape).ravel()[term.index]
     if np.ptp(factors) > 1e-5 * factors.max():
         return None
