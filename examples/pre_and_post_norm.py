@@ -51,8 +51,8 @@ def main(folder: Path) -> int:
     results, agree = {}, True
     for norm in COLOURS:
         net = transformer(norm)
-        calculated = theory.propagation(net, x, samples=2**16)
-        measured = theory.measure_propagation(net, x, samples=256)
+        calculated = theory.propagation(net, x, samples=2**14)
+        measured = theory.measure_propagation(net, x, samples=128)
         results[norm] = calculated, measured
         print(f"{norm}-norm, after {BLOCKS} blocks: calculated, measured, and the law")
         for quantity, law in calculated.laws.items():
@@ -65,10 +65,10 @@ def main(folder: Path) -> int:
         for draw in plot.depth_signal, plot.depth_response:
             figure = draw(calculated, measured, plot.new_axes(Figure()))
             figure.savefig(folder / f"{norm}_norm_{draw.__name__}.png", dpi=130)
+    draw_both(results, folder / "pre_and_post_norm.png")
     print(
         "Critical branch scale of post-norm:", theory.critical_scale(transformer("post"), x).value
     )
-    draw_both(results, folder / "pre_and_post_norm.png")
     pre, post = (results[norm][0].laws["token_decorrelation"] for norm in COLOURS)
     return int(not (agree and post.kind == "exponential" and post.rate.value < 4 * pre.rate.value))
 

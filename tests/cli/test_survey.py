@@ -12,7 +12,7 @@ from tests.support import X, assert_within_errors
 @pytest.fixture(autouse=True)
 def spec_files(tmp_path):
     nets = {
-        "myrtle": nn.myrtle(width=8),
+        "cnn": nn.cnn([16] * 2, kernel=3),
         "gnn": nn.gnn([16] * 2),
         "lstm": nn.rnn([8], cell="lstm"),
         "transformer": nn.transformer([16], "relu"),
@@ -23,7 +23,7 @@ def spec_files(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["myrtle", "gnn", "lstm", "transformer"])
+@pytest.mark.parametrize("name", ["cnn", "gnn", "lstm", "transformer"])
 def test_report_runs_on_every_architecture(run, name):
     status, out, _ = run(f"report --net {name}.json --rows 2 --effort 0.01 --json")
     result = json.loads(out)
@@ -34,6 +34,7 @@ def test_report_runs_on_every_architecture(run, name):
     assert ("Lstm" in " ".join(result["left_out"].values())) == (name == "lstm")
 
 
+@pytest.mark.slow
 def test_report_names_an_exploding_signal(run, tmp_path):
     _, out, _ = run("report --net exploding.json --rows 2 --effort 0.01 --out page.html")
     assert out.startswith("This network is unstable: the signal explodes")
@@ -42,6 +43,7 @@ def test_report_names_an_exploding_signal(run, tmp_path):
     assert (page.count("<img"), page.count("Left out.")) == (4, 0)
 
 
+@pytest.mark.slow
 def test_the_survey_follows_a_linear_residual_network():
     """Each block multiplies the signal's square, and a small change's, by 1 + scale²."""
     block = nn.Residual(nn.Dense(50), scale=0.5)

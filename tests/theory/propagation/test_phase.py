@@ -55,10 +55,14 @@ def test_an_unscaled_resnet_grows_exponentially():
 
 
 def test_no_sigma_makes_batch_norm_critical():
-    """In a large batch the squared gain is π/(π − 1), and a batch of B adds about 2/B to it."""
-    found = study(nn.repeat(5, nn.Dense(8), nn.BatchNorm(), nn.Relu()), ROWS)
+    """The closed form for a batch of B, which tends to π/(π − 1) = 1.21²."""
+    batch, cosine = 12, -1 / 11
+    slope = 1 - math.acos(cosine) / math.pi
+    overlap = math.sqrt(1 - cosine**2) / math.pi + slope * cosine
+    factor = ((batch - 1 + slope) / (1 - overlap) - 1) / (batch - 3)
+    found = study(nn.repeat(15, nn.Dense(8), nn.BatchNorm(), nn.Relu()), ROWS[:batch])
     assert (found.phase, found.critical.factor) == ("chaotic", None)
-    assert 0 < found.laws["gain"].rate.value - math.log(math.pi / (math.pi - 1)) < 2 / len(ROWS)
+    assert_within_errors(found.laws["gain"].rate, math.log(factor))
 
 
 def test_post_norm_tokens_collapse():
@@ -74,7 +78,7 @@ def test_a_few_pre_norm_blocks_are_continued_to_their_power():
 
 
 def test_a_linear_recurrence_is_critical_at_one():
-    found = study(nn.rnn([8], "identity", 0.7, 0.0), ROWS.reshape(2, -1, 8)[:, :7])
+    found = study(nn.rnn([8], "linear", 0.7, 0.0), ROWS.reshape(2, -1, 8)[:, :7])
     assert found.phase == "ordered"
     assert_within_errors(found.laws["gain_through_time"].rate, math.log(0.7**2))
     assert_within_errors(found.critical.value, 1.0)

@@ -29,7 +29,7 @@ def test_the_cosines_are_those_of_the_model_check():
         batch=SimpleNamespace(size=4, mask=mask),
         batch_axis=lambda number: 0,
     )
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         checked = TokenView(adapter, 0).summary(values)
     with full_precision():
         found = statistics(nn.Inputs(values, mask), jnp.ones(values.shape), jnp.full(6, 1 / 6))
@@ -51,8 +51,8 @@ def test_the_cosines_are_those_of_the_model_check():
     ],
 )
 def test_laws_are_told_apart(logs, noise, kind, exponent):
-    draws = np.random.default_rng(0).normal(size=(128, len(logs)))
-    law = depth_law(sampling.mean(logs + noise * np.concatenate([draws, -draws])))
+    draws = np.random.default_rng(0).normal(size=(256, len(logs)))
+    law = depth_law(sampling.mean(logs + noise * (draws - draws.mean(0))))
     assert law.kind == kind
     if exponent:
         assert law.exponent.value == pytest.approx(exponent, abs=1e-3)
@@ -73,24 +73,22 @@ def test_blocks_are_found(net, shape, ends):
 
 
 def test_an_mlp_follows_its_recursions():
-    net = nn.mlp([50] * 4, "erf", 1.6, 0.3)
-    found = theory.propagation(net, PAIR, u_layers=[8], samples=2**15)
-    dense = slice(None, None, 2)
-    flow, kernel = theory.flow(net, PAIR), np.asarray(net.kernel(PAIR).nngp)
+    net, x = nn.mlp([50] * 4, "erf", 1.6, 0.3, outputs=50), np.tile(PAIR, 200)
+    found = theory.propagation(net, x, u_layers=[8], samples=2**15)
+    flow, kernel = theory.flow(net, x), np.asarray(net.kernel(x).nngp)
     assert_within_errors(found.variance[-1], kernel[0, 0])
     assert_within_errors(found.correlation[-1], kernel[0, 1] / kernel[0, 0])
     assert np.isnan(found.token_correlation.value).all()
-    # The read-out's single unit adds 2/1 to the u of its covariance.
-    assert_within_errors(found.u[0], 2 + flow.u[-1, 0])
-    # A change that is random in the inputs also has a part along them, which the first layer keeps.
-    assert_within_errors(
-        found.gain[dense], 1.6**2 * theory.partial_jacobians(net, PAIR)[0, :, 0], 0
-    )
+    # The read-out's own 50 units add 2/50 to the u of their covariance.
+    assert_within_errors(found.u[0], 2 / 50 + flow.u[-1, 0])
+    # One part in 400 of the random change lies along the input, and follows χ∥ in place of χ⊥.
+    expected = 1.6**2 * theory.partial_jacobians(net, x)[0, :, 0]
+    assert_within_errors(found.gain[::2], expected, slack=expected / 400)
 
 
 @pytest.mark.slow
 def test_relu_residual_blocks_have_their_closed_forms():
-    """K⁺ = (1 + s²)·K, the gain likewise, and each block adds the same to u."""
+    """K⁺ = (1 + s²)·K, the gain likewise, and u is that of the residual recursions."""
     width, square = 100, 0.25
     block = nn.Residual(nn.Relu(), nn.Dense(width, math.sqrt(2)), scale=math.sqrt(square))
     flow = theory.block_flow(block, PAIR, depth=16, samples=2**15)
@@ -98,8 +96,9 @@ def test_relu_residual_blocks_have_their_closed_forms():
         assert flow[name].law.kind == "exponential"
         assert_within_errors(flow[name].law.rate, math.log(1 + square))
     assert_within_errors(flow["variance"].beta[:4], square * (1 + square) ** np.arange(4))
-    exact = theory.flow(nn.Sequential(nn.Dense(width), nn.repeat(16, block), nn.Dense(1)), PAIR)
-    assert_within_errors(flow["quartic"].values[-1], exact.u[-1, 0])
+    net = nn.Sequential(nn.Dense(width), nn.repeat(16, block), nn.Dense(1))
+    exact = np.ravel(theory.four_point(net, PAIR[:1]))[0] / 3 / (1 + square) ** 32
+    assert_within_errors(flow["quartic"].values[-1], exact)
     assert "token_decorrelation" not in flow.couplings
 
 
