@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from nnft.nn._channels.groups import Context, ParameterBlock
 from nnft.nn._channels.signals import Part, Signals, with_tangents
-from nnft.nn._channels.weights import root_of, units
+from nnft.nn._channels.weights import count_affine, root_of, units
 from nnft.nn._layers.attention import Attention, rotated
 from nnft.nn._layers.dense import Dense
 
@@ -45,7 +45,7 @@ def attend(context: Context, signals: Signals, placed: Signals | None, layer: At
     embedded = plain if placed is None else root_of(context, placed.stack, placed.weights(context))
 
     def project(dense: Dense, columns: int, with_embedding: bool) -> Array:
-        signals.count_parameters(context, dense.parameter_count((fan_in,)), values)
+        count_affine(context, signals, dense, values)
         z = units(context, embedded if with_embedding else plain, dense, fan_in, values, columns)
         return z.reshape(len(z), len(inputs), -1, columns)
 
@@ -55,6 +55,7 @@ def attend(context: Context, signals: Signals, placed: Signals | None, layer: At
     group, output = context.new_group("units", layer.width), projections.output
     inner = layer.heads * layer.value_dim
     context.ledger.parameters.append(ParameterBlock(inner * layer.width, (values, group)))
+    context.ledger.parameters.append(ParameterBlock(layer.width if output.bias else 0, (group,)))
     z = units(context, root_of(context, attended, weights), output, inner, group, size)
     stack = z.reshape(len(z), *inputs.shape[:-1], size)
     return Signals.unstacked(stack, inputs, [Part(group, layer.width)])

@@ -137,10 +137,11 @@ def _form(signals: Signals) -> Hashable:
     return tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
-def _passage(step: Step, before: Signals, mode: Mode) -> _Passage:
+def _passage(step: Step, before: Signals, mode: Mode, of_users: dict[Hashable, _Passage]) -> _Passage:
+    """A user's code may be edited between calls, so `of_users` remembers its steps for one plan."""
     name = structure(step), _form(before), mode
-    if name in _passages:
-        return _passages[name]
+    if (known := _passages.get(name) or of_users.get(name)) is not None:
+        return known
     notes = []
 
     def run(signals: Signals) -> tuple[Signals, Array | None]:
@@ -150,13 +151,13 @@ def _passage(step: Step, before: Signals, mode: Mode) -> _Passage:
         return after, reading
 
     found = _Passage(*jax.eval_shape(run, before), *notes)
-    if found.ledger.untested:  # the outcome may depend on its settings, so it is not remembered
-        if not all([check_separable(*each) for each in found.ledger.untested]):  # noqa: C419
+    for layer, shape in found.ledger.untested:
+        if not check_separable(layer, shape):
             found.ledger.obstacles["ntk"] = "it has a kink, and no `channel_map` that says where"
-        return found
     if len(_passages) >= _MOST_REMEMBERED:
         _passages.clear()
-    _passages[name] = found
+    layers = [] if isinstance(step, Probe) else Sequential(step).walk()
+    (_passages if all(layer.is_built_in for layer in layers) else of_users)[name] = found
     return found
 
 
@@ -173,12 +174,13 @@ def plan(
         steps.insert(0, (0, probes[0]))
     passages: list[_Passage] = []
     obstacles: dict[str, str] = {}
+    of_users: dict[Hashable, _Passage] = {}
     with full_precision():
         signals = jax.eval_shape(lambda: _of_data(inputs, mode, jax.random.key(0)))
         forms = [_form(signals)]
         for index, step in steps:
             try:
-                passages.append(_passage(step, signals, mode))
+                passages.append(_passage(step, signals, mode, of_users))
             except NoTheoryError as error:
                 raise net.blame(index, error) from None
             signals = passages[-1].after

@@ -27,6 +27,8 @@ from nnft.nn._layers.tokens.embedding import Embedding
 from nnft.nn._protocols.finite import Params
 from nnft.nn._protocols.fluctuation import ChannelMean
 
+_FEWEST_FOR_SOFTMAX = 100
+
 
 @dataclass(frozen=True)
 class Population:
@@ -80,7 +82,7 @@ class Population:
 
     def separately(self, layer: Layer) -> Self:
         context, shape, key = self.context, self.signals.real_shape, self.context.new_key()
-        if layer.overrides_pass or not type(layer).__module__.startswith("nnft."):
+        if not layer.is_built_in:
             context.ledger.untested.append((layer, shape))
             if layer.output_shape(shape)[-1] != shape[-1]:
                 raise NoTheoryError("it changes the number of channels, and has no `channel_map`")
@@ -120,11 +122,32 @@ class Population:
         return (LayerNorm if centred else RmsNorm)(eps).channel_map(self)
 
     def softmax(self) -> Self:
+        if self.signals.width < _FEWEST_FOR_SOFTMAX and not self.signals.is_data:
+            raise NoTheoryError(
+                f"its {self.signals.width} channels are too few for their sum to be near its mean. "
+                "kernels.estimate and nnft.measure sample such a network"
+            )
+
         def softmax(inputs: Inputs, mean: ChannelMean) -> Array:
             raised = jnp.exp(inputs.x - jax.lax.stop_gradient(inputs.x.max(-1, keepdims=True)))
             return raised / (self.signals.width * mean(raised))
 
         return self.averaging(softmax)
+
+    def in_blocks(self, layer: Layer) -> Self:
+        """A layer over the output's units, whose number stays finite: a block for each network."""
+        units = self.signals.width
+        if len(self.signals.parts) > 1 or self.signals.parts[0].copies > 1:
+            raise NoTheoryError("it needs units of one kind, so put a Dense layer before it")
+        self.context.need_multiple(4 * units)
+
+        def by_block(h: Array) -> Array:
+            # A plan's first guess at the size may be no multiple.
+            padded = jnp.pad(h, [(0, 0)] * (h.ndim - 1) + [(0, -h.shape[-1] % units)])
+            blocks = layer.apply(None, padded.reshape(*h.shape[:-1], -1, units))
+            return blocks.reshape(padded.shape)[..., : h.shape[-1]]
+
+        return self._elementwise(by_block)
 
     # New weights
 

@@ -17,7 +17,7 @@ from nnft.algebra.elementary import safe_sqrt
 from nnft.nn._channels.groups import Context, ParameterBlock
 from nnft.nn._channels.signals import Part, Signals, with_tangents
 from nnft.nn._channels.softening import activation_for
-from nnft.nn._channels.weights import cholesky, needs_no_root, root_of, units
+from nnft.nn._channels.weights import cholesky, count_affine, first_equal, needs_no_root, root_of, units
 from nnft.nn._layers.recurrent import Recurrent, _Cell
 
 _EXTRA_JITTER = 10.0
@@ -42,7 +42,7 @@ def _extended(basis: Array, rows: Array, weights: Array, step: Array) -> tuple[A
     added = solve_triangular(rest, rows - known @ basis, lower=True)
     start = step * len(rows)
     coefficients = lax.dynamic_update_slice_in_dim(known, rest * (scale > 0)[:, None], start, 1)
-    return coefficients, lax.dynamic_update_slice_in_dim(basis, added, start, 0)
+    return coefficients[first_equal(gram)], lax.dynamic_update_slice_in_dim(basis, added, start, 0)
 
 
 def recur(context: Context, signals: Signals, layer: _Cell) -> Signals:
@@ -50,7 +50,7 @@ def recur(context: Context, signals: Signals, layer: _Cell) -> Signals:
     (points, steps), size, copies = inputs.shape[:2], mode.size, 1 + mode.tangents
     reading, recurrent = layer.projections(signals.width)
     group = context.new_group("units", layer.width)
-    signals.count_parameters(context, gates * reading.parameter_count((signals.width,)), group)
+    count_affine(context, signals, reading, group, gates)
     context.ledger.parameters.append(ParameterBlock(gates * layer.width**2, (group, group)))
     if isinstance(layer, Recurrent):
         layer = replaced(layer, activation=activation_for(context, layer.activation))

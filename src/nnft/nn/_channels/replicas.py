@@ -35,8 +35,9 @@ _USUAL_WORK, _MOST_WORK = 2e11, 1e14
 """In multiplications: some seconds, and about an hour, on one core."""
 _WORK_PER_CALL, _WORK_PER_PASS = 5e8, 1e6
 _LARGEST_SIZE, _MOST_REPLICAS, _MOST_KEPT = 2**16, 2**18, 2**24
-_CHANNELS_PER_ROW = 16
-"""Derivatives by the channels' weights are biased by about rows/size."""
+_CHANNELS_PER_ROW, _MANY_CHANNELS, _FEWEST_PER_ROW = 16, 2048, 4
+"""Derivatives by the channels' weights are biased by up to rows/size. Many rows are mostly alike,
+and cost so much that the measured bias is left to ask for more."""
 _FEWEST_HALVED, _LARGEST_BIAS = 16, 0.25
 _BYTES_PER_NUMBER = 24
 
@@ -99,7 +100,8 @@ class _Trial:
     def __init__(self, question: Question, size: int, effort: Effort) -> None:
         plan = question.plan(size)
         if plan.course.mode.purpose != "limit":
-            size = max(size, 2 ** math.ceil(math.log2(_CHANNELS_PER_ROW * plan.rows)))
+            ample = min(_CHANNELS_PER_ROW * plan.rows, _MANY_CHANNELS)
+            size = max(size, 2 ** math.ceil(math.log2(max(ample, _FEWEST_PER_ROW * plan.rows))))
         self.size = math.ceil(size / plan.multiple) * plan.multiple
         self.plan, self.effort, self.judged = question.plan(self.size), effort, question.judged
         self.reading = question.reading(self.plan)
@@ -183,14 +185,7 @@ class _Trial:
 def answer(question: Question, effort: Effort) -> Estimate:
     """The reading at infinite width, over as many populations as `effort` asks for."""
     with full_precision():
-        rtol = effort.rtol or question.usual_rtol
-        work = _USUAL_WORK * effort.patience if effort.rtol is None else _MOST_WORK
-        trial = _large_enough(question, effort, rtol, work)
-        if effort.samples is not None:
-            trial.draw_up_to(max(MIN_SAMPLES, min(effort.samples // trial.size, trial.most(work))))
-        while effort.samples is None and trial.error > rtol and trial.count < trial.most(work):
-            growth = min(needed_growth(trial.error / rtol), 16)
-            trial.draw_up_to(min(math.ceil(trial.count * growth), trial.most(work)))
+        trial = _converged(question, effort)
     if trial.bias > _LARGEST_BIAS:
         raise NumericalError(
             f"The network amplifies small differences so much that even {trial.size:,} channels "
@@ -208,23 +203,38 @@ def answer(question: Question, effort: Effort) -> Estimate:
     return replace(found, samples=samples, estimator="mean", method="channels", seed=effort.seed)
 
 
-def _large_enough(question: Question, effort: Effort, rtol: float, work: float) -> _Trial:
-    """The first draws at a size whose bias will stay below the error, if such a size fits."""
-    trial = _Trial(question, question.size, effort)
+def _converged(question: Question, effort: Effort) -> _Trial:
+    """More populations lower the error, and may then show a bias, which takes larger ones."""
+    rtol = effort.rtol or question.usual_rtol
+    work = _USUAL_WORK * effort.patience if effort.rtol is None else _MOST_WORK
+    trial, count = _Trial(question, question.size, effort), MIN_SAMPLES
     trial.check_size()
     while True:
-        trial.draw_up_to(MIN_SAMPLES)
-        count = trial.most(work) if effort.samples is None else effort.samples / trial.size
-        final = trial.error * math.sqrt(min(MIN_SAMPLES / count, 1))
-        allowed = (final if effort.samples else max(final, rtol)) / 2
-        if trial.leftover <= allowed or trial.size >= _LARGEST_SIZE:
+        trial.draw_up_to(count)
+        if effort.samples is None:
+            growth = needed_growth(trial.error / rtol) if trial.error > rtol else 1
+            last = math.ceil(min(trial.count * growth, trial.most(work)))
+            count = min(last, 16 * trial.count)
+        else:
+            last = count = min(effort.samples // trial.size, trial.most(_MOST_WORK))
+        final_error = trial.error * math.sqrt(trial.count / max(last, trial.count))
+        final_error = final_error if effort.samples else max(final_error, rtol)
+        if (larger := _larger(trial, question, final_error, work)) is not None:
+            trial, count = larger, MIN_SAMPLES
+        elif count <= trial.count:
             return trial
-        growth = 2 ** math.ceil(math.log2(1.2 * math.sqrt(trial.leftover / max(allowed, 1e-12))))
-        larger = _Trial(question, min(trial.size * min(growth, 8), _LARGEST_SIZE), effort)
-        try:
-            larger.check_size()
-        except TooLargeError:
-            return trial
-        if MIN_SAMPLES * larger.work > 10 * work and trial.bias <= _LARGEST_BIAS:
-            return trial
-        trial = larger
+
+
+def _larger(trial: _Trial, question: Question, error: float, work: float) -> _Trial | None:
+    """A size whose bias will stay below half this error, if one is needed and fits."""
+    allowed = max(min(error, _LARGEST_BIAS**2) / 2, 1e-12)
+    if trial.leftover <= allowed or trial.size >= _LARGEST_SIZE:
+        return None
+    growth = min(2 ** math.ceil(math.log2(1.2 * math.sqrt(trial.leftover / allowed))), 8)
+    larger = _Trial(question, min(trial.size * growth, _LARGEST_SIZE), trial.effort)
+    try:
+        larger.check_size()
+    except TooLargeError:
+        return None
+    too_long = MIN_SAMPLES * larger.work > 10 * work and trial.bias <= _LARGEST_BIAS
+    return None if too_long else larger

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from nnft.algebra.elementary import safe_sqrt
 from nnft.nn._channels.groups import Context, ParameterBlock
@@ -28,6 +28,7 @@ from nnft.nn._samplers.weights import EXCESS_KURTOSIS, draw_weights
 
 JITTER = 1e-10
 """Added to each correlation of a row with itself, so that singular matrices have a smooth root."""
+_ROUNDING = 1e-14
 _MOST_EXPLICIT_FEATURES = 2048
 """Beyond so many features, weights of any distribution sum to a Gaussian."""
 
@@ -53,6 +54,12 @@ def cholesky(gram: Float[Array, "n n"], scale: Array | None = None) -> Float[Arr
     return scale[:, None] * jnp.linalg.cholesky(correlation)
 
 
+def first_equal(gram: Float[Array, "n n"]) -> Int[Array, " n"]:
+    """For each row, the first that equals it. Chaos would amplify the jitter between such rows."""
+    own = jnp.diagonal(gram)
+    return jnp.argmax(own + own[:, None] - 2 * gram <= _ROUNDING * own[:, None], axis=1)
+
+
 def gram_matrix(context: Context, stack: Array, weights: Array) -> Float[Array, "rows rows"]:
     rows = stack.reshape(-1, stack.shape[-1])
     context.ledger.rows = max(context.ledger.rows, len(rows))
@@ -63,7 +70,7 @@ def gram_matrix(context: Context, stack: Array, weights: Array) -> Float[Array, 
 def root_of_gram(context: Context, gram: Array) -> Root:
     context.spend(len(gram) ** 3, 3 * gram.size)
     copies = 1 + context.mode.tangents
-    return Root(cholesky(gram).reshape(copies, -1, len(gram)), len(gram) // copies)
+    return Root(cholesky(gram)[first_equal(gram)].reshape(copies, -1, len(gram)), len(gram) // copies)
 
 
 def needs_no_root(context: Context, rows: int, columns: int) -> bool:
@@ -156,10 +163,20 @@ def units(
     return jnp.concatenate([z + layer.sigma_b * bias[0], tangents])
 
 
+def count_affine(
+    context: Context, signals: Signals, layer: Affine, group: int, copies: int = 1
+) -> None:
+    """Weights grow with the widths on both sides, and biases only with that of `group`."""
+    total, fan_in = layer.parameter_count(signals.real_shape), layer.fan_in(signals.real_shape)
+    biases = total / (fan_in + 1) if layer.bias else 0
+    signals.count_parameters(context, copies * (total - biases), group)
+    context.ledger.parameters.append(ParameterBlock(copies * biases, (group,)))
+
+
 def affine(context: Context, signals: Signals, layer: Affine) -> Signals:
     shape, size = signals.real_shape, context.mode.size
     group, fan_in = context.new_group("units", layer.width), layer.fan_in(shape)
-    signals.count_parameters(context, layer.parameter_count(shape), group)
+    count_affine(context, signals, layer, group)
     root, biases = _root_for(context, signals, layer), math.prod(layer.own_positions(shape))
     z = units(context, root, layer, fan_in, group, size, biases)
     z = z.reshape(len(z), len(signals.inputs), *layer.output_shape(shape)[:-1], size)
