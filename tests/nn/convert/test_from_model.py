@@ -196,6 +196,13 @@ def test_a_plain_stack_keeps_its_gains_only_if_asked():
     assert nn.from_model(model, gains=True).parameter_count((4,)) == 40 + 16 + 9
 
 
+def test_adaptive_pools_and_a_norm_after_an_activation():
+    layers = tn.Conv1d(2, 3, 1), tn.AdaptiveMaxPool1d(1), tn.Flatten(), tn.GELU(), tn.LayerNorm(3)
+    net = nn.from_model(tn.Sequential(*layers, tn.Linear(3, 1)), (2, 4))
+    assert kinds(net) == ["Conv", "MaxPool", "Gelu", "LayerNorm", "Flatten", "Dense"]
+    assert net.layers[3].eps == 1e-5
+
+
 def test_a_trained_slope_is_held_with_a_warning():
     with pytest.warns(NnftWarning, match=r"`1.weight`.*no share in the NTK"):
         net = nn.from_model(tn.Sequential(tn.Linear(4, 4), tn.PReLU(4)))

@@ -1,8 +1,9 @@
-"""PyTorch's fused aten operations, written with simpler ones. Each gives the first result."""
+"""Fused aten operations, written with simpler ones. Each gives the first result, or None."""
 
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,7 +113,13 @@ def _adaptive_mean(x: Tensor, size: Sequence[int]) -> Tensor:
     return x
 
 
-DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
+def _adaptive_max(x: Tensor, size: Sequence[int]) -> Tensor | None:
+    window, rest = np.divmod(x.shape[-len(size) :], size)
+    pool = getattr(torch.nn.functional, f"max_pool{len(size)}d")
+    return None if rest.any() else pool(x, window.tolist())
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Tensor | None]] = {
     "addmm": lambda bias, a, b, beta=1, alpha=1: alpha * a.mm(b) + beta * bias,
     "baddbmm": lambda bias, a, b, beta=1, alpha=1: alpha * a.bmm(b) + beta * bias,
     "addcmul": lambda x, a, b, value=1: x + value * a * b,
@@ -130,6 +137,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Tensor]] = {
     "cudnn_batch_norm": _batch_norm,
     "_adaptive_avg_pool2d": _adaptive_mean,
     "_adaptive_avg_pool3d": _adaptive_mean,
+    "adaptive_max_pool2d": _adaptive_max,
+    "adaptive_max_pool3d": _adaptive_max,
     "relu": lambda x: x.clamp_min(0),
     "clamp": _clamp,
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),

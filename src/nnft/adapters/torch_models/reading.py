@@ -128,12 +128,14 @@ class Reader(TorchDispatchMode):
             store(tensor, op, trained and not op.is_fixed)
         return result
 
-    def _written_out(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation:
+    def _written_out(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Operation | None:
         outer, self.fused = self.fused, self.fused or name.strip("_").removeprefix("native_")
         try:
             with self:
                 result = DECOMPOSITIONS[name](*args, **kwargs)
-            return self.read(result)
+            return None if result is None else self.read(result)
         finally:
             self.fused = outer
 

@@ -218,13 +218,12 @@ def _explained(start: Node, end: Formula, h: Term) -> Term | None:
             return None
         return _pooled(first.function, axes, h.on(h.source, h.scale * first.operands[0][1]), start)
     z = np.random.default_rng(0).normal(0.5, 1, [min(n, 5) for n in start.shape])
-    node = unscaled(h).source
     # A sum is a mean times the signal's own count, which `z` may not share.
     softmax = scipy.special.softmax(z, axes) * z.shape[axes[0]] / start.shape[axes[0]]
     if len(axes) == 1 and np.allclose(expression.on(z), softmax, 1e-6):
-        return h.on(softmaxed(node, axes[0] - len(start.shape)), 1.0)
-    if norm := _norm(expression, z, axes):
-        return h.on(after(node, norm[0]), norm[1])
+        return h.on(softmaxed(unscaled(h).source, axes[0] - len(start.shape)), 1.0)
+    if norm := _norm(lambda z: expression.on(h.scale * z), z, axes):
+        return h.on(after(h.source, norm[0]), norm[1])
     return None
 
 
@@ -243,7 +242,9 @@ def _pooled(function: str, axes: tuple[int, ...], h: Term, start: Node) -> Term 
     return h.on(after(h.source, GlobalAvgPool() if whole else AvgPool(window)))
 
 
-def _norm(f: Expression, z: np.ndarray, axes: tuple[int, ...]) -> tuple[Layer, float] | None:
+def _norm(
+    f: Callable[[np.ndarray], np.ndarray], z: np.ndarray, axes: tuple[int, ...]
+) -> tuple[Layer, float] | None:
     """The norm and the factor a in f = a·c/√(⟨c²⟩ + eps), where c is z or z − ⟨z⟩."""
 
     def over(wanted: range) -> bool:
@@ -253,11 +254,11 @@ def _norm(f: Expression, z: np.ndarray, axes: tuple[int, ...]) -> tuple[Layer, f
         c = z - z.mean(axes, keepdims=True) if kind.centred else z
         square = np.mean(c**2, axes, keepdims=True)
         with np.errstate(all="ignore"):
-            factor = float(np.median(f.on(1e8 * z) * np.sqrt(square) / c))
-            eps = float(np.median((factor * 1e-12 * c / f.on(1e-12 * z)) ** 2 - 1e-24 * square))
+            factor = float(np.median(f(1e8 * z) * np.sqrt(square) / c))
+            eps = float(np.median((factor * 1e-12 * c / f(1e-12 * z)) ** 2 - 1e-24 * square))
         eps = rounded(eps) if eps > 1e-28 else 0.0
         wanted = [factor * s * c / np.sqrt(s**2 * square + eps) for s in _NORM_SIZES]
-        found = [f.on(s * z) for s in _NORM_SIZES]
+        found = [f(s * z) for s in _NORM_SIZES]
         if not (eps < _LARGEST_EPS and np.allclose(found, wanted, _NORM_TOLERANCE, 1e-9)):
             continue
         if over(range(z.ndim - 1, z.ndim)):
