@@ -49,6 +49,7 @@ nav:
       - Phases and correlators: theory.md
       - The 1/width tensors: finite-width.md
       - Any architecture: any-network.md
+      - Depth in any network: propagation.md
       - Coarse-graining: coarse-graining.md
       - Training and sweeps: training.md
   - Your own models:

@@ -15,7 +15,7 @@ from nnft.sampling import Estimate
 from nnft.theory._propagation.phase import DepthStudy
 from nnft.theory._propagation.profile import Propagation
 from nnft.theory._propagation.trunk import coupling_layer
-from nnft.theory._studies.survey import Survey, affordable_networks
+from nnft.theory._studies.survey import Measured, Survey, affordable_networks
 from nnft.theory._training.result import Training
 
 _BY_LAYER = ("variance", "correlation", "token_correlation", "gain", "u", "u_layers", "block_ends")
@@ -66,12 +66,14 @@ class SurveyReport(Paged):
 
     def _measured_u(self) -> Estimate | None:
         found = self.survey
-        measured: Any = found.measured
+        measured: Measured | Propagation | None = found.measured
         if found.depth and found.depth.inputs.mask is not None:  # the survey's counts padding
             measured = (
                 self.sampled if found.depth.inputs.shape[1:] == found.data_shape[1:] else None
             )
-        return measured.u[coupling_layer(found.net) - found.first] if measured else None
+        if measured is None or measured.u is None:
+            return None
+        return measured.u[coupling_layer(found.net) - found.first]
 
     def _facts(self) -> list[tuple[str, str]]:
         found = self.survey

@@ -59,7 +59,7 @@ class Fault(NamedTuple):
 
 
 def before_read_out(found: Survey) -> BeforeReadOut:
-    layer, wide = last_hidden(found.net) - found.first, found.depth and found.depth.propagation
+    layer, wide = last_hidden(found.net) - found.first, found.propagation
     profile = found.measured.profile if found.measured else found.calculated or wide
     assert profile is not None  # `survey` refuses a network for which it has none of them
     gain = u = None
@@ -215,25 +215,25 @@ def _beside(calculated: Estimate | float | None, measured: Estimate | None, on: 
 def key_numbers(found: Survey, measured_u: Estimate | None) -> list[tuple[str, str]]:
     """Those before the read-out, and then those of the depth."""
     layer, data = last_hidden(found.net) - found.first, found.data_mean_square or math.nan
-    sampled, wide = found.measured, found.depth and found.depth.propagation
+    sampled, wide = found.measured, found.propagation
     exact = found.calculated or wide
     whole = found.depth and found.depth.inputs.shape == (len(found.rows), *found.data_shape[1:])
     on = "" if whole else " on part of the inputs"
     normalised = coupling_layer(found.net) != last_hidden(found.net)
     where = ", before the last norm" if normalised else ""
-    numbers = {
+    numbers: dict[str, tuple[Estimate | float | None, Estimate | None, str]] = {
         "Signal": (
-            exact and exact.variance[layer] / data,
+            exact.variance[layer] / data if exact else None,
             sampled and sampled.profile.variance[layer] / data,
             "its mean square before the read-out, over the data's",
         ),
         "Cosine": (
-            exact and exact.correlation[layer],
+            exact.correlation[layer] if exact else None,
             sampled and sampled.profile.correlation[layer],
             "between different inputs there",
         ),
         "Gradient gain": (
-            wide and wide.gain[layer],
+            wide.gain[layer] if wide else None,
             sampled and sampled.gain[layer],
             "the factor on squared gradients, from there to the inputs",
         ),

@@ -90,12 +90,12 @@ def rescaled(net: nn.Sequential, setting: Setting, factor: float) -> nn.Sequenti
             return nn.Sequential(*layers, nn.Scale(factor * float(last.factor)))
         return nn.Sequential(branch, nn.Scale(factor))
 
-    def changed(node: nn.Sum | Affine | _Cell) -> nn.Layer:
-        if not chosen(node):
-            return node
+    def changed(node: object) -> object:
+        if isinstance(node, Affine | _Cell):
+            return replaced(node, sigma_w=np.float64(factor * node.sigma_w))
         if isinstance(node, nn.Sum):
             return replaced(node, branches=tuple(map(scaled_branch, node.branches)))
-        return replaced(node, sigma_w=np.float64(factor * node.sigma_w))
+        return node
 
     return jax.tree.map(changed, net, is_leaf=chosen)
 

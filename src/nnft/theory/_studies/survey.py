@@ -26,7 +26,7 @@ from nnft.sampling._draws import collect
 from nnft.sampling._measure import MIN_SAMPLES
 from nnft.theory._probes import relative_variance
 from nnft.theory._propagation.phase import DepthStudy, study_depth
-from nnft.theory._propagation.profile import drawing_cost
+from nnft.theory._propagation.profile import Propagation, drawing_cost
 from nnft.theory._propagation.trunk import first_random
 from nnft.theory._studies.arguments import checked_effort
 from nnft.theory._studies.diagnosis import choose_rows
@@ -79,6 +79,10 @@ class Survey(Brief):
     seed: int
     depth: DepthStudy | None
     """The gain, the tokens, u, the phase and the critical scale, from sampled channels."""
+
+    @property
+    def propagation(self) -> Propagation | None:
+        return None if self.depth is None else self.depth.propagation
 
 
 @stored_as("_Draw")
