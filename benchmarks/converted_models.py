@@ -3,8 +3,9 @@
 Run from the repository's root: python -m benchmarks.converted_models [NAME …]
 
 "One" is the root mean square gap between one real model's kernel and the calculated one, relative
-to that. It should fall as 1/√width. "Mean" is the gap of the mean over models, and σ the largest
-gap of one of its entries in standard errors, both at the largest width.
+to that. It falls as 1/√width, though a head of 256 outputs leaves about 10% in the NNGP. "Mean" is
+the gap of the mean over models, and σ the largest gap of one of its entries in standard errors,
+both at the largest width. The errors leave out the noise of the sigmas, which come from one model.
 """
 
 import sys
