@@ -95,6 +95,10 @@ class Layer(Finite, Limit, Fluctuation):
         return ()
 
     @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("nnft.")
+
+    @property
     def identity_coefficient(self) -> float:
         """The factor with which skip connections carry the input to the output."""
         return 0.0

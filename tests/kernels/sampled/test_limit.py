@@ -1,11 +1,12 @@
 """The infinite-width kernels of sampled channels."""
 
+import jax
 import numpy as np
 import pytest
 
 import nnft
 from nnft import kernels, nn
-from nnft.errors import InputError, NoTheoryError, TooLargeError
+from nnft.errors import InputError, NoTheoryError, NumericalError, TooLargeError
 from nnft.nn import Conv, Dense, Sequential
 from tests.support import X, assert_within_errors
 
@@ -100,9 +101,28 @@ def test_a_last_softmax_keeps_its_classes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("net", [nn.cnn([8] * 6, "sign", 1.0, kernel=2), nn.rnn([8], "sign", 2.0)])
-def test_equal_inputs_stay_equal_in_chaos(net):
-    found = kernels.limit(net, SEQUENCES[[0, 1, 0]], kind="nngp", samples=1).nngp.value
-    np.testing.assert_allclose(found[0, 2], found[0, 0], rtol=1e-9)
+def test_parallel_inputs_stay_parallel_in_chaos(net):
+    x = np.array([SEQUENCES[0], SEQUENCES[1], SEQUENCES[0], -SEQUENCES[0]])
+    found = kernels.limit(net, x, kind="nngp", samples=1).nngp.value
+    np.testing.assert_allclose(found[0, 2:], [found[0, 0], -found[0, 0]], rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_an_angle_that_chaos_amplifies_is_right_or_refused():
+    net = nn.mlp([64] * 25, "erf", 4.0, 0.0)
+    with pytest.raises(NumericalError, match="nearly parallel"):
+        kernels.limit(net, [X[0], X[0] + 1e-6 * X[1]], kind="nngp", samples=1)
+    x = [X[0], X[0] + 1e-4 * X[1]]
+    found = kernels.limit(net, x, kind="nngp", samples=2**15).nngp
+    assert_within_errors(found, kernels.kernel(net, x).nngp)
+
+
+@pytest.mark.slow
+def test_a_rare_event_is_no_exact_zero():
+    net = Sequential(Dense(64), lambda z: jax.nn.relu(z - 5), Dense(1))
+    found = kernels.limit(net, [[1.0], [20.0]], kind="nngp", samples=1).nngp
+    assert found.value[0, 0] == 0
+    assert_within_errors(found[0, 0], 1.93e-8)
 
 
 def test_a_checkpoint_continues_and_blocks_are_diagonal(tmp_path):

@@ -68,3 +68,16 @@ def test_all_logits_are_refused():
     model = made("GPT2LMHeadModel", vocab_size=50257)
     with pytest.raises(TooLargeError, match=r"402,056 outputs.*position=-1"):
         models.kernel(model, torch.zeros(64, 8, dtype=int))
+
+
+@pytest.mark.parametrize("length", [4, 3])
+def test_the_position_of_an_encoder_and_decoder_is_the_decoders(length):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    torch.manual_seed(0)
+    config = T5Config(vocab_size=30, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model, ids = T5ForConditionalGeneration(config).double().eval(), torch.randint(1, 30, (2, 4))
+    mask = torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
+    batch = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": ids[:, :length].flip(1)}
+    wanted = expected(model, batch, call=lambda model, x: called(model, x)[:, -1, [3]])
+    assert_close(models.kernel(model, batch, outputs=[3], position=-1), wanted, 1e-6)

@@ -7,9 +7,10 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
+from nnft import models
 from nnft.models._kernel.torch_models import features, gram
 
-from .autograd import assert_exact
+from .autograd import assert_close, assert_exact, expected
 
 
 class Net(nn.Module):
@@ -224,3 +225,25 @@ def test_both_contractions_agree(name, avoided, blocks, monkeypatch):
     monkeypatch.setattr(gram, avoided, lambda *_: 1e30 if "multi" in avoided else float("inf"))
     monkeypatch.setattr(gram, "_LEAST_STRIP", 2)
     assert_exact(*built(*BATCHED[name]), blocks=blocks, max_operations=1e40)
+
+
+@pytest.mark.parametrize(
+    "coupling", [lambda h: h - h.mean(0), lambda h: h / h.abs().max().clamp(min=5)]
+)
+def test_a_coupling_that_the_first_inputs_do_not_show(coupling):
+    torch.manual_seed(0)
+    parts = {"first": nn.Linear(4, 5), "last": nn.Linear(5, 1)}
+    model = Net(lambda m, x: m.last(coupling(m.first(x)).tanh() + 1), **parts).double()
+    x = torch.randn(12, 4).double()
+    x[:3], x[7] = x[0].clone(), 30 * x[7]
+    assert_close(models.kernel(model, x), expected(model, x, coupled=True))
+
+
+def test_an_expert_that_gets_no_rows():
+    def sometimes(m, x):
+        chosen = (x[:, 0] > 1).nonzero()[:, 0]
+        return m.always(x).index_add(0, chosen, m.expert(x[chosen]))
+
+    model = Net(sometimes, always=nn.Linear(4, 1), expert=nn.Linear(4, 1)).double()
+    for x in torch.zeros(4, 4), torch.tensor([0.0, 0, 0, 2]).outer(torch.ones(4)):
+        assert_close(models.kernel(model, x.double()), expected(model, x.double()))

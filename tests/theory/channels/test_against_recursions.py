@@ -78,7 +78,7 @@ def test_the_action_of_a_convolution_that_is_an_mlp():
 
 
 def test_each_relu_layer_has_the_share_five_over_its_width():
-    found = theory.width_shares(nn.mlp([50, 500], "relu"), [[1.0]], rtol=0.03)
+    found = theory.width_shares(nn.mlp([50, 500], "relu"), [[1.0], [0.0]], rtol=0.03)
     assert_within_errors(found.shares, [5 / 50, 5 / 500])
     # n₁ + n₁n₂ + n₂ weights and n₁ + n₂ + 1 biases treat both layers alike.
     np.testing.assert_allclose(found.best_widths, 159, rtol=0.1)
@@ -86,7 +86,7 @@ def test_each_relu_layer_has_the_share_five_over_its_width():
     assert found.best_parameters == nn.mlp(found.best_widths, "relu").parameter_count((1,))
     assert_within_errors(found.best_u, (5 / found.best_widths).sum())
     with pytest.raises(InputError, match="`budget` is too small"):
-        theory.width_shares(nn.mlp([50, 500], "relu"), [[1.0]], rtol=0.03, budget=100)
+        theory.width_shares(nn.mlp([50, 500], "relu"), [[1.0], [0.0]], rtol=0.03, budget=100)
 
 
 @pytest.mark.slow

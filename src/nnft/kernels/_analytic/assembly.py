@@ -129,7 +129,7 @@ def assemble(matrix: Matrix, blocks: Blocks, out: PathLike | None, work: object)
     with storage(matrix.shape, matrix.dtype, out, record) as store:
         if record.kept:
             state = _resumed(matrix, store, record, state)
-        order, first = _Order(matrix, blocks.size, state["panel"]), state["chunks"]
+        order, first = _Order(matrix, state["size"], state["panel"]), state["chunks"]
 
         def put(found: tuple[Place, np.ndarray] | None) -> int:
             if found is None:
@@ -194,7 +194,7 @@ def _resumed(
 ) -> dict[str, Any]:
     """The state to go on from, once the blocks in the file have been checked against it."""
     state = record.state or fresh
-    if state["size"] != fresh["size"]:
+    if state["size"] > fresh["size"]:  # a smaller block is the corner of one of this size
         cause = "has blocks for another kind of device, or another `memory`"
         raise record.refusal(cause, "Continue it as it was begun")
     order = _Order(matrix, state["size"], state["panel"])

@@ -15,13 +15,25 @@ from nnft.jobs.scope import Executor
 from nnft.kernels._analytic.assembly import as_kernel, kinds_of
 from nnft.nn._channels.groups import Context, Mode
 from nnft.nn._channels.plan import Probe, plan
+from nnft.nn._channels.population import Population
 from nnft.nn._channels.readings import Limit
 from nnft.nn._channels.replicas import Effort, Question, answer
 from nnft.nn._channels.signals import Signals
 from nnft.nn._inputs import checked_inputs, matched
+from nnft.nn._protocols.fluctuation import ChannelT
 from nnft.nn._sequential import as_network
+from nnft.sampling import Estimate
+from nnft.sampling._statistics.estimate import BLOCKS, with_deviations
 
 _USUAL_RTOL = 0.003
+
+
+class _OverClasses(nn.Softmax):
+    """A last softmax, whose classes do not grow with the width."""
+
+    def channel_map(self, channel: ChannelT) -> ChannelT:
+        assert isinstance(channel, Population)
+        return channel.in_blocks(self)
 
 
 class _Kernels(Probe):
@@ -96,6 +108,8 @@ def limit(
         x2 = _checks.same_columns("x2", x2, x1)
         inputs = nn.Inputs.joined(*matched(first, checked_inputs("x2", x2)))
     inputs = net.checked(inputs)
+    if type(net.layers[-1]) is nn.Softmax:
+        net = nn.Sequential(*net.layers[:-1], _OverClasses())
     split, tangents = 0 if x2 is None else len(first), int("ntk" in kinds)
     stop = len(net.layers) - (net.readout is not None)
     probes = {stop: _Kernels(net.readout, split)}
@@ -110,4 +124,11 @@ def limit(
     positions = net.output_shape(inputs.shape[1:])[:-1]
     shape = 1 + tangents, len(first), len(inputs) - split, *positions, *positions
     places = np.arange(math.prod(shape)).reshape(shape)[-len(kinds) :]
-    return as_kernel(kinds, [found[each] for each in places])
+    return as_kernel(kinds, [_allowing_for_rare_events(found[each]) for each in places])
+
+
+def _allowing_for_rare_events(kernel: Estimate) -> Estimate:
+    """An entry at which every channel was zero may be as large as one more channel could make it."""
+    unseen = (kernel.value == 0) & (kernel.error == 0)
+    floor = (np.abs(kernel.value).max() or 1.0) / kernel.samples / BLOCKS**0.5
+    return with_deviations(kernel, np.where(unseen, floor, kernel.deviations), kernel.reliable)

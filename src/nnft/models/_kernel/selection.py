@@ -1,6 +1,6 @@
 """Which of a model's outputs a kernel is taken of. The formulas serve arrays of any framework."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -42,13 +42,13 @@ class Selection(NamedTuple):
 
     def token_weights(self, batch: Batch) -> Float[np.ndarray, "P tokens"] | None:
         """Each token's weight in the chosen position, if there is padding to be left out."""
-        if self.position is None or batch.mask is None:
+        if self.position is None or (mask := _output_mask(batch)) is None:
             return None
-        lengths = batch.mask.sum(1, keepdims=True)
+        lengths = mask.sum(1, keepdims=True)
         if isinstance(self.position, str):
-            return batch.mask / lengths
+            return mask / lengths
         _check_index("position", self.position, int(lengths.min()), "tokens of the shortest input")
-        return 1.0 * (batch.mask & (batch.mask.cumsum(1) - 1 == self.position % lengths))
+        return 1.0 * (mask & (mask.cumsum(1) - 1 == self.position % lengths))
 
     def __call__(self, output: Tensor, token_weights: Tensor | None) -> Tensor:
         shape = tuple(output.shape)
@@ -71,6 +71,15 @@ class Selection(NamedTuple):
             return output.mean(1)
         _check_index("position", self.position, shape[1], "tokens")
         return output[:, self.position]
+
+
+def _output_mask(batch: Batch) -> np.ndarray | None:
+    """That of the output's tokens, which in an encoder–decoder are the decoder's."""
+    data = batch.data if isinstance(batch.data, Mapping) else {}
+    if not any(str(name).startswith("decoder_") for name in data):
+        return batch.mask
+    mask = data.get("decoder_attention_mask")
+    return None if mask is None else to_numpy(mask) != 0
 
 
 def check_output_count(count: int) -> None:

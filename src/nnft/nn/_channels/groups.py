@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray, PyTree
+from jaxtyping import Bool, Float, PRNGKeyArray, PyTree
 
 from nnft.nn._layer import Layer
 from nnft.nn._limit.tile import Shape
@@ -90,6 +90,8 @@ class Tilt(NamedTuple):
 
     half: Float[Array, ""]
     pairs: Float[Array, "groups size//2"]
+    coarse: Bool[Array, ""] | bool = False
+    """Whether rows count as parallel as soon as the jitter in their root would disturb them."""
 
 
 @dataclass

@@ -48,6 +48,7 @@ class Course(eqx.Module):
     runs: list[Run[Step]]
     groups: np.ndarray
     """For each step, the number in the whole network of each of its groups."""
+    coarse: np.bool_
     mode: Mode = eqx.field(static=True)
     recompute: bool = eqx.field(static=True)
 
@@ -56,7 +57,8 @@ class Course(eqx.Module):
             key, groups = own
 
             def run(signals: Signals, pairs: Array) -> tuple[Signals, Array]:
-                return _take(layer, signals, self.mode, Tilt(tilt.half, pairs), key)[:2]  # type: ignore[return-value]
+                own_tilt = Tilt(tilt.half, pairs, self.coarse)  # type: ignore[arg-type]
+                return _take(layer, signals, self.mode, own_tilt, key)[:2]  # type: ignore[return-value]
 
             return (jax.checkpoint(run) if self.recompute else run)(signals, tilt.pairs[groups])
 
@@ -198,7 +200,7 @@ def plan(
     readings = [passage.reading for passage in passages if passage.reading is not None]
     runs = find_runs([step for _, step in steps], forms)
     return Plan(
-        course=Course(inputs, runs, table.by_step, mode, recompute),
+        course=Course(inputs, runs, table.by_step, np.False_, mode, recompute),
         groups=table.groups,
         writers=table.writers,
         rigid=table.rigid,

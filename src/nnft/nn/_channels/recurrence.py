@@ -17,10 +17,10 @@ from nnft.algebra.elementary import safe_sqrt
 from nnft.nn._channels.groups import Context, ParameterBlock
 from nnft.nn._channels.signals import Part, Signals, with_tangents
 from nnft.nn._channels.softening import activation_for
-from nnft.nn._channels.weights import cholesky, count_affine, first_equal, needs_no_root, root_of, units
+from nnft.nn._channels.weights import cholesky, count_affine, kept_parallel, needs_no_root, root_of, units
 from nnft.nn._layers.recurrent import Recurrent, _Cell
 
-_EXTRA_JITTER = 10.0
+_JITTER = 1e-9
 """What is left of a state is a difference, and rounded more than a Gram matrix is."""
 
 
@@ -31,18 +31,19 @@ class _Memory(NamedTuple):
     """Orthonormal rows that span the earlier states, and zeros for the steps to come."""
 
 
-def _extended(basis: Array, rows: Array, weights: Array, step: Array) -> tuple[Array, Array]:
+def _extended(context: Context, basis: Array, rows: Array, weights: Array, step: Array) -> tuple[Array, Array]:
     """The coefficients of new rows in the basis that now spans them too, and that basis."""
     weighted = rows * weights
     known, gram = weighted @ basis.T, weighted @ rows.T
     scale = safe_sqrt(jnp.diagonal(gram))
     unit = jnp.where(scale > 0, scale, 1)
     # A zero row keeps a unit pivot, so that it can be solved for.
-    rest = cholesky((gram - known @ known.T) / _EXTRA_JITTER, unit) * _EXTRA_JITTER**0.5
+    rest = cholesky(gram - known @ known.T, unit, _JITTER)
     added = solve_triangular(rest, rows - known @ basis, lower=True)
     start = step * len(rows)
     coefficients = lax.dynamic_update_slice_in_dim(known, rest * (scale > 0)[:, None], start, 1)
-    return coefficients[first_equal(gram)], lax.dynamic_update_slice_in_dim(basis, added, start, 0)
+    coefficients = kept_parallel(context, coefficients, gram, _JITTER)
+    return coefficients, lax.dynamic_update_slice_in_dim(basis, added, start, 0)
 
 
 def recur(context: Context, signals: Signals, layer: _Cell) -> Signals:
@@ -76,7 +77,7 @@ def recur(context: Context, signals: Signals, layer: _Cell) -> Signals:
         if basis is None:
             coefficients = state * safe_sqrt(weights)
         else:
-            coefficients, basis = _extended(basis, state, weights, step)
+            coefficients, basis = _extended(context, basis, state, weights, step)
         fed = (recurrent.sigma_w * coefficients @ noise[0]).reshape(copies, points, -1)
         if changed:
             rate = recurrent.ntk_rates(layer.width)[0]

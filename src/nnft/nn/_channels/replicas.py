@@ -19,7 +19,8 @@ from jax import Array, lax
 
 from nnft import _checks, _memory, _seeds, sampling
 from nnft._memory import Memory
-from nnft.errors import NumericalError, TooLargeError
+from nnft._pytrees import replaced
+from nnft.errors import HeavyTailWarning, NumericalError, TooLargeError
 from nnft.jobs.devices import full_precision
 from nnft.jobs.hardware import jit_with_cpu_options
 from nnft.nn._channels.plan import Course, Plan
@@ -38,8 +39,8 @@ _LARGEST_SIZE, _MOST_REPLICAS, _MOST_KEPT = 2**16, 2**18, 2**24
 _CHANNELS_PER_ROW, _MANY_CHANNELS, _FEWEST_PER_ROW = 16, 2048, 4
 """Derivatives by the channels' weights are biased by up to rows/size. Many rows are mostly alike,
 and cost so much that the measured bias is left to ask for more."""
-_FEWEST_HALVED, _LARGEST_BIAS = 16, 0.25
-_BYTES_PER_NUMBER = 24
+_FEWEST_HALVED, _LARGEST_BIAS, _NEGLIGIBLE = 16, 0.25, 1e-3
+_FAR_OUT, _BYTES_PER_NUMBER = 3.5, 24
 
 
 class Effort(NamedTuple):
@@ -74,6 +75,8 @@ class Question(NamedTuple):
     size: int = USUAL_SIZE
     """The least population."""
     usual_rtol: float = USUAL_RTOL
+    needs_angles: bool = True
+    """Whether to refuse a result that depends on angles too small for a Gram matrix to hold."""
 
 
 class _Replicas(eqx.Module):
@@ -94,15 +97,43 @@ def _read(course: Course, reading: Reading, seeds: Array, half: Array) -> Array:
     return lax.map(read, jnp.asarray(seeds))
 
 
+def fitting_size(plan: Plan) -> int:
+    """The least population that suits these layers and inputs, from the plan's size on."""
+    size = plan.course.mode.size
+    if plan.course.mode.purpose != "limit":
+        ample = min(_CHANNELS_PER_ROW * plan.rows, _MANY_CHANNELS)
+        size = max(size, 2 ** math.ceil(math.log2(max(ample, _FEWEST_PER_ROW * plan.rows))))
+    return math.ceil(size / plan.multiple) * plan.multiple
+
+
+def least_work(plan: Plan) -> float:
+    """That of one pass of the fewest populations, with the halves that give their bias."""
+    populations = MIN_SAMPLES + 2 * _FEWEST_HALVED
+    return populations * plan.work * fitting_size(plan) / plan.course.mode.size
+
+
+def _mean(draws: np.ndarray) -> Estimate:
+    """The mean over populations, whose error is widened only where one of them stands out.
+
+    Each is already a mean over many channels. The usual test of tails has only five extremes
+    among so few draws, and would take one entry in a hundred for heavy.
+    """
+    plain = of_means(draws)
+    if len(draws) < MIN_SAMPLES:
+        return plain
+    spread = draws.std(0)
+    far_out = np.abs(draws - plain.value).max(0) > _FAR_OUT * spread
+    skewed = (draws >= 0).all(0) & (2 * spread > plain.value)
+    tested, doubtful = sampling.mean(draws), far_out | skewed
+    deviations = np.where(doubtful, tested.deviations, plain.deviations)
+    return with_deviations(plain, deviations, tested.reliable | ~doubtful)
+
+
 class _Trial:
     """Populations of one size, and all that they have given so far."""
 
     def __init__(self, question: Question, size: int, effort: Effort) -> None:
-        plan = question.plan(size)
-        if plan.course.mode.purpose != "limit":
-            ample = min(_CHANNELS_PER_ROW * plan.rows, _MANY_CHANNELS)
-            size = max(size, 2 ** math.ceil(math.log2(max(ample, _FEWEST_PER_ROW * plan.rows))))
-        self.size = math.ceil(size / plan.multiple) * plan.multiple
+        self.size = fitting_size(question.plan(size))
         self.plan, self.effort, self.judged = question.plan(self.size), effort, question.judged
         self.reading = question.reading(self.plan)
         self.work = (self.plan.work + _WORK_PER_PASS) * self.reading.passes
@@ -154,13 +185,13 @@ class _Trial:
         halved = max(math.ceil(self.halved_share * count), _FEWEST_HALVED)
         counts = {0.0: count} | ({1.0: halved, -1.0: halved} if self.reading.halves else {})
         whole, *halves = self._draws(counts)
-        self.count, self.mean, self.bias = len(whole), sampling.mean(whole), 0.0
+        self.count, self.mean, self.bias = len(whole), _mean(whole), 0.0
         plain = results = sampling.derive(self.judged, self.mean)
         largest = np.abs(plain.value).max(-1, keepdims=True)
         largest = np.where(largest > 0, largest, np.inf)
         if halves:
             excess = (halves[0] + halves[1]) / 2 - whole[: len(halves[0])]
-            bias = sampling.mean(excess) if len(excess) >= MIN_SAMPLES else of_means(excess)
+            bias = _mean(excess)
             self.mean -= bias
             results = sampling.derive(self.judged, self.mean)
             removed = plain - results
@@ -170,6 +201,22 @@ class _Trial:
             ratio = other / own * math.sqrt(len(excess) / self.count / 2) if 0 < own < np.inf else 1
             self.halved_share = min(ratio, 1.0)
         self.error = float((results.error / largest).max())
+        self.heavy_tails = bool((~results.reliable & (results.error > largest / 10)).any())
+
+    def check_angles(self) -> None:
+        """The truth lies between parallel rows and jittered ones, so those two must agree."""
+        job = _Replicas(replaced(self.plan.course, coarse=np.True_), self.reading)
+        seeds = _seeds.spawn(self.effort.seed, count=2 * self.per_call).reshape(-1, 2)
+        item = seeds, np.asarray(0.0)
+        (coarse,) = sampling.gather(job, 1, "Checking angles", item=lambda _: item)
+        usual, coarse = (self.judged(draws.mean(0)) for draws in (self.chunks[0.0][0], coarse))
+        allowed = max(self.error, _NEGLIGIBLE) * np.abs(usual).max(-1, keepdims=True)
+        if (np.abs(coarse - usual) > allowed).any():
+            raise NumericalError(
+                "Two inputs or positions are nearly parallel, and the network amplifies the angle "
+                "between them, which is too small for sampled channels to hold. Leave one out, or "
+                "sample whole networks with kernels.estimate or nnft.measure."
+            )
 
     def most(self, work: float) -> int:
         """How many populations fit in this much work."""
@@ -186,6 +233,8 @@ def answer(question: Question, effort: Effort) -> Estimate:
     """The reading at infinite width, over as many populations as `effort` asks for."""
     with full_precision():
         trial = _converged(question, effort)
+        if question.needs_angles:
+            trial.check_angles()
     if trial.bias > _LARGEST_BIAS:
         raise NumericalError(
             f"The network amplifies small differences so much that even {trial.size:,} channels "
@@ -196,7 +245,12 @@ def answer(question: Question, effort: Effort) -> Estimate:
     if trial.leftover > trial.error / 2 > 0:  # more populations could not have lowered this
         wider = math.hypot(1, trial.leftover / trial.error)
         found = with_deviations(found, wider * found.deviations, found.reliable)
-    if effort.rtol is not None and (error := max(trial.error, trial.leftover)) > effort.rtol:
+    if trial.heavy_tails:
+        _checks.warn(
+            "A few channels dominate this result, so it may be far larger than its error says.",
+            HeavyTailWarning,
+        )
+    elif effort.rtol is not None and (error := max(trial.error, trial.leftover)) > effort.rtol:
         place = f"{trial.count * trial.size:,} channels"
         warn_gave_up(place, f"the relative error is still {error:.2g}", "Raise `rtol`.")
     samples = trial.count * trial.size

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from nnft.algebra.elementary import safe_sqrt
 from nnft.nn._channels.groups import Context, ParameterBlock
@@ -26,9 +26,9 @@ from nnft.nn._layers.tokens.embedding import Embedding
 from nnft.nn._limit.tile import Tile
 from nnft.nn._samplers.weights import EXCESS_KURTOSIS, draw_weights
 
-JITTER = 1e-10
-"""Added to each correlation of a row with itself, so that singular matrices have a smooth root."""
-_ROUNDING = 1e-14
+_JITTER_PER_ROW = 1e-13
+_ROUNDING, _DISTURBED = 5e-15, 100
+"""Of a gap 1 − |cosine|: below the first it is none, and below so many jitters they change it."""
 _MOST_EXPLICIT_FEATURES = 2048
 """Beyond so many features, weights of any distribution sum to a Gaussian."""
 
@@ -43,21 +43,24 @@ class Root(NamedTuple):
     """Whether the rows are the data themselves, so that the noise stands for the weights."""
 
 
-def cholesky(gram: Float[Array, "n n"], scale: Array | None = None) -> Float[Array, "n n"]:
-    """The factor of a covariance that may be singular, with `JITTER` times `scale`² added.
+def cholesky(gram: Float[Array, "n n"], scale: Array, jitter: float) -> Float[Array, "n n"]:
+    """The factor of a covariance that may be singular, with jitter·scale² added to its diagonal.
 
     Never under `vmap`: LAPACK's batched calls can deadlock in worker threads.
     """
-    scale = safe_sqrt(jnp.diagonal(gram)) if scale is None else scale
     unit = jnp.where(scale > 0, scale, 1)
-    correlation = gram / unit / unit[:, None] + JITTER * np.eye(len(gram))
+    correlation = gram / unit / unit[:, None] + jitter * np.eye(len(gram))
     return scale[:, None] * jnp.linalg.cholesky(correlation)
 
 
-def first_equal(gram: Float[Array, "n n"]) -> Int[Array, " n"]:
-    """For each row, the first that equals it. Chaos would amplify the jitter between such rows."""
+def kept_parallel(context: Context, root: Array, gram: Array, jitter: float) -> Array:
+    """The root, with parallel rows still parallel. Chaos would amplify the jitter between them."""
     own = jnp.diagonal(gram)
-    return jnp.argmax(own + own[:, None] - 2 * gram <= _ROUNDING * own[:, None], axis=1)
+    std, rows = safe_sqrt(own), jnp.arange(len(gram))
+    gap = jnp.where(context.tilt.coarse, _DISTURBED * jitter, _ROUNDING)
+    parallel = jnp.abs(gram) > (1 - gap) * std * std[:, None]
+    first = jnp.argmax(parallel | (rows == rows[:, None]), axis=1)
+    return root[first] * (gram[rows, first] / jnp.where(own > 0, own, 1)[first])[:, None]
 
 
 def gram_matrix(context: Context, stack: Array, weights: Array) -> Float[Array, "rows rows"]:
@@ -70,7 +73,9 @@ def gram_matrix(context: Context, stack: Array, weights: Array) -> Float[Array, 
 def root_of_gram(context: Context, gram: Array) -> Root:
     context.spend(len(gram) ** 3, 3 * gram.size)
     copies = 1 + context.mode.tangents
-    return Root(cholesky(gram)[first_equal(gram)].reshape(copies, -1, len(gram)), len(gram) // copies)
+    jitter = _JITTER_PER_ROW * len(gram)
+    root = kept_parallel(context, cholesky(gram, safe_sqrt(jnp.diagonal(gram)), jitter), gram, jitter)
+    return Root(root.reshape(copies, -1, len(gram)), len(gram) // copies)
 
 
 def needs_no_root(context: Context, rows: int, columns: int) -> bool:

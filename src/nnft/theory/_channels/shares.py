@@ -28,7 +28,7 @@ class WidthShares:
     """u = Σ shares, with one for each group of layers that have their channels in common."""
 
     u: Estimate
-    """V/K² at the output, averaged over the inputs."""
+    """V/K² at the output, averaged over the inputs at which K is not zero."""
     shares: Estimate
     """Each falls as 1/width of its group."""
     names: list[str]
@@ -100,7 +100,8 @@ def width_shares(
     heads, picks = np.unique(family), np.arange(points) * (points + 1)
 
     def shares_of(flat: np.ndarray) -> np.ndarray:
-        return (heads[:, None] == family) @ flat[points**2 :].reshape(-1, points).mean(1)
+        by_group = flat[points**2 :].reshape(-1, points).sum(1)
+        return (heads[:, None] == family) @ by_group / max(np.count_nonzero(flat[picks]), 1)
 
     question = Question(
         plan=lambda size: output.plan(Mode(size, "influence")),

@@ -132,8 +132,8 @@ class SampledTensors:
 
         if shifted:
             # A shift may vanish, so it is judged beside the size that u sets for it.
-            u, strength = self._coupling
-            size = 2 ** int(np.clip(np.ceil(np.log2(u / strength / _SHIFT_BIAS + 1)), 8, 16))
+            u, at_width_one = self._coupling
+            size = 2 ** int(np.clip(np.ceil(np.log2(at_width_one / _SHIFT_BIAS + 1)), 8, 16))
 
             def judged(flat: np.ndarray) -> np.ndarray:
                 usual = u * np.abs(flat[places] / self._units(flat, side, entries)).max() / 2
@@ -152,21 +152,21 @@ class SampledTensors:
 
     @cached_property
     def _coupling(self) -> tuple[float, float]:
-        """Roughly, the largest u at the first inputs, and the largest 1/width of any group."""
+        """Roughly, the largest u at the first inputs, and what it is if all widths are one."""
         places = np.arange(min(self.points, 3)) * (self.points + 1)
-        plan, start = self._plan("influence", 0), self.points**2
 
-        def u(flat: np.ndarray) -> np.ndarray:
-            return flat[start :: len(places) + 1][None]
+        def by_group(flat: np.ndarray) -> np.ndarray:
+            return flat[self.points**2 :].reshape(-1, len(places))
 
         def reading(plan: Plan) -> Covariance:
-            return Covariance(plan, places, units=places[:, None])
+            return Covariance(plan, places, by_group=True, units=places[:, None])
 
-        question = Question(plan, reading, u, usual_rtol=0.2)
-        found = answer(question, self.effort._replace(rtol=None, samples=None))
-        least = USUAL_SIZE
-        strengths = [abs(group.strength) for group in plan(least).groups if not group.shift_only]
-        return max(float(u(found.value).max()), 0.0), max(strengths, default=1.0) / least
+        plan, effort = self._plan("influence", 0), self.effort._replace(rtol=None, samples=None)
+        question = Question(plan, reading, lambda flat: by_group(flat).sum(0)[None], usual_rtol=0.2)
+        shares = by_group(answer(question, effort).value)
+        strengths = reading(plan(USUAL_SIZE)).strengths / USUAL_SIZE
+        widths = 1 / np.where(strengths == 0, np.inf, strengths)
+        return max(float(shares.sum(0).max()), 0.0), float(np.abs(widths @ shares).max())
 
     def _covariance(self, name: str) -> Estimate:
         (entries, shape), (tangent_of, pairings) = self._entries(4), _COVARIANCES[name]

@@ -1,15 +1,12 @@
 """As much of the inputs as a report can follow in some seconds."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nnft import nn
 from nnft._memory import DEFAULT_MEMORY
 from nnft.errors import InputError, TooLargeError
-from nnft.nn._channels.plan import Plan
-from nnft.nn._channels.replicas import Effort
-from nnft.sampling._measure import MIN_SAMPLES
+from nnft.nn._channels.replicas import Effort, least_work
 from nnft.theory._propagation import channels
 from nnft.theory._propagation.trunk import has
 
@@ -17,7 +14,6 @@ _USUAL_WORK, _MOST_WORK = 6e10, 2e11
 """In multiplications for one calculation: about three and ten seconds on one core."""
 _PATIENCE = 0.06
 _SMALLEST_SIZE, _FEW_ROWS, _SHORTEST_AXIS = 64, 4, 4
-_CHANNELS_PER_ROW = 16
 
 
 class Allowance(NamedTuple):
@@ -28,11 +24,6 @@ class Allowance(NamedTuple):
 
 def effort_for(seed: int, effort: float) -> Effort:
     return Effort(None, None, seed, DEFAULT_MEMORY, _PATIENCE * effort)
-
-
-def _least_work(plan: Plan) -> float:
-    """That of the fewest populations, with the halves that give their bias."""
-    return 2 * MIN_SAMPLES * plan.work
 
 
 def _halved(net: nn.Sequential, inputs: nn.Inputs) -> nn.Inputs | None:
@@ -78,7 +69,7 @@ def allowance(net: nn.Sequential, inputs: nn.Inputs, effort: float) -> Allowance
         # Planning takes time too, and the work falls at most as the square of this.
         own_extent = option.inputs.x.size * option.size
         if work * (own_extent / extent) ** 2 <= most:
-            work, extent = _least_work(channels.profile_plan(net, *option)), own_extent
+            work, extent = least_work(channels.profile_plan(net, *option)), own_extent
             if work <= most:
                 return option
     raise TooLargeError(
@@ -93,9 +84,7 @@ def coupling_layers(
     """These layers, or the last alone. u falls with the number of positions, so none is cut."""
     size, most = channels.usual_size(net), _MOST_WORK * max(effort, 1)
     plan = channels.coupling_plan(net, inputs, layers, size)
-    one_pass = _least_work(plan) * max(
-        2 ** math.ceil(math.log2(_CHANNELS_PER_ROW * plan.rows)) / size, 1
-    )
+    one_pass = least_work(plan)
     for chosen in layers, layers[-1:]:
         if (work := one_pass * (1 + 1.5 * len(chosen))) <= most:
             return chosen

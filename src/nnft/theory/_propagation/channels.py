@@ -92,7 +92,8 @@ def _limit(
     def judged(flat: np.ndarray) -> np.ndarray:
         return np.exp(logs_of(flat) / tolerances).reshape(-1, 1)
 
-    return answer(Question(plan_of, Limit, judged, size), effort)
+    # The logarithm of a gap between tokens may fall below any resolution, and is cut off later.
+    return answer(Question(plan_of, Limit, judged, size, needs_angles=False), effort)
 
 
 class _FirstInput(Probe):

@@ -38,6 +38,7 @@ def together(graph: Graph, shared: set[Node], outputs: range, shapes: Shapes) ->
     uses = [use for use in found if use]
     if len(uses) < len(found) or graph.output.grad_fn in shared:
         return None
+    uses = list(filter(_has_places, uses))
     if (owners := ownership.owners(graph, uses)) is None:
         return None
     groups = [ownership.grouping(owner, len(graph.output)) for owner in owners]
@@ -56,9 +57,15 @@ def alone(graph: Graph, row: int, outputs: range, shapes: Shapes) -> Gradients:
             beneath = graph.beneath([node.next_functions[slot][0]])
             whole.update(graph.leaves[leaf] for leaf in beneath if leaf in graph.leaves)
     uses = [use for use in uses if use.source and use.source.name not in whole]
+    uses = list(filter(_has_places, uses))
     leaves = [leaf for leaf, name in graph.leaves.items() if name in whole]
     groups: list[Group] = [lambda values: values[None]] * len(uses)
     return _collected(graph, uses, groups, leaves, slice(row, row + 1), outputs, shapes)
+
+
+def _has_places(use: Use) -> bool:
+    """An expert may get no rows."""
+    return math.prod(result_shape(use.node)) > 0
 
 
 def _is_small(use: Use, inputs: int) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnft import nn
+from nnft import _memory, nn
 from nnft.errors import InputError, NumericalError
 from nnft.jobs.devices import devices
 from nnft.jobs.scope import Scope, current, entered
@@ -26,6 +26,7 @@ from nnft.models._kernel.torch_models.terms import widened
 from nnft.models._kernel.torch_models.trial import (
     TRIAL_INPUTS,
     couples_rows,
+    couples_values,
     narrow_readout,
     trial_batch,
 )
@@ -40,13 +41,10 @@ def torch_kernel(model: torch.nn.Module, request: Request) -> nn.Kernel:
         features = Features(forward, _is_coupled(forward, request), like.shape[1])
         if not features.coupled:
             narrow_readout(forward, request.rows[:TRIAL_INPUTS])
-        plan = plan_for(features, request, like.element_size())
-        if not features.coupled and plan.chunk > TRIAL_INPUTS:
-            with torch.no_grad():  # a coupling may show only in a larger batch
-                coupled = any(couples_rows(forward, x, plan.chunk) for x in request.batches)
-            if coupled:
+            room = _memory.memory_bytes(request.memory)
+            if any(couples_values(forward, batch, room) for batch in request.batches):
                 features = Features(forward, True, like.shape[1])
-                plan = plan_for(features, request, like.element_size())
+        plan = plan_for(features, request, like.element_size())
         return as_kernel(kinds, _assembled(features, plan, request, like))
 
 

@@ -15,7 +15,7 @@ from nnft.models._kernel.torch_models.ownership import random_cotangent
 from nnft.models._kernel.torch_models.terms import matrix_shape, widened
 
 TRIAL_INPUTS = 3
-_LARGE_READOUT = 2**16
+_LARGE_READOUT, _LIVE_TENSORS = 2**16, 8
 _GRADIENT_SLACK = 30
 """Rounding may put a rectifier on its other side, which moves a gradient more than an output."""
 
@@ -96,9 +96,9 @@ def narrow_readout(forward: Forward, batch: Batch) -> None:
     forward.readout = None
 
 
-def couples_rows(forward: Forward, batch: Batch, size: int = TRIAL_INPUTS) -> bool:
-    """Whether the first or the last of so many inputs has other outputs or gradients alone."""
-    if (part := batch[:size]).size == 1:
+def couples_rows(forward: Forward, batch: Batch) -> bool:
+    """Whether the first or the last of a few inputs has other outputs or gradients alone."""
+    if (part := batch[:TRIAL_INPUTS]).size == 1:
         return False
     rows = 0, part.size - 1
     try:
@@ -108,3 +108,24 @@ def couples_rows(forward: Forward, batch: Batch, size: int = TRIAL_INPUTS) -> bo
         )
     except InputError:  # it takes whole batches only
         return True
+
+
+def couples_values(forward: Forward, batch: Batch, room: int) -> bool:
+    """Whether inputs have other outputs alone than among as many as fit in `room` bytes.
+
+    A coupling may show only with one unusual input, so every input is in some such batch.
+    """
+    with torch.no_grad():
+        try:
+            itemsize = forward.outputs(batch[:1]).element_size()
+            size = max(room // (_LIVE_TENSORS * itemsize * forward.largest + 1), TRIAL_INPUTS)
+            for start in range(0, batch.size, size):
+                together = forward.outputs(part := batch[start : start + size])
+                scale = float(widened(together).norm(dim=1).max())
+                for row in {0, part.size // 2, part.size - 1}:
+                    alone = _Response(forward.outputs(part[row : row + 1])[0], scale, {})
+                    if not alone.matches(_Response(together[row], scale, {})):
+                        return True
+        except InputError:  # it takes whole batches only
+            return True
+    return False
