@@ -13,6 +13,8 @@ from tests.support import X, assert_within_errors
 def spec_files(tmp_path):
     nets = {
         "cnn": nn.cnn([16] * 2, kernel=3),
+        "resnet": nn.resnet([16] * 3),
+        "myrtle": nn.myrtle(width=8),
         "gnn": nn.gnn([16] * 2),
         "lstm": nn.rnn([8], cell="lstm"),
         "transformer": nn.transformer([16], "relu"),
@@ -23,7 +25,7 @@ def spec_files(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cnn", "gnn", "lstm", "transformer"])
+@pytest.mark.parametrize("name", ["cnn", "resnet", "myrtle", "gnn", "lstm", "transformer"])
 def test_report_runs_on_every_architecture(run, name):
     status, out, _ = run(f"report --net {name}.json --rows 2 --effort 0.01 --json")
     result = json.loads(out)

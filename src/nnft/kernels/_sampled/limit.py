@@ -128,7 +128,7 @@ def limit(
 
 
 def _allowing_for_rare_events(kernel: Estimate) -> Estimate:
-    """An entry at which every channel was zero may be as large as one more channel could make it."""
+    """An entry at which every channel was zero is as uncertain as one more channel could be."""
     unseen = (kernel.value == 0) & (kernel.error == 0)
     floor = (np.abs(kernel.value).max() or 1.0) / kernel.samples / BLOCKS**0.5
     return with_deviations(kernel, np.where(unseen, floor, kernel.deviations), kernel.reliable)

@@ -139,7 +139,9 @@ def _form(signals: Signals) -> Hashable:
     return tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
-def _passage(step: Step, before: Signals, mode: Mode, of_users: dict[Hashable, _Passage]) -> _Passage:
+def _passage(
+    step: Step, before: Signals, mode: Mode, of_users: dict[Hashable, _Passage]
+) -> _Passage:
     """A user's code may be edited between calls, so `of_users` remembers its steps for one plan."""
     name = structure(step), _form(before), mode
     if (known := _passages.get(name) or of_users.get(name)) is not None:
@@ -164,7 +166,11 @@ def _passage(step: Step, before: Signals, mode: Mode, of_users: dict[Hashable, _
 
 
 def plan(
-    net: Sequential, inputs: Inputs, mode: Mode, probes: Mapping[int, Probe], stop: int | None = None
+    net: Sequential,
+    inputs: Inputs,
+    mode: Mode,
+    probes: Mapping[int, Probe],
+    stop: int | None = None,
 ) -> Plan:
     """Follow the layers before `stop`, with `probes[i]` read after the first i of them."""
     steps: list[tuple[int, Step]] = []

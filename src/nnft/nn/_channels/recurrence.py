@@ -17,7 +17,14 @@ from nnft.algebra.elementary import safe_sqrt
 from nnft.nn._channels.groups import Context, ParameterBlock
 from nnft.nn._channels.signals import Part, Signals, with_tangents
 from nnft.nn._channels.softening import activation_for
-from nnft.nn._channels.weights import cholesky, count_affine, kept_parallel, needs_no_root, root_of, units
+from nnft.nn._channels.weights import (
+    cholesky,
+    count_affine,
+    kept_parallel,
+    needs_no_root,
+    root_of,
+    units,
+)
 from nnft.nn._layers.recurrent import Recurrent, _Cell
 
 _JITTER = 1e-9
@@ -31,7 +38,9 @@ class _Memory(NamedTuple):
     """Orthonormal rows that span the earlier states, and zeros for the steps to come."""
 
 
-def _extended(context: Context, basis: Array, rows: Array, weights: Array, step: Array) -> tuple[Array, Array]:
+def _extended(
+    context: Context, basis: Array, rows: Array, weights: Array, step: Array
+) -> tuple[Array, Array]:
     """The coefficients of new rows in the basis that now spans them too, and that basis."""
     weighted = rows * weights
     known, gram = weighted @ basis.T, weighted @ rows.T

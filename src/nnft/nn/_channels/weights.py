@@ -74,7 +74,9 @@ def root_of_gram(context: Context, gram: Array) -> Root:
     context.spend(len(gram) ** 3, 3 * gram.size)
     copies = 1 + context.mode.tangents
     jitter = _JITTER_PER_ROW * len(gram)
-    root = kept_parallel(context, cholesky(gram, safe_sqrt(jnp.diagonal(gram)), jitter), gram, jitter)
+    root = kept_parallel(
+        context, cholesky(gram, safe_sqrt(jnp.diagonal(gram)), jitter), gram, jitter
+    )
     return Root(root.reshape(copies, -1, len(gram)), len(gram) // copies)
 
 
