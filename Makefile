@@ -55,8 +55,9 @@ reproduce: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/kernel_speed.py $(if $(PEER),--peer $(PEER))
-	for name in run calls scale ceilings finite_width fields learner_speed models_speed; do \
+	for name in run calls scale ceilings finite_width channels_speed torch_ntk fields learner_speed models_speed; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python -m benchmarks.converted_models
 
 # With a CUDA build of JAX, and neural-tangents' sources, in the environment of $(PYTHON).
 benchmark-gpu:

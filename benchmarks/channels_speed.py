@@ -6,6 +6,7 @@ Gaussian G needs 2/0.01² = 20,000 networks for 1%, and any kurtosis would only 
 """
 
 import time
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -46,6 +47,7 @@ def by_networks(net: nn.Sequential, x: np.ndarray, method: str, samples: int) ->
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", nnft.errors.HeavyTailWarning)  # of the few timed networks
     for name, (build, x) in JOBS.items():
         net = build(WIDTH)
         first, _ = by_channels(net, x, 0)

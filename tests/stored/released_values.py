@@ -208,7 +208,7 @@ COMMANDS = {
 def kernel_of(net, x):
     """Exact where there is a limit, and else from a few seeded networks."""
     try:
-        return np.array(nnft.kernel(net, x))
+        return np.array(nnft.kernels.kernel(net, x))
     except nnft.errors.NnftError:
         found = nnft.kernels.estimate(net, x, samples=32)
         return np.array([found.nngp.value, found.ntk.value])

@@ -60,6 +60,9 @@ class Sequential(Layer, Ensemble):
     context: Inputs | None
     """The masks and graphs of the inputs at which it is being drawn."""
 
+    channels: int | None = eqx.field(static=True, metadata={"derived": True})
+    """The inputs' channels, if it comes from a model that had them along another axis."""
+
     __getattribute__ = eqx.Module.__getattribute__  # its methods do pass through jit as pytrees
 
     def __init__(self, *layers: Layer | ActivationLike) -> None:
@@ -74,6 +77,7 @@ class Sequential(Layer, Ensemble):
             if len(flat) > MAX_LAYERS:
                 break
         self.layers, self.all_weights, self.context = tuple(flat), False, None
+        self.channels = None
         if not flat or any(count >= MAX_LAYERS for count, _ in enumerate(_walk(flat))):
             raise InputError(f"A network needs 1 to {MAX_LAYERS:,} layers, branches included.")
 
@@ -176,6 +180,11 @@ class Sequential(Layer, Ensemble):
         # Images given to an MLP would otherwise pass, as so many separate pixels.
         if len(shape) < 2 or not any(layer.spatial for layer in self.walk()):
             check_rows(name, shape)
+        if self.channels not in (None, shape[-1]):
+            raise InputError(
+                f"`{name}` has shape {shape}, but this network takes the model's {self.channels} "
+                f"channels last. For PyTorch's images, pass np.moveaxis({name}, 1, -1)."
+            )
         self.shapes(shape[1:])
 
     def checked(self, inputs: Inputs) -> Inputs:

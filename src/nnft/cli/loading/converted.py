@@ -14,6 +14,7 @@ from nnft.cli.options.network import ModelOptions
 from nnft.cli.options.numbers import whole_numbers
 from nnft.errors import InputError
 from nnft.nn._convert.from_model import Conversion, convert
+from nnft.nn._convert.sigmas import with_pooled_sigmas
 from nnft.tables.reading import Dataset, load
 
 _RANDOM_ROWS, _USUAL_TOKENS = 12, 16
@@ -82,6 +83,8 @@ def converted(
         if from_hub and data:
             example = user_model.as_batch(model, x)
         conversion = convert(model, example, options.mode)
+    net = with_pooled_sigmas(conversion.net, conversion.arrangement.shape)
+    conversion = conversion._replace(net=net)
     if from_hub:
         conversion.notes.insert(0, _FRESH)
     return ConvertedModel(conversion, x.shape[1:], vocabulary, padding), rows

@@ -84,8 +84,10 @@ class Population:
         context, shape, key = self.context, self.signals.real_shape, self.context.new_key()
         if not layer.is_built_in:
             context.ledger.untested.append((layer, shape))
-            if layer.output_shape(shape)[-1] != shape[-1]:
-                raise NoTheoryError("it changes the number of channels, and has no `channel_map`")
+            if any(
+                layer.output_shape((*shape[:-1], n))[-1] != n for n in (shape[-1], shape[-1] + 1)
+            ):
+                raise NoTheoryError("it sets the number of channels, and has no `channel_map`")
         if not jax.tree.leaves(jax.eval_shape(lambda: layer.init(key, shape))):
             return self._applied(layer.forward)
         sampled = self._sampled()

@@ -75,8 +75,11 @@ class Question(NamedTuple):
     size: int = USUAL_SIZE
     """The least population."""
     usual_rtol: float = USUAL_RTOL
-    needs_angles: bool = True
-    """Whether to refuse a result that depends on angles too small for a Gram matrix to hold."""
+    strict: bool = True
+    """Whether to warn of heavy tails, and refuse what depends on angles too small to be held.
+
+    A profile over all layers has some such entries, and its readers step around them.
+    """
 
 
 class _Replicas(eqx.Module):
@@ -233,7 +236,7 @@ def answer(question: Question, effort: Effort) -> Estimate:
     """The reading at infinite width, over as many populations as `effort` asks for."""
     with full_precision():
         trial = _converged(question, effort)
-        if question.needs_angles:
+        if question.strict:
             trial.check_angles()
     if trial.bias > _LARGEST_BIAS:
         raise NumericalError(
@@ -245,7 +248,7 @@ def answer(question: Question, effort: Effort) -> Estimate:
     if trial.leftover > trial.error / 2 > 0:  # more populations could not have lowered this
         wider = math.hypot(1, trial.leftover / trial.error)
         found = with_deviations(found, wider * found.deviations, found.reliable)
-    if trial.heavy_tails:
+    if trial.heavy_tails and question.strict:
         _checks.warn(
             "A few channels dominate this result, so it may be far larger than its error says.",
             HeavyTailWarning,

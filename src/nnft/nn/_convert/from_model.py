@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnft import _checks, _memory
+from nnft._pytrees import replaced
 from nnft.adapters.adapter import Adapter, Settings
 from nnft.adapters.batch import to_numpy
 from nnft.adapters.operations import Operation
@@ -199,7 +200,10 @@ def _converted(
     is_stack = not any(layer.parts or isinstance(layer, Attention) for layer in layers)
     if is_stack and not options.gains:
         layers = [layer for layer in layers if not _is_unit_factor(layer)] or layers
-    return Conversion(Sequential(*layers), arrangement[0], notes)
+    net = Sequential(*layers)
+    if np.any(np.diff(arrangement.ravel()) < 0):  # the model's own batch would be misread
+        net = replaced(net, channels=arrangement.shape[-1])
+    return Conversion(net, arrangement[0], notes)
 
 
 def _matched(

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nnft.adapters.operations import Operation
+from nnft.nn._convert.structure import structure_in, typical_sizes
 from nnft.nn._convert.values import WEIGHTS, Term, Unconvertible
 
 _NEGLIGIBLE_OFFSET = 0.005  # of sigma_w, which moves a kernel by about 1%
 _TELLING_ENTRIES, _ENOUGH_FOR_TAILS = 16, 144
 _COPIED = (
-    "it is a copy of `{}`, and layers here are drawn independently. Initialise each layer on its "
+    "it is a copy of {}, and layers here are drawn independently. Initialise each layer on its "
     "own, which torch.nn.TransformerEncoder does not"
 )
 _KEEP_SCALE = "If the model is trained, trained=True keeps only the size of each parameter"
@@ -92,7 +93,7 @@ class Supply:
     def __init__(self, parameters: Parameters, parameterization: str, trained: bool) -> None:
         self.parameters, self.parameterization, self.trained = parameters, parameterization, trained
         self._taken: dict[Operation, np.ndarray] = {}
-        self._beginnings: dict[bytes, str] = {}
+        self._names: dict[bytes, str] = {}
 
     def take(self, index: np.ndarray) -> Entries:
         for op, _, local in self.parameters.parts(index):
@@ -109,12 +110,17 @@ class Supply:
         self.require(
             not entries.has_mean, entries, "its entries have a mean, so they are no centred draw"
         )
-        if entries.actual.size >= _TELLING_ENTRIES and not entries.is_constant:
-            beginning = entries.actual.flat[:_TELLING_ENTRIES]
-            if len(np.unique(beginning)) > _TELLING_ENTRIES / 2:
-                twin = self._beginnings.get(beginning.tobytes())
-                self.require(twin is None, entries, _COPIED.format(twin))
-                self._beginnings[beginning.tobytes()] = entries.name
+        if self.trained or entries.actual.size < _TELLING_ENTRIES or entries.is_constant:
+            return entries
+        if entries.actual.ndim > 1 and (cause := structure_in(entries.actual)):
+            self.require(False, entries, f"{cause}, and layers here have independent entries")
+        # The first entries tell a copy at any precision, and the sizes one that is transposed.
+        for mark in entries.actual.flat[:_TELLING_ENTRIES], typical_sizes(entries.actual):
+            if len(np.unique(mark)) > _TELLING_ENTRIES / 2:
+                twin = self._names.get(mark.tobytes())
+                other = "another part of itself" if twin == entries.name else f"`{twin}`"
+                self.require(twin is None, entries, _COPIED.format(other))
+                self._names[mark.tobytes()] = entries.name
         return entries
 
     def bias(self, index: np.ndarray, sigma_w: float, last: bool = False) -> Entries:

@@ -92,8 +92,7 @@ def _limit(
     def judged(flat: np.ndarray) -> np.ndarray:
         return np.exp(logs_of(flat) / tolerances).reshape(-1, 1)
 
-    # The logarithm of a gap between tokens may fall below any resolution, and is cut off later.
-    return answer(Question(plan_of, Limit, judged, size, needs_angles=False), effort)
+    return answer(Question(plan_of, Limit, judged, size, strict=False), effort)
 
 
 class _FirstInput(Probe):
@@ -126,6 +125,7 @@ def coupling(
         judged=lambda flat: np.append(u_of(flat), ZERO_COUPLING)[None],
         size=size,
         usual_rtol=0.02,
+        strict=False,
     )
     return sampling.derive(u_of, answer(question, effort))
 

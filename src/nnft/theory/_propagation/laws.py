@@ -72,6 +72,8 @@ def depth_law(logs: Estimate, depths: np.ndarray | None = None) -> DepthLaw:
     rate, change = late / (c - b), abs(late.value)
     if change <= max(_UNCHANGED, _ERRORS * late.error) and late.error < _SLOW / _ERRORS:
         return DepthLaw("constant", rate)
+    if change > _SLOW and not 2 * late.error < change:
+        return DepthLaw("unresolved", rate)
     if a == b or change > _STEEPEST_POWER * math.log(c / b) + 1:
         return DepthLaw("exponential" if change > _SLOW else "slow", rate)
     bend = early / (b - a) / rate - 1  # zero for an exponential, and one for lᵖ
