@@ -42,7 +42,7 @@ def test_a_transposed_copy_is_refused():
     torch.manual_seed(0)
     model = tn.Sequential(tn.Linear(64, 64), tn.ReLU(), tn.Linear(64, 64))
     model[2].weight.data.copy_(model[0].weight.T)
-    with pytest.raises(NoTheoryError, match="copy of `0.weight`"):
+    with pytest.raises(NoTheoryError, match=r"copy of `0\.weight`"):
         nn.from_model(model)
 
 

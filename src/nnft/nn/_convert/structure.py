@@ -41,7 +41,7 @@ def _uneven(squares: np.ndarray, axis: int) -> bool:
 
 
 def typical_sizes(weights: np.ndarray) -> np.ndarray:
-    """Some thousand sizes just above the mean one, sorted: the same for any order of the entries."""
+    """Some thousand sizes just above the mean one, sorted, so that no order matters."""
     sizes = np.abs(weights).ravel("K")
     low = float(f"{sizes.mean(dtype=float):.2g}")
     return np.sort(sizes[(sizes >= low) & (sizes <= low * (1 + 2 * _IN_BAND / sizes.size))])
