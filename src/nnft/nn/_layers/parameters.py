@@ -67,7 +67,11 @@ class Storage(NamedTuple):
         """θ, from ξ."""
         if self.parameterization == "standard":
             draw = jnp.asarray(self.sigma, draw.dtype) * draw
-        return draw / self._root(draw.dtype)
+        if not _checks.is_traced(self.rate):
+            return draw if self.rate == 1 else draw / self._root(draw.dtype)
+        # A fused division, even by one, changes how the generator rounds, and checkpoints know a
+        # model by the bits of its parameters.
+        return lax.cond(self.rate == 1, lambda: draw, lambda: draw / self._root(draw.dtype))
 
     def factor(self, dtype: DTypeLike) -> Array:
         """The values over θ."""
