@@ -167,6 +167,7 @@ def test_the_two_point_function_has_the_shift_of_few_heads():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::nnft.errors.HeavyTailWarning")
 def test_small_keys_are_too_narrow_for_the_leading_order():
     net = Sequential(Dense(512), nn.Attention(512, 128, sigma_q=2.0), nn.Last(), Dense(1))
     with pytest.raises(NoTheoryError, match="too narrow"):

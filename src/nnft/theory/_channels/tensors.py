@@ -36,6 +36,7 @@ _COVARIANCES: dict[str, tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]] = {
 """Which tangent each of the four indices has, and the pairings whose covariances are summed."""
 _MATRICES = {"kernel": 0, "kernel_shift": 0, "ntk": 1, "ntk_shift": 1}
 _KERNEL_RTOL, _SHIFT_RTOL = 0.003, 0.02
+_ROUGH_SHIFT_ERROR, _MOST_GROWTH = 0.02, 16
 _SHIFT_BIAS = 0.01
 """The u of a population, which is about the relative bias of a shift."""
 _BYTES_PER_ENTRY, _SMALLEST_VARIANCE = 4096, 1e-140
@@ -77,9 +78,15 @@ class SampledTensors:
         if not any(group.shift_only for group in plan.groups) or "shift" in plan.obstacles:
             return 0.0
         diagonal = [(row,) * 4 for row in range(min(self.points, 3))]
-        effort = self.effort._replace(rtol=None, samples=1)
-        shift = SampledTensors(*self.output, diagonal, True, effort).read("kernel_shift")
-        return float((np.abs(shift.value) - shift.error).clip(0).max())
+
+        def shift(samples: int) -> Estimate:
+            effort = self.effort._replace(rtol=None, samples=samples)
+            return SampledTensors(*self.output, diagonal, True, effort).read("kernel_shift")
+
+        found = shift(1)
+        if (shortfall := found.error.max() / _ROUGH_SHIFT_ERROR) > 1:
+            found = shift(int(found.samples * min(shortfall**2, _MOST_GROWTH)))
+        return float(np.abs(found.value).max())
 
     def _plan(self, purpose: str, tangents: int) -> Callable[[int], Plan]:
         def plan(size: int) -> Plan:
